@@ -1,0 +1,84 @@
+# Every target does its own set-up. PYTHON names the interpreter that the environments are made from.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := $(CURDIR)/.venv/bin
+# DeepSpeed looks for ninja, and the tests for torchrun, on the PATH.
+IN_VENV := PATH="$(BIN):$$PATH"
+CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
+CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+
+.PHONY: all venv demo test test-frameworks test-install lint format bench fuzz wheel clean
+.PHONY: programs sanitized frameworks packaging
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages build
+	@$(CONFIGURE) -B build
+	@cmake --build build -j $(JOBS) --target optstate optstate_static optstate_shared
+
+venv: all
+	@scripts/install-packages python
+	@scripts/make-venv $(PYTHON) .venv requirements/dev.txt
+	@$(CONFIGURE) -B build -DOPTSTATE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	@cmake --build build -j $(JOBS) --target _native
+	@echo $(CURDIR)/python > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/optstate.pth"
+	@ln -sf ../../build/optstate $(BIN)/optstate
+
+demo: venv
+	$(IN_VENV) python examples/demo.py
+
+programs: venv
+	@scripts/install-packages test
+	@$(CONFIGURE) -B build -DOPTSTATE_TESTS=ON
+	@cmake --build build -j $(JOBS)
+
+sanitized: programs
+	@$(CONFIGURE) -B build/asan -DOPTSTATE_TESTS=ON -DOPTSTATE_WERROR=ON -DOPTSTATE_SANITIZE=address,undefined
+	@cmake --build build/asan -j $(JOBS) --target c_tests
+
+test: sanitized
+	$(CTEST) build
+	$(CTEST) build/asan
+	@$(CONFIGURE) -B build/tsan -DOPTSTATE_TESTS=ON -DOPTSTATE_SANITIZE=thread
+	@cmake --build build/tsan -j $(JOBS) --target c_tests
+	$(CTEST) build/tsan
+	scripts/test-neon
+	$(IN_VENV) pytest -n $(JOBS) tests/python
+
+frameworks: programs
+	@scripts/install-packages frameworks
+	@scripts/make-venv $(PYTHON) .venv requirements/frameworks.txt
+	@scripts/make-venv $(PYTHON) .venv-paddle requirements/paddle.txt
+	@scripts/make-venv $(PYTHON) .venv-fbgemm requirements/fbgemm.txt
+
+test-frameworks: frameworks sanitized
+	OPTSTATE_TEST_FULL=1 $(CTEST) build/asan -R 'faults|native|power_loss'
+	$(IN_VENV) pytest tests/frameworks
+
+packaging: venv
+	@scripts/install-packages install
+	@scripts/make-venv $(PYTHON) .venv requirements/install.txt
+
+wheel: packaging
+	$(IN_VENV) scripts/build-wheel dist
+
+test-install: packaging
+	$(IN_VENV) pytest tests/install
+
+lint: programs
+	@scripts/install-packages lint
+	$(IN_VENV) scripts/lint
+
+format: venv
+	@scripts/install-packages lint
+	$(IN_VENV) scripts/lint --format
+
+bench: frameworks
+	$(IN_VENV) python bench/run.py $(BENCH)
+
+fuzz: all
+	@scripts/install-packages fuzz
+	scripts/fuzz
+
+clean:
+	rm -rf build python/optstate/*.so

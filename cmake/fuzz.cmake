@@ -1,0 +1,21 @@
+# The fuzz targets, for libFuzzer (scripts/fuzz sets OPTSTATE_FUZZ) and for the test that replays fuzz/corpus.
+option(OPTSTATE_FUZZ "Build the libFuzzer targets; needs clang" OFF)
+if(NOT OPTSTATE_FUZZ AND NOT OPTSTATE_TESTS)
+  return()
+endif()
+
+add_library(fuzz_targets STATIC fuzz/targets.c fuzz/checkpoint.c fuzz/native.c)
+target_include_directories(fuzz_targets PUBLIC src fuzz)
+target_compile_definitions(fuzz_targets PRIVATE OST_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(fuzz_targets PUBLIC optstate_static m)
+if(OPTSTATE_TESTS)
+  target_link_libraries(test_fuzz_corpus PRIVATE fuzz_targets)
+endif()
+
+add_library(fuzz_main OBJECT fuzz/main.c)
+target_link_libraries(fuzz_main PUBLIC fuzz_targets)
+if(OPTSTATE_FUZZ)
+  add_executable(fuzzer)
+  target_link_libraries(fuzzer PRIVATE fuzz_main)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()

@@ -1,0 +1,11 @@
+# One stable-ABI module, for Python 3.10 and later, with the library linked in.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+file(GLOB extension_sources CONFIGURE_DEPENDS python/extension/*.c)
+add_library(_native MODULE ${extension_sources})
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(_native PRIVATE optstate_static Python::Module)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so")
+if(NOT SKBUILD)
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/optstate)
+endif()

@@ -1,0 +1,28 @@
+# Each tests/c/test_*.c and bench/*.c is a program of its own, and may use the library's internal headers.
+find_library(cmocka_library cmocka REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS tests/c/support/*.c)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC src tests/c)
+target_compile_definitions(test_support PUBLIC OST_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(test_support PUBLIC optstate_static ${cmocka_library} m)
+
+add_custom_target(c_tests)
+file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+  add_dependencies(c_tests ${name})
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
+foreach(source ${bench_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench_${name} ${source})
+  target_include_directories(bench_${name} PRIVATE src)
+  target_link_libraries(bench_${name} PRIVATE optstate_static m)
+  set_target_properties(bench_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench OUTPUT_NAME ${name})
+endforeach()

@@ -1,0 +1,28 @@
+/* Writing a state in any format. */
+#ifndef OPTSTATE_CONVERT_H
+#define OPTSTATE_CONVERT_H
+
+#include "optstate/state.h"
+
+typedef struct optstate_convert_options {
+    const char *format; /* "native" by default, or "safetensors" where the destination ends in .safetensors */
+    int dp;             /* the source's by default, as are tp and stage */
+    int tp;
+    int stage;
+    const char *config_file; /* the target's DeepSpeed config */
+    optstate_dtype dtype;    /* for the floating tensors under model/ */
+    bool weights_from_master;
+    uint64_t max_shard_bytes;
+    bool force;       /* replace a checkpoint at the destination, once the new one is whole */
+    bool dry_run;     /* plan, and write nothing */
+    bool ignore_crcs; /* convert zip entries whose CRC shows them to be damaged */
+    optstate_work_options work;
+} optstate_convert_options;
+
+/* Writes `state` to `destination`. It may change the state's tree, and adds to its warnings what the target cannot
+ * hold. `files`, if not NULL, gets a map from each file's name to its size, which belongs to the state. */
+OPTSTATE_FALLIBLE optstate_convert(optstate_state *state, const char *destination,
+                                   const optstate_convert_options *options, const optstate_value **files,
+                                   optstate_error *error);
+
+#endif

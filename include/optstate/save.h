@@ -1,0 +1,65 @@
+/* Saving in the native format, from one process or many.
+ *
+ * The library has no communicator. The caller gives every rank the same fresh save id, and then either
+ *   - calls optstate_save_part on every rank, passes a barrier, and calls optstate_save_commit on one; or
+ *   - calls optstate_save on every rank, or starts a saver there: those meet through the folder.
+ * Until the commit, the checkpoint that was in the folder stays whole. The ranks' trees are united; a value that
+ * differs between them, or a tensor that their pieces do not cover, fails the commit.
+ */
+#ifndef OPTSTATE_SAVE_H
+#define OPTSTATE_SAVE_H
+
+#include "optstate/state.h"
+
+typedef struct optstate_save_id {
+    uint8_t bytes[16];
+} optstate_save_id;
+
+typedef struct optstate_save_options {
+    optstate_save_id id; /* a lone process may leave it zero for optstate_save and a saver */
+    int rank;
+    int ranks;              /* 1 by default */
+    double timeout_seconds; /* how long to wait for other ranks; 1800 by default */
+    bool hold;              /* a saver does not commit before optstate_saver_release */
+    optstate_work_options work;
+} optstate_save_options;
+
+OPTSTATE_FALLIBLE optstate_save_id_create(optstate_save_id *id, optstate_error *error);
+
+/* Writes and syncs this rank's pieces. */
+OPTSTATE_FALLIBLE optstate_save_part(optstate_state *state, const char *path, const optstate_save_options *options,
+                                     optstate_error *error);
+/* Checks that every part is there, publishes the save atomically and removes the one that it replaces. */
+OPTSTATE_FALLIBLE optstate_save_commit(const char *path, const optstate_save_options *options, optstate_error *error);
+/* Removes this rank's files of a save that failed. It never touches a committed save. */
+OPTSTATE_API void optstate_save_discard(const char *path, const optstate_save_options *options);
+/* Part and commit in one call. It returns on every rank once the save is committed, or has failed on any. `options`
+ * may be NULL for a lone process. */
+OPTSTATE_FALLIBLE optstate_save(optstate_state *state, const char *path, const optstate_save_options *options,
+                                optstate_error *error);
+/* Removes the files of uncommitted saves of which nothing has changed for `idle_seconds`, and nothing else. A live
+ * save that loses its files this way fails at its commit. */
+OPTSTATE_FALLIBLE optstate_save_sweep(const char *path, double idle_seconds, optstate_error *error);
+/* Removes a native checkpoint: the manifest first, then the files that saves wrote, then the folder if it is empty. */
+OPTSTATE_FALLIBLE optstate_save_remove(const char *path, optstate_error *error);
+
+/* Saves in the background, one save at a time, from a snapshot whose buffers are reused. */
+typedef struct optstate_saver optstate_saver;
+
+OPTSTATE_FALLIBLE optstate_saver_create(optstate_saver **saver, optstate_error *error);
+/* Waits for a running save. */
+OPTSTATE_API void optstate_saver_destroy(optstate_saver *saver);
+/* Waits for the previous save, which fails if it is still held, and reports its error if no wait has. Then copies the
+ * pieces in memory that are not lazy, and returns while optstate_save runs on the copy. `state` is borrowed until
+ * optstate_saver_wait; lazy pieces and streams, which are never copied, must not change until
+ * optstate_saver_wait_copied. */
+OPTSTATE_FALLIBLE optstate_saver_start(optstate_saver *saver, optstate_state *state, const char *path,
+                                       const optstate_save_options *options, optstate_error *error);
+/* Returns once the caller's memory and streams are no longer needed. Errors are left for optstate_saver_wait. */
+OPTSTATE_API void optstate_saver_wait_copied(optstate_saver *saver);
+/* Lets a save with `hold` be committed, or with a `refusal` fails it on every rank with that message. */
+OPTSTATE_API void optstate_saver_release(optstate_saver *saver, const char *refusal);
+OPTSTATE_API bool optstate_saver_is_done(optstate_saver *saver);
+OPTSTATE_FALLIBLE optstate_saver_wait(optstate_saver *saver, optstate_error *error);
+
+#endif

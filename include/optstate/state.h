@@ -1,0 +1,64 @@
+/* A state: an ordered tree of tensors and small values, opened from a checkpoint or built for a save.
+ *
+ * A leaf's name is its path joined with '/'; a '/' or '\' inside a key is escaped with '\'.
+ */
+#ifndef OPTSTATE_STATE_H
+#define OPTSTATE_STATE_H
+
+#include "optstate/tensor.h"
+
+/* How the run that wrote a state was laid out; -1 where that is unknown. */
+typedef struct optstate_layout {
+    int ranks;
+    int dp;
+    int tp;
+    int pp;
+    int ep;
+    int zero_stage;
+} optstate_layout;
+
+/* Each list ends with NULL and may itself be NULL. In a glob, '*' also matches '/'. */
+typedef struct optstate_open_options {
+    const char *const *include; /* keep only the leaves that match one of these globs */
+    const char *const *exclude;
+    const char *const *set; /* "GLOB=VALUE", the value in JSON */
+    const char *names_file; /* a JSON list: the parameter name of each optimizer index */
+    const char *plan_file;  /* rules for what the files do not record */
+} optstate_open_options;
+
+/* Opens a checkpoint of any format, read-only. Only metadata is read. `options` may be NULL. */
+OPTSTATE_FALLIBLE optstate_state_open(const char *path, const optstate_open_options *options, optstate_state **state,
+                                      optstate_error *error);
+OPTSTATE_FALLIBLE optstate_state_create(optstate_state **state, optstate_error *error);
+OPTSTATE_API void optstate_state_close(optstate_state *state);
+
+OPTSTATE_API const char *optstate_state_format(const optstate_state *state);
+/* Equal for two opens that saw the same save. Ranks compare it before they load. */
+OPTSTATE_API const char *optstate_state_identity(const optstate_state *state);
+OPTSTATE_API optstate_layout optstate_state_layout(const optstate_state *state);
+/* The optimizer's class in lower case ("adamw"), or NULL if the files do not say. */
+OPTSTATE_API const char *optstate_state_optimizer(const optstate_state *state);
+/* A list of strings. */
+OPTSTATE_API const optstate_value *optstate_state_warnings(const optstate_state *state);
+/* A map. */
+OPTSTATE_API optstate_value *optstate_state_root(const optstate_state *state);
+/* The leaf or branch of that name, or NULL. */
+OPTSTATE_API const optstate_value *optstate_state_find(const optstate_state *state, const char *name);
+/* A map from each leaf's name to the leaf, in tree order. NULL for a state that is being built or changed. */
+OPTSTATE_API const optstate_value *optstate_state_leaves(const optstate_state *state);
+
+/* The native format's checksums are checked by every read. A zip entry has one CRC for all its bytes, so zip-based
+ * formats need these two calls around the reads, while no read is running. The second checks each entry that was read
+ * from, and reads only what was left of it. Pass `shared` where several ranks each read a part of the same tensors:
+ * an entry is then checked by the ranks that read one chosen byte of it, and not by all. */
+OPTSTATE_FALLIBLE optstate_state_watch_crcs(optstate_state *state, bool shared, optstate_error *error);
+OPTSTATE_FALLIBLE optstate_state_check_crcs(optstate_state *state, const optstate_work_options *options,
+                                            optstate_error *error);
+
+/* Puts `value` under `name`, making the maps on the way. */
+OPTSTATE_FALLIBLE optstate_state_put(optstate_state *state, const char *name, optstate_value *value,
+                                     optstate_error *error);
+OPTSTATE_API void optstate_state_set_layout(optstate_state *state, optstate_layout layout);
+OPTSTATE_FALLIBLE optstate_state_set_optimizer(optstate_state *state, const char *name, optstate_error *error);
+
+#endif
