@@ -1,0 +1,23 @@
+/* The one seam to the heap. A size of zero is no failure. */
+#ifndef OST_BASE_ALLOC_H
+#define OST_BASE_ALLOC_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+void *ost_malloc(size_t size);
+void *ost_calloc(size_t count, size_t size);
+void *ost_realloc(void *memory, size_t size);
+/* Page-aligned and not zeroed; large blocks ask for huge pages. */
+void *ost_malloc_pages(size_t size);
+char *ost_strdup(const char *text);
+void ost_free(void *memory);
+
+/* Makes room for `wanted` items in a heap array, doubling it. */
+#define OST_RESERVE(items, capacity, wanted) ost_reserve((void *)&(items), &(capacity), wanted, sizeof *(items))
+bool ost_reserve(void *items_pointer, size_t *capacity, size_t wanted, size_t item_bytes);
+
+/* For tests: while set, every allocation first asks `refuse`. */
+void ost_alloc_set_hook(bool (*refuse)(void));
+
+#endif

@@ -1,0 +1,123 @@
+/* Making, reading and copying values. */
+#include "base/value.h"
+
+#include <string.h>
+
+ost_value *ost_value_new(ost_arena *arena, optstate_kind none_or_container) {
+    ost_value *value = OST_NEW(arena, ost_value, 1);
+    if (value) {
+        value->kind = none_or_container;
+    }
+    return value;
+}
+
+static ost_value *store(ost_arena *arena, ost_value contents) {
+    ost_value *value = OST_NEW(arena, ost_value, 1);
+    if (value) {
+        *value = contents;
+    }
+    return value;
+}
+
+ost_value *ost_value_bool(ost_arena *arena, bool boolean) {
+    return store(arena, (ost_value){OPTSTATE_BOOLEAN, .integer = boolean});
+}
+
+ost_value *ost_value_int(ost_arena *arena, int64_t integer) {
+    return store(arena, (ost_value){OPTSTATE_INT, .integer = integer});
+}
+
+ost_value *ost_value_float(ost_arena *arena, double real) {
+    return store(arena, (ost_value){OPTSTATE_FLOAT, .real = real});
+}
+
+ost_value *ost_value_tensor(ost_arena *arena, ost_tensor *tensor) {
+    return tensor ? store(arena, (ost_value){OPTSTATE_TENSOR, .tensor = tensor}) : NULL;
+}
+
+ost_value *ost_value_string(ost_arena *arena, const char *text) {
+    return text ? ost_value_bytes(arena, OPTSTATE_STRING, text, strlen(text)) : NULL;
+}
+
+ost_value *ost_value_bytes(ost_arena *arena, optstate_kind kind, const void *data, size_t size) {
+    if (kind == OPTSTATE_BIG_INT) {
+        const int8_t *bytes = data;
+        while (size > 1 && bytes[size - 1] == (bytes[size - 2] < 0 ? -1 : 0)) {
+            size--;
+        }
+        if (size <= sizeof(int64_t)) {
+            int64_t integer = size && bytes[size - 1] < 0 ? -1 : 0;
+            if (size) {
+                memcpy(&integer, bytes, size);
+            }
+            return ost_value_int(arena, integer);
+        }
+    }
+    const char *text = ost_arena_copy(arena, data, size);
+    return text ? store(arena, (ost_value){kind, .text = text, .size = size}) : NULL;
+}
+
+ost_value *ost_value_ints(ost_arena *arena, optstate_kind kind, const int64_t *integers, size_t count) {
+    ost_value *list = ost_value_new(arena, kind);
+    for (size_t i = 0; i < count; i++) {
+        if (!ost_list_append(arena, list, ost_value_int(arena, integers[i]))) {
+            return NULL;
+        }
+    }
+    return list;
+}
+
+ost_value *ost_value_object(ost_arena *arena, const char *module, const char *name, const char *call) {
+    ost_value *object = ost_value_new(arena, OPTSTATE_OBJECT);
+    const bool made = ost_map_set(arena, object, "module", ost_value_string(arena, module)) &&
+                      ost_map_set(arena, object, "name", ost_value_string(arena, name)) &&
+                      ost_map_set(arena, object, "call", ost_value_string(arena, call));
+    return made ? object : NULL;
+}
+
+double ost_value_number_or(const ost_value *value, double fallback) {
+    if (ost_value_is(value, OPTSTATE_FLOAT)) {
+        return value->real;
+    }
+    return ost_value_is(value, OPTSTATE_INT) ? (double)value->integer : fallback;
+}
+
+bool ost_value_is_string(const ost_value *value, const char *text) {
+    return text && ost_value_is(value, OPTSTATE_STRING) && value->size == strlen(text) &&
+           memcmp(value->text, text, value->size) == 0;
+}
+
+bool ost_value_as_ints(const ost_value *value, int64_t *integers, int capacity, int *count) {
+    if (!ost_value_is_sequence(value) || value->count > (uint32_t)capacity) {
+        return false;
+    }
+    for (uint32_t i = 0; i < value->count; i++) {
+        if (value->items[i]->kind != OPTSTATE_INT) {
+            return false;
+        }
+        integers[i] = value->items[i]->integer;
+    }
+    *count = (int)value->count;
+    return true;
+}
+
+ost_value *ost_value_copy(ost_arena *arena, const ost_value *value) {
+    if (!value) {
+        return NULL;
+    }
+    if (ost_value_has_text(value)) {
+        return ost_value_bytes(arena, value->kind, value->text, value->size);
+    }
+    if (!ost_value_is_container(value)) {
+        return store(arena, *value);
+    }
+    ost_value *copy = store(arena, (ost_value){value->kind, value->per_rank, .items = NULL, .count = 0});
+    for (uint32_t i = 0; i < value->count; i++) {
+        ost_value *item = ost_value_copy(arena, value->items[i]);
+        if (!(ost_value_has_keys(value) ? ost_map_put(arena, copy, ost_value_copy(arena, value->keys[i]), item)
+                                        : ost_list_append(arena, copy, item))) {
+            return NULL;
+        }
+    }
+    return copy;
+}

@@ -1,0 +1,5 @@
+#include "optstate/base.h"
+
+const char *optstate_version(void) {
+    return OPTSTATE_VERSION;
+}

@@ -1,0 +1,42 @@
+/* The one seam to open files. Short transfers and EINTR are retried here, and every error names the file. */
+#ifndef OST_IO_FILE_H
+#define OST_IO_FILE_H
+
+#include "base/arena.h"
+
+/* {0} is a closed file. */
+typedef struct ost_file {
+    bool is_open;
+    int fd;
+    const char *path; /* borrowed, for messages */
+} ost_file;
+
+typedef struct ost_file_info {
+    bool exists;
+    bool is_folder;
+    bool is_regular;
+    uint64_t size;
+    uint64_t device;
+    uint64_t inode;
+    int64_t modified_ns;
+} ost_file_info;
+
+/* `flags` are open(2)'s; O_CLOEXEC is added. After a failure errno holds the cause. */
+OST_FALLIBLE ost_file_open(const char *path, int flags, ost_file *file, optstate_error *error);
+/* Opens a regular file read-only. One that is missing, or is something else, is OPTSTATE_CORRUPT. */
+OST_FALLIBLE ost_file_open_read(const char *path, ost_file *file, ost_file_info *info, optstate_error *error);
+void ost_file_close(ost_file *file);
+
+/* Reads all `size` bytes. A file that ends sooner is OPTSTATE_CORRUPT. */
+OST_FALLIBLE ost_file_read(const ost_file *file, uint64_t offset, void *data, size_t size, optstate_error *error);
+OST_FALLIBLE ost_file_write(const ost_file *file, uint64_t offset, const void *data, size_t size,
+                            optstate_error *error);
+OST_FALLIBLE ost_file_sync(const ost_file *file, optstate_error *error);
+
+/* A whole file of at most `limit` bytes. A zero byte follows the data. */
+OST_FALLIBLE ost_file_slurp(ost_arena *arena, const char *path, uint64_t limit, const char **data, size_t *size,
+                            optstate_error *error);
+/* Creates or empties the file, writes it and syncs it. */
+OST_FALLIBLE ost_file_store(const char *path, const void *data, size_t size, optstate_error *error);
+
+#endif

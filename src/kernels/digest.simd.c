@@ -1,0 +1,17 @@
+/* xxHash's header picks its vector code from the compiler's flags. The shared library's own run-time choice is missing
+ * from some builds, such as the one that a conda environment puts first on the library path. */
+#include "kernels/digest.h"
+
+#ifdef OST_BUILD_AVX512
+#define XXH_VECTOR XXH_AVX2 /* which already outruns the memory */
+#endif
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "kernels/simd.h"
+
+static uint64_t digest(const void *data, size_t size, uint64_t seed) {
+    return XXH3_64bits_withSeed(data, size, seed);
+}
+
+const ost_digest_kernels OST_ISA_NAME(ost_digests) = {digest};

@@ -1,0 +1,31 @@
+/* What a reader knew about a tensor, for a writer to use. Attributes sit on the tensor under model/, and hold for its
+ * optimizer state too. They are open key-value pairs that survive the native and safetensors formats; keys that only
+ * one format understands start with its name ("neuron.fused"). Two names never share one ost_tensor with attributes. */
+#ifndef OST_STATE_ATTRIBUTES_H
+#define OST_STATE_ATTRIBUTES_H
+
+#include "state/tensor.h"
+
+#define OST_ATTR_ROLE "role"               /* "parameter", "frozen" or "buffer" */
+#define OST_ATTR_ALIAS_OF "alias_of"       /* of a tied weight: the full name of the first, "model/embed.weight" */
+#define OST_ATTR_SPLIT_AXIS "split_axis"   /* the axis that tensor parallelism cuts; None if it is replicated */
+#define OST_ATTR_SPLIT_SIZES "split_sizes" /* each rank's length on that axis, where they are unequal */
+#define OST_ATTR_FUSED_SIZES "fused_sizes" /* the parts on that axis that are each cut over the ranks alone */
+#define OST_ATTR_STAGE "stage"             /* the pipeline stage */
+#define OST_ATTR_EXPERT "expert"           /* the global expert number */
+#define OST_ATTR_TABLE "table"             /* it belongs to a key-value table, and this is its part ("weight_id") */
+
+static inline ost_value *ost_attribute(const ost_tensor *tensor, const char *key) {
+    return tensor ? ost_map_get(tensor->attributes, key) : NULL;
+}
+
+/* False when memory runs out. */
+static inline OPTSTATE_MUST_USE bool ost_attribute_set(ost_arena *arena, ost_tensor *tensor, const char *key,
+                                                       ost_value *value) {
+    if (!tensor->attributes) {
+        tensor->attributes = ost_value_new(arena, OPTSTATE_MAP);
+    }
+    return ost_map_set(arena, tensor->attributes, key, value);
+}
+
+#endif

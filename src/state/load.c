@@ -1,0 +1,114 @@
+/* optstate_tensors_read: the transfer engine from any source into the caller's memory and streams. */
+#include "base/alloc.h"
+#include "base/pool.h"
+#include "state/held.h"
+#include "state/progress.h"
+#include "state/transfer.h"
+
+#define TASK_BYTES (8 * OST_MIB)
+#define STREAM_BUFFER_BYTES OST_MIB
+/* Less than this is not worth waking a thread for. */
+#define BYTES_PER_THREAD (512 * OST_KIB)
+#define CACHE_BYTES (32 * OST_MIB)
+
+typedef struct load_task {
+    const optstate_read *read;
+    int64_t begin;
+    int64_t end;
+} load_task;
+
+typedef struct load_worker {
+    ost_gatherer gatherer;
+    void *buffer;
+} load_worker;
+
+typedef struct load {
+    load_task *tasks;
+    size_t count;
+    size_t capacity;
+    uint64_t total_bytes;
+    load_worker *workers;
+    ost_progress progress;
+} load;
+
+static optstate_status add_tasks(load *work, const optstate_read *read, optstate_error *error) {
+    ost_region region;
+    OST_TRY(ost_region_of(read->tensor, &read->into, true, &region, error));
+    const uint64_t elem_bytes = optstate_dtype_bytes(region.dtype);
+    const bool in_order =
+        (!read->into.data && read->into.stream.forward_only) || ost_tensor_is_forward_only(read->tensor);
+    const int64_t step = in_order ? region.end - region.begin : (int64_t)(TASK_BYTES / elem_bytes);
+    for (int64_t begin = region.begin; begin < region.end; begin += step) {
+        OST_NEED(OST_RESERVE(work->tasks, work->capacity, work->count + 1), error);
+        work->tasks[work->count++] = (load_task){read, begin, OST_MIN(begin + step, region.end)};
+    }
+    work->total_bytes += (uint64_t)(region.end - region.begin) * elem_bytes;
+    return OPTSTATE_OK;
+}
+
+static optstate_status fill_stream(load_worker *worker, const load_task *task, const ost_region *region,
+                                   optstate_error *error) {
+    const optstate_stream *stream = &task->read->into.stream;
+    const uint64_t elem_bytes = optstate_dtype_bytes(region->dtype);
+    worker->buffer = worker->buffer ? worker->buffer : ost_malloc_pages(STREAM_BUFFER_BYTES);
+    OST_NEED(worker->buffer, error);
+    for (int64_t begin = task->begin, end; begin < task->end; begin = end) {
+        end = OST_MIN(begin + (int64_t)(STREAM_BUFFER_BYTES / elem_bytes), task->end);
+        OST_TRY(ost_gather_range(&worker->gatherer, task->read->tensor, &region->box, begin, end, region->dtype,
+                                 worker->buffer, error));
+        OST_TRY(stream->write(stream->context, (uint64_t)(begin - region->begin) * elem_bytes, worker->buffer,
+                              (uint64_t)(end - begin) * elem_bytes, error));
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status fill_memory(load_worker *worker, const load_task *task, const ost_region *region,
+                                   optstate_error *error) {
+    const optstate_piece *into = &task->read->into;
+    int64_t row_major[OPTSTATE_MAX_DIMS];
+    ost_row_major_strides(region->box.ndim, region->box.extent, row_major);
+    const int64_t *strides = into->strides ? into->strides : row_major;
+    int64_t begin = task->begin;
+    for (ost_box part; ost_box_next_part(&region->box, &begin, task->end, &part);) {
+        const int64_t skipped = ost_box_distance(&region->box, &part, strides) - region->begin;
+        char *out = (char *)into->data + (size_t)skipped * optstate_dtype_bytes(region->dtype);
+        OST_TRY(ost_gather_box(&worker->gatherer, task->read->tensor, &part, region->dtype, out, strides, error));
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status run_task(void *context, size_t index, int worker, optstate_error *error) {
+    load *work = context;
+    const load_task *task = &work->tasks[index];
+    ost_region region;
+    OST_TRY(ost_region_of(task->read->tensor, &task->read->into, true, &region, error));
+    work->workers[worker].gatherer.past_cache = task->read->into.data && work->total_bytes > CACHE_BYTES;
+    OST_TRY((task->read->into.data ? fill_memory : fill_stream)(&work->workers[worker], task, &region, error));
+    return ost_progress_add(&work->progress, (uint64_t)(task->end - task->begin) * optstate_dtype_bytes(region.dtype),
+                            error);
+}
+
+optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
+                                      optstate_error *error) {
+    OST_REQUIRE(reads || count == 0, "its list of reads", error);
+    optstate_status status = OPTSTATE_OK;
+    load work = {0};
+    int threads = 0;
+    for (size_t i = 0; i < count; i++) {
+        OST_TRY_CLEANUP(add_tasks(&work, &reads[i], error));
+    }
+    threads = (int)OST_MIN((uint64_t)ost_work_threads(options, 2 * STREAM_BUFFER_BYTES),
+                           1 + work.total_bytes / BYTES_PER_THREAD + count / 64);
+    work.progress = ost_progress_start(options, work.total_bytes);
+    work.workers = ost_calloc((size_t)threads, sizeof *work.workers);
+    OST_NEED_CLEANUP(work.workers, error);
+    status = ost_pool_run(threads, work.count, run_task, &work, error);
+cleanup:
+    for (int i = 0; work.workers && i < threads; i++) {
+        ost_gatherer_release(&work.workers[i].gatherer);
+        ost_free(work.workers[i].buffer);
+    }
+    ost_free(work.workers);
+    ost_free(work.tasks);
+    return status;
+}

@@ -1,0 +1,261 @@
+/* The transfer engine's writing side: cuts the files of an output into tasks, and runs them on threads. */
+#include <libdeflate.h>
+#include <stdatomic.h>
+#include <zlib.h>
+
+#include "base/alloc.h"
+#include "base/pool.h"
+#include "io/folder.h"
+#include "io/new_file.h"
+#include "state/output.h"
+#include "state/progress.h"
+#include "state/transfer.h"
+
+#define SMALLEST_TASK_BYTES (8 * OST_MIB)
+#define USUAL_TASK_BYTES (64 * OST_MIB)
+#define MOST_TASKS 2048
+/* A transposed source is read in runs that grow with what is gathered at once. */
+#define TURNED_STEP_BYTES (4 * OST_MIB)
+
+typedef struct open_output {
+    const ost_output_file *plan;
+    ost_new_file file;
+    uint64_t *digests; /* only while the file is being written: a terabyte has 128 MiB of them */
+    size_t first_task;
+    size_t task_count;
+    atomic_size_t tasks_done;
+} open_output;
+
+/* The bytes [begin, end) of a file, which start in `extent`. */
+typedef struct write_task {
+    open_output *target;
+    ost_extent *extent;
+    uint64_t begin;
+    uint64_t end;
+    uint32_t head_crc32; /* of its share of `extent`, if that began in an earlier task */
+} write_task;
+
+typedef struct write_worker {
+    ost_gatherer gatherer;
+    ost_range range;
+    char *turned;
+} write_worker;
+
+typedef struct writing {
+    ost_arena arena;
+    int threads;
+    uint64_t task_bytes;
+    open_output *files;
+    size_t file_count;
+    write_task *tasks;
+    size_t task_count;
+    size_t task_capacity;
+    write_task **order;
+    write_worker *workers;
+    ost_progress progress;
+} writing;
+
+static void checksum(write_task *task, ost_extent *extent, uint64_t at, const char *data, uint64_t size) {
+    if (extent->crc_slots) {
+        uint32_t *crc = extent->offset < task->begin ? &task->head_crc32 : &extent->crc32;
+        *crc = libdeflate_crc32(*crc, data, size);
+    }
+    const ost_output_file *plan = task->target->plan;
+    for (uint64_t done = 0; extent->is_digested && done < size; done += plan->block_bytes) {
+        task->target->digests[extent->first_digest + (at + done) / plan->block_bytes] = ost_block_digest(
+            data + done, OST_MIN(plan->block_bytes, size - done), plan->checksum_seed, extent->offset + at + done);
+    }
+}
+
+/* Passes on the bytes [at, end) of an extent, each step while it is in the core's cache. */
+static optstate_status write_extent(writing *work, write_worker *worker, write_task *task, ost_extent *extent,
+                                    uint64_t at, uint64_t end, optstate_error *error) {
+    const ost_tensor *tensor = extent->tensor;
+    const char *memory = tensor ? ost_tensor_memory(tensor) : extent->bytes;
+    const bool gathered = tensor && !memory;
+    const bool turned = gathered && end - at > OST_RANGE_STEP_BYTES && ost_tensor_is_turned(tensor);
+    if (turned && !worker->turned) {
+        worker->turned = ost_malloc(TURNED_STEP_BYTES);
+        OST_NEED(worker->turned, error);
+    }
+    for (uint64_t size; at < end; at += size) {
+        size = OST_MIN(end - at, turned ? TURNED_STEP_BYTES : OST_RANGE_STEP_BYTES);
+        char *room = worker->turned;
+        const bool in_place = gathered && !turned;
+        OST_TRY(in_place ? ost_range_reserve(&worker->range, size, &room, error) : OPTSTATE_OK);
+        if (gathered) {
+            const uint64_t elem_bytes = optstate_dtype_bytes(tensor->dtype);
+            OST_TRY(ost_gather_range(&worker->gatherer, tensor, NULL, (int64_t)(at / elem_bytes),
+                                     (int64_t)((at + size) / elem_bytes), tensor->dtype, room, error));
+        }
+        const char *data = gathered ? room : memory + at;
+        checksum(task, extent, at, data, size);
+        OST_TRY(in_place ? OPTSTATE_OK : ost_range_append(&worker->range, data, size, error));
+        OST_TRY(ost_progress_add(&work->progress, size, error));
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status reserve_digests(open_output *target, optstate_error *error) {
+    if (!target->plan->digests) {
+        return OPTSTATE_OK;
+    }
+    pthread_mutex_lock(&target->file.lock);
+    if (!target->digests) {
+        target->digests = ost_malloc(target->plan->digests->size);
+    }
+    const bool reserved = target->digests != NULL;
+    pthread_mutex_unlock(&target->file.lock);
+    return reserved ? OPTSTATE_OK : OST_NO_MEMORY(error);
+}
+
+static void close_output(open_output *target) {
+    ost_new_file_close(&target->file);
+    ost_free(target->digests);
+    target->digests = NULL;
+}
+
+/* What could be known only once all of the file's tasks had run. */
+static optstate_status finish_file(const writing *work, open_output *target, optstate_error *error) {
+    const ost_file *file = &target->file.file;
+    OST_TRY(ost_new_file_settle(&target->file, error));
+    for (size_t i = 0; i < target->task_count; i++) {
+        const write_task *task = &work->tasks[target->first_task + i];
+        ost_extent *extent = task->extent;
+        if (extent && extent->crc_slots && extent->offset < task->begin) {
+            const uint64_t size = OST_MIN(task->end, extent->offset + extent->size) - task->begin;
+            extent->crc32 = (uint32_t)crc32_combine(extent->crc32, task->head_crc32, (z_off_t)size);
+        }
+    }
+    for (const ost_extent *extent = target->plan->first; extent; extent = extent->next) {
+        for (const ost_crc_slot *slot = extent->crc_slots; slot; slot = slot->next) {
+            OST_TRY(ost_file_write(file, slot->offset, &extent->crc32, sizeof extent->crc32, error));
+        }
+    }
+    const ost_extent *table = target->plan->digests;
+    OST_TRY(table ? ost_file_write(file, table->offset, target->digests, table->size, error) : OPTSTATE_OK);
+    OST_TRY(ost_file_sync(file, error));
+    close_output(target);
+    return OPTSTATE_OK;
+}
+
+static optstate_status run_task(void *context, size_t index, int worker_index, optstate_error *error) {
+    writing *work = context;
+    write_task *task = work->order[index];
+    write_worker *worker = &work->workers[worker_index];
+    open_output *target = task->target;
+    OST_TRY(reserve_digests(target, error));
+    OST_TRY(ost_range_begin(&worker->range, &target->file, task->begin, error));
+    for (ost_extent *extent = task->extent; extent && extent->offset < task->end; extent = extent->next) {
+        const uint64_t at = OST_MAX(task->begin, extent->offset) - extent->offset;
+        OST_TRY(write_extent(work, worker, task, extent, at, OST_MIN(task->end - extent->offset, extent->size), error));
+    }
+    OST_TRY(ost_range_end(&worker->range, error));
+    return ++target->tasks_done == target->task_count ? finish_file(work, target, error) : OPTSTATE_OK;
+}
+
+static optstate_status add_task(writing *work, write_task *task, uint64_t end, ost_extent *next,
+                                optstate_error *error) {
+    OST_NEED(OST_RESERVE(work->tasks, work->task_capacity, work->task_count + 1), error);
+    task->end = end;
+    task->target->task_count++;
+    work->tasks[work->task_count++] = *task;
+    *task = (write_task){task->target, next, end};
+    return OPTSTATE_OK;
+}
+
+/* A cut inside an extent falls on a whole number of MiB from its start, and so between elements and blocks. */
+static optstate_status cut_file(writing *work, open_output *target, optstate_error *error) {
+    target->first_task = work->task_count;
+    write_task task = {target, target->plan->first};
+    for (ost_extent *extent = target->plan->first; extent; extent = extent->next) {
+        const bool uncut =
+            extent->size <= work->task_bytes || (extent->tensor && ost_tensor_is_forward_only(extent->tensor));
+        for (uint64_t at = work->task_bytes; !uncut && at < extent->size; at += work->task_bytes) {
+            OST_TRY(add_task(work, &task, extent->offset + at, extent, error));
+        }
+        if (extent->next && extent->next->offset - task.begin >= work->task_bytes) {
+            OST_TRY(add_task(work, &task, extent->next->offset, extent->next, error));
+        }
+    }
+    return add_task(work, &task, target->plan->size, NULL, error);
+}
+
+/* Writes to one file exclude each other in the kernel, so each thread gets a file of its own where there are enough. */
+static void interleave(writing *work) {
+    size_t placed = 0;
+    for (size_t first = 0; first < work->file_count; first += (size_t)work->threads) {
+        const size_t end = OST_MIN(first + (size_t)work->threads, work->file_count);
+        for (size_t round = 0, before = SIZE_MAX; before != placed; round++) {
+            before = placed;
+            for (size_t i = first; i < end; i++) {
+                if (round < work->files[i].task_count) {
+                    work->order[placed++] = &work->tasks[work->files[i].first_task + round];
+                }
+            }
+        }
+    }
+}
+
+/* Writes either the markers or the other files, and syncs the folders that they are in. */
+static optstate_status write_files(writing *work, const ost_output *output, const char *path, bool markers,
+                                   optstate_error *error) {
+    ost_value *folders = ost_value_new(&work->arena, OPTSTATE_MAP);
+    OST_NEED(folders, error);
+    work->file_count = work->task_count = 0;
+    for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
+        if (plan->is_marker != markers) {
+            continue;
+        }
+        open_output *target = &work->files[work->file_count++];
+        *target =
+            (open_output){plan, {ost_path_join(&work->arena, path, plan->name), plan->size, PTHREAD_MUTEX_INITIALIZER}};
+        const char *folder = ost_path_parent(&work->arena, target->file.path);
+        OST_NEED(folder, error);
+        if (!ost_map_get(folders, folder)) {
+            OST_NEED(ost_map_branch(&work->arena, folders, folder), error);
+            OST_TRY(ost_folder_create(folder, error));
+        }
+        OST_TRY(cut_file(work, target, error));
+    }
+    work->order = OST_NEW(&work->arena, write_task *, work->task_count);
+    OST_NEED(work->order, error);
+    interleave(work);
+    OST_TRY(ost_pool_run(work->threads, work->task_count, run_task, work, error));
+    for (uint32_t i = 0; i < folders->count; i++) {
+        OST_TRY(ost_folder_sync(folders->keys[i]->text, error));
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_output_write(const ost_output *output, const char *path, const optstate_work_options *options,
+                                 optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    const uint64_t total_bytes = ost_output_size(output);
+    writing work = {.threads = ost_work_threads(options, OST_RANGE_MEMORY_BYTES + TURNED_STEP_BYTES),
+                    .progress = ost_progress_start(options, total_bytes)};
+    /* Several tasks for each thread, so that they end together. */
+    const uint64_t fair_bytes = OST_MIN(total_bytes / (uint64_t)work.threads / 8, USUAL_TASK_BYTES);
+    work.task_bytes = OST_MAX(OST_MAX(fair_bytes, total_bytes / MOST_TASKS), SMALLEST_TASK_BYTES) / OST_MIB * OST_MIB;
+    size_t file_count = 0;
+    for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
+        file_count++;
+    }
+    work.files = OST_NEW(&work.arena, open_output, file_count);
+    work.workers = OST_NEW(&work.arena, write_worker, (size_t)work.threads);
+    OST_NEED_CLEANUP(work.files && work.workers, error);
+    OST_TRY_CLEANUP(write_files(&work, output, path, false, error));
+    status = write_files(&work, output, path, true, error);
+cleanup:
+    for (int i = 0; work.workers && i < work.threads; i++) {
+        ost_range_release(&work.workers[i].range);
+        ost_gatherer_release(&work.workers[i].gatherer);
+        ost_free(work.workers[i].turned);
+    }
+    for (size_t i = 0; i < work.file_count; i++) {
+        close_output(&work.files[i]);
+    }
+    ost_free(work.tasks);
+    ost_arena_release(&work.arena);
+    return status;
+}

@@ -1,0 +1,25 @@
+/* Counts the bytes that several threads have moved, and tells the caller's progress function. */
+#ifndef OST_STATE_PROGRESS_H
+#define OST_STATE_PROGRESS_H
+
+#include <pthread.h>
+
+#include "base/error.h"
+
+typedef struct ost_progress {
+    optstate_progress_fn report;
+    void *context;
+    uint64_t done_bytes;
+    uint64_t total_bytes;
+    pthread_mutex_t lock;
+} ost_progress;
+
+/* `options` may be NULL. */
+ost_progress ost_progress_start(const optstate_work_options *options, uint64_t total_bytes);
+/* OPTSTATE_CANCELLED if the caller wants to stop. */
+OST_FALLIBLE ost_progress_add(ost_progress *progress, uint64_t bytes, optstate_error *error);
+uint64_t ost_work_memory(const optstate_work_options *options);
+/* The threads that fit the options' memory budget when each needs `bytes_per_thread`; at least one. */
+int ost_work_threads(const optstate_work_options *options, uint64_t bytes_per_thread);
+
+#endif

@@ -1,0 +1,111 @@
+#include "state/read_log.h"
+
+#include <libdeflate.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <zlib.h>
+
+#include "base/alloc.h"
+#include "base/checked.h"
+#include "base/hash.h"
+
+/* A read that continues one of this many newest runs joins it: there is about one such run for each thread. */
+#define OPEN_RUNS 16
+
+struct ost_read_log {
+    pthread_mutex_t lock;
+    atomic_long *runs_left;
+    bool shared;
+    ost_read_run *runs;
+    size_t count;
+    size_t capacity;
+    bool incomplete; /* a run was not kept, which costs a second read and no more */
+    bool closed;
+};
+
+static void free_runs(void *log) {
+    ost_free(((ost_read_log *)log)->runs);
+}
+
+ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left, bool shared) {
+    ost_read_log *log = OST_NEW(arena, ost_read_log, 1);
+    if (!log) {
+        return NULL;
+    }
+    *log = (ost_read_log){PTHREAD_MUTEX_INITIALIZER, runs_left, shared};
+    return ost_arena_defer(arena, free_runs, log) ? log : NULL;
+}
+
+static void keep(ost_read_log *log, ost_read_run run) {
+    for (size_t i = log->count; i > 0 && log->count - i < OPEN_RUNS; i--) {
+        ost_read_run *open = &log->runs[i - 1];
+        if (open->end == run.begin) {
+            open->crc32 = (uint32_t)crc32_combine(open->crc32, run.crc32, (z_off_t)(run.end - run.begin));
+            open->end = run.end;
+            return;
+        }
+    }
+    if (--*log->runs_left >= 0 && OST_RESERVE(log->runs, log->capacity, log->count + 1)) {
+        log->runs[log->count++] = run;
+    } else {
+        log->incomplete = true;
+    }
+}
+
+void ost_read_log_add(ost_read_log *log, uint64_t offset, const void *data, size_t size) {
+    if (!log->closed) {
+        const ost_read_run run = {offset, offset + size, libdeflate_crc32(0, data, size)};
+        pthread_mutex_lock(&log->lock);
+        keep(log, run);
+        pthread_mutex_unlock(&log->lock);
+    }
+}
+
+/* Of runs that begin together, the longest comes first. */
+static int compare_runs(const void *left, const void *right) {
+    const ost_read_run *a = left;
+    const ost_read_run *b = right;
+    return a->begin != b->begin ? (a->begin > b->begin) - (a->begin < b->begin) : (a->end < b->end) - (a->end > b->end);
+}
+
+void ost_read_log_close(ost_read_log *log) {
+    if (!log->closed && log->count > 1) {
+        qsort(log->runs, log->count, sizeof *log->runs, compare_runs);
+    }
+    for (size_t i = 0; !log->closed && i < log->count; i++) {
+        log->runs[i].reach = OST_MAX(log->runs[i].end, i > 0 ? log->runs[i - 1].reach : 0);
+    }
+    log->closed = true;
+}
+
+static size_t first_from(const ost_read_log *log, uint64_t offset) {
+    size_t low = 0;
+    for (size_t high = log->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (log->runs[middle].begin < offset) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+bool ost_read_log_answers_for(const ost_read_log *log, uint64_t begin, uint64_t end) {
+    /* Every rank picks the same byte. It is not the first, which would leave nearly all entries to rank 0. */
+    if (log->shared && begin < end) {
+        begin += ost_hash(&begin, sizeof begin, end) % (end - begin);
+        end = begin + 1;
+    }
+    const size_t earlier = first_from(log, end);
+    return log->incomplete || (earlier > 0 && log->runs[earlier - 1].reach > begin);
+}
+
+ost_read_run ost_read_log_next(const ost_read_log *log, uint64_t begin, uint64_t end) {
+    for (size_t i = log ? first_from(log, begin) : 0; log && i < log->count && log->runs[i].begin < end; i++) {
+        if (log->runs[i].end <= end) {
+            return log->runs[i];
+        }
+    }
+    return (ost_read_run){end, end};
+}

@@ -1,0 +1,32 @@
+/* The CRC-32 of what has been read from a file, kept run by run. With it a zip entry is checked after a transfer
+ * without being read again, in whatever order and on whichever threads its parts went by. */
+#ifndef OST_STATE_READ_LOG_H
+#define OST_STATE_READ_LOG_H
+
+#include <stdatomic.h>
+
+#include "base/arena.h"
+
+typedef struct ost_read_log ost_read_log;
+
+typedef struct ost_read_run {
+    uint64_t begin;
+    uint64_t end;
+    uint32_t crc32;
+    uint64_t reach; /* the furthest end of this run and those that begin before it */
+} ost_read_run;
+
+/* Logs that share `runs_left` keep no more runs than that between them. `shared` is as in optstate_state_watch_crcs.
+ * NULL when memory runs out. */
+ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left, bool shared);
+/* From any thread. */
+void ost_read_log_add(ost_read_log *log, uint64_t offset, const void *data, size_t size);
+/* Ends the logging, and allows the look-ups. */
+void ost_read_log_close(ost_read_log *log);
+
+/* Whether it falls to this reader to check these bytes. */
+bool ost_read_log_answers_for(const ost_read_log *log, uint64_t begin, uint64_t end);
+/* The first run inside [begin, end), or an empty one at `end`. `log` may be NULL. */
+ost_read_run ost_read_log_next(const ost_read_log *log, uint64_t begin, uint64_t end);
+
+#endif

@@ -1,0 +1,130 @@
+#include "state/source.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/checked.h"
+#include "state/read_log.h"
+
+/* Joining column shards reads from each of their files in turn, so a reader may keep many open. Beyond its own it
+ * borrows from a stock that all readers share, which keeps 32 threads well below a limit of 256 files. */
+#define OWN_SLOTS 2
+static atomic_int spare_slots = 64;
+
+static ost_source *keep(ost_arena *arena, ost_source contents) {
+    ost_source *source = OST_NEW(arena, ost_source, 1);
+    if (source) {
+        *source = contents;
+    }
+    return source;
+}
+
+optstate_status ost_source_file(ost_arena *arena, const char *path, ost_source **source, optstate_error *error) {
+    const char *copy = ost_arena_strdup(arena, path);
+    OST_NEED(copy, error);
+    ost_file file;
+    ost_file_info info = {0};
+    OST_TRY(ost_file_open_read(copy, &file, &info, error));
+    ost_file_close(&file);
+    *source = keep(arena, (ost_source){OST_SOURCE_FILE, copy, info.size, .seen = info});
+    OST_NEED(*source, error);
+    return OPTSTATE_OK;
+}
+
+ost_source *ost_source_memory(ost_arena *arena, const char *label, const void *memory, uint64_t size) {
+    return keep(arena, (ost_source){OST_SOURCE_MEMORY, label, size, .memory = memory});
+}
+
+ost_source *ost_source_stream(ost_arena *arena, const char *label, const optstate_stream *stream, uint64_t size) {
+    return keep(arena, (ost_source){OST_SOURCE_STREAM, label, size, .stream = *stream});
+}
+
+static optstate_status open_file(const ost_source *source, ost_file *file, optstate_error *error) {
+    ost_file_info now = {0};
+    optstate_status status = ost_file_open_read(source->path, file, &now, error);
+    if (source->check_opened && (status == OPTSTATE_OK || status == OPTSTATE_CORRUPT)) {
+        const optstate_status verdict = source->check_opened(source, status == OPTSTATE_OK ? file : NULL, error);
+        status = verdict == OPTSTATE_OK ? status : verdict;
+    }
+    /* Inode numbers are left out: FUSE mounts of object stores do not keep them. */
+    if (status == OPTSTATE_OK && source->seen.exists &&
+        (now.size != source->seen.size || now.modified_ns != source->seen.modified_ns)) {
+        status = OST_FAIL(error, OPTSTATE_IO,
+                          "%s: the file changed after the checkpoint was opened; wait for its writer and open it again",
+                          source->path);
+    }
+    if (status != OPTSTATE_OK) {
+        ost_file_close(file);
+    }
+    return status;
+}
+
+static unsigned choose_slot(ost_source_reader *reader) {
+    const unsigned slots = OWN_SLOTS + reader->borrowed_slots;
+    if (reader->next == slots && slots < OST_OPEN_FILES) {
+        if (spare_slots-- > 0) {
+            reader->borrowed_slots++;
+            return reader->next++;
+        }
+        spare_slots++;
+    }
+    reader->next %= slots;
+    return reader->next++;
+}
+
+static optstate_status read_file(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
+                                 size_t size, optstate_error *error) {
+    unsigned slot = 0;
+    while (slot < OST_OPEN_FILES && reader->sources[slot] != source) {
+        slot++;
+    }
+    if (slot == OST_OPEN_FILES) {
+        slot = choose_slot(reader);
+        reader->sources[slot] = NULL;
+        ost_file_close(&reader->files[slot]);
+        OST_TRY(open_file(source, &reader->files[slot], error));
+        reader->sources[slot] = source;
+    }
+    OST_TRY(ost_file_read(&reader->files[slot], offset, data, size, error));
+    if (source->log) {
+        ost_read_log_add(source->log, offset, data, size);
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_source_read(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
+                                size_t size, optstate_error *error) {
+    if (!ost_range_fits(offset, size, source->size)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT,
+                        "%s: truncated or damaged: %zu bytes at offset %" PRIu64 " are wanted, but it has %" PRIu64
+                        "; restore it or copy it again",
+                        source->path, size, offset, source->size);
+    }
+    if (size == 0) {
+        return OPTSTATE_OK;
+    }
+    switch (source->kind) {
+    case OST_SOURCE_FILE:
+        return read_file(reader, source, offset, data, size, error);
+    case OST_SOURCE_MEMORY:
+        memcpy(data, (const char *)source->memory + offset, size);
+        return OPTSTATE_OK;
+    case OST_SOURCE_STREAM:
+        return source->stream.read(source->stream.context, offset, data, size, error);
+    case OST_SOURCE_ZEROS:
+        memset(data, 0, size);
+        return OPTSTATE_OK;
+    case OST_SOURCE_TENSOR:
+        break;
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: a view can only be read as a tensor", source->path);
+}
+
+void ost_source_reader_close(ost_source_reader *reader) {
+    for (unsigned slot = 0; slot < OST_OPEN_FILES; slot++) {
+        ost_file_close(&reader->files[slot]);
+    }
+    spare_slots += (int)reader->borrowed_slots;
+    *reader = (ost_source_reader){0};
+}

@@ -1,0 +1,53 @@
+/* Sources: where the bytes of pieces are. */
+#ifndef OST_STATE_SOURCE_H
+#define OST_STATE_SOURCE_H
+
+#include "base/value.h"
+#include "io/file.h"
+#include "optstate/tensor.h"
+
+typedef enum ost_source_kind {
+    OST_SOURCE_FILE, /* opened when read, so any number of them can exist */
+    OST_SOURCE_MEMORY,
+    OST_SOURCE_STREAM,
+    OST_SOURCE_TENSOR, /* another tensor's elements in row-major order */
+    OST_SOURCE_ZEROS,
+} ost_source_kind;
+
+typedef struct ost_source {
+    ost_source_kind kind;
+    const char *path; /* the file; for the other kinds, what messages call them */
+    uint64_t size;
+    const void *memory;
+    optstate_stream stream;
+    const ost_tensor *tensor;
+    ost_file_info seen;     /* if it `exists`: a file that no longer matches this is refused */
+    uint64_t block_bytes;   /* if not 0, pieces are checksummed in blocks of this size */
+    uint64_t checksum_seed; /* ties the checksums to this file of this save */
+    /* If set, judges each opening of the file; `file` is NULL when it is missing. */
+    optstate_status (*check_opened)(const struct ost_source *source, const ost_file *file, optstate_error *error);
+    void *context;
+    struct ost_read_log *log; /* if set, is told of every read of the file */
+} ost_source;
+
+/* A file as it is now. A missing one is OPTSTATE_CORRUPT. `path` is copied. */
+OST_FALLIBLE ost_source_file(ost_arena *arena, const char *path, ost_source **source, optstate_error *error);
+/* These borrow their arguments, and return NULL when memory runs out. */
+ost_source *ost_source_memory(ost_arena *arena, const char *label, const void *memory, uint64_t size);
+ost_source *ost_source_stream(ost_arena *arena, const char *label, const optstate_stream *stream, uint64_t size);
+
+/* Reads a file, memory or a stream, keeping the last few files open. Start from {0}. One for each thread. */
+#define OST_OPEN_FILES 16
+typedef struct ost_source_reader {
+    const ost_source *sources[OST_OPEN_FILES];
+    ost_file files[OST_OPEN_FILES];
+    unsigned borrowed_slots;
+    unsigned next;
+} ost_source_reader;
+
+/* A range that is not inside the source is OPTSTATE_CORRUPT. */
+OST_FALLIBLE ost_source_read(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
+                             size_t size, optstate_error *error);
+void ost_source_reader_close(ost_source_reader *reader);
+
+#endif

@@ -1,0 +1,52 @@
+/* The state that readers fill and writers consume. */
+#ifndef OST_STATE_STATE_H
+#define OST_STATE_STATE_H
+
+#include "base/names.h"
+#include "optstate/state.h"
+#include "state/progress.h"
+#include "state/tensor.h"
+
+/* A test of the files that is too slow for opening, such as a zip entry's CRC. `verify` runs them on threads. */
+typedef struct ost_check {
+    optstate_status (*run)(const void *context, ost_progress *progress, optstate_error *error);
+    const void *context;
+    uint64_t bytes; /* what it adds to the progress */
+    struct ost_check *next;
+    ost_source *crcs_of; /* the file whose CRCs it tests. While that has a log, it tests only what was read */
+} ost_check;
+
+typedef struct optstate_state {
+    ost_arena arena;
+    ost_value *root;          /* a map */
+    ost_value *leaves;        /* name to leaf, as of the last ost_state_finish; NULL after a caller's change */
+    ost_value *warnings;      /* a list of strings */
+    ost_value *warned;        /* the same as the keys of a map */
+    uint32_t source_warnings; /* how many of them came from opening it */
+    const char *format;
+    const char *path;     /* as opened; NULL for a state built in memory */
+    const char *identity; /* a reader may set it; otherwise it is derived from the sources */
+    const char *optimizer;
+    optstate_layout layout;
+    ost_check *checks;
+    struct ost_crc_watch *crc_watch;
+    ost_value *left_out; /* name to leaf, for what --include and --exclude dropped; NULL without them */
+} ost_state;
+
+/* The same text twice is kept once. Control characters other than the line break become '?'. */
+OST_PRINTF(3) OST_FALLIBLE ost_state_warn(ost_state *state, optstate_error *error, const char *format, ...);
+/* `context` must live as long as the state. */
+OST_FALLIBLE ost_state_add_check(ost_state *state, const ost_check *check, optstate_error *error);
+
+/* Undoes optstate_state_watch_crcs, if that was called, without checking. */
+void ost_state_unwatch_crcs(ost_state *state);
+
+/* The maps model, optimizer/state/<parameter> and trainer, made on first use. NULL when memory runs out. */
+ost_value *ost_state_model(ost_state *state);
+ost_value *ost_state_moments(ost_state *state, const char *parameter);
+ost_value *ost_state_trainer(ost_state *state);
+
+/* Lists the leaves, seals the tensors and refuses gaps. Call it again after changing the tree. */
+OST_FALLIBLE ost_state_finish(ost_state *state, optstate_error *error);
+
+#endif
