@@ -1,0 +1,30 @@
+/* Pickling values into a buffer, for the files that hold a pickle. */
+#ifndef OST_CODECS_PICKLE_WRITER_H
+#define OST_CODECS_PICKLE_WRITER_H
+
+#include "codecs/pickle.h"
+
+/* Set the fields down to `context`. */
+typedef struct ost_pickler {
+    int protocol; /* 2 or 4 */
+    /* If set, the objects that it refuses are written as marked dictionaries. */
+    bool (*keeps_object)(const ost_value *object);
+    optstate_status (*put_tensor)(struct ost_pickler *pickler, ost_tensor *tensor, optstate_error *error);
+    void *context;
+    ost_buffer out;
+    ost_arena arena;
+    ost_value *globals; /* to their places in the memo */
+} ost_pickler;
+
+/* Appends a whole pickle to `out`, and checks that memory did not run out. */
+OST_FALLIBLE ost_pickler_dump(ost_pickler *pickler, const ost_value *root, optstate_error *error);
+void ost_pickler_release(ost_pickler *pickler);
+
+/* For `put_tensor`. */
+void ost_pickler_opcode(ost_pickler *pickler, uint8_t opcode);
+void ost_pickler_int(ost_pickler *pickler, int64_t integer);
+void ost_pickler_string(ost_pickler *pickler, const char *text);
+void ost_pickler_dims(ost_pickler *pickler, int ndim, const int64_t *dims);
+void ost_pickler_global(ost_pickler *pickler, const char *module, const char *name);
+
+#endif

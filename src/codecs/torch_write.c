@@ -1,0 +1,100 @@
+#include <string.h>
+
+#include "codecs/pickle_opcodes.h"
+#include "codecs/pickle_writer.h"
+#include "codecs/torch_tensors.h"
+#include "codecs/zip.h"
+
+#define FOLDER "archive/"
+
+ost_value *ost_torch_dtype_object(ost_arena *arena, optstate_dtype dtype) {
+    return ost_value_object(arena, "torch", optstate_dtype_torch_name(dtype), "global");
+}
+
+ost_value *ost_torch_size_object(ost_arena *arena, int ndim, const int64_t *shape) {
+    return ost_object_call(arena, "torch", "Size", ost_value_ints(arena, OPTSTATE_TUPLE, shape, (size_t)ndim));
+}
+
+bool ost_torch_loads_safely(const ost_value *object) {
+    static const char *const calls[][2] = {
+        {"torch", "Size"},
+        {"torch", "device"},
+        {"builtins", "complex"},
+        {"torch.serialization", "_get_layout"},
+    };
+    const bool is_plain_call =
+        ost_value_is_string(ost_map_get(object, "call"), "reduce") && ost_map_get(object, "args") && object->count == 4;
+    for (size_t i = 0; is_plain_call && i < OST_COUNT_OF(calls); i++) {
+        if (ost_object_is(object, calls[i][0], calls[i][1])) {
+            return true;
+        }
+    }
+    return ost_torch_dtype_of(object) != OPTSTATE_DTYPE_NONE;
+}
+
+/* The pickler's context is a map from each tensor's address to the tensor. Its place there is its storage's key. */
+static optstate_status put_storage(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
+    ost_arena *arena = &pickler->arena;
+    ost_value *address = ost_value_int(arena, (int64_t)(intptr_t)tensor);
+    OST_NEED(ost_map_put(arena, pickler->context, address, ost_value_tensor(arena, tensor)), error);
+    const char *key = ost_arena_printf(arena, "%d", (int)ost_map_index(pickler->context, address));
+    OST_NEED(key, error);
+    const char *typed = ost_torch_storage_class(tensor->dtype);
+    ost_pickler_opcode(pickler, PICKLE_MARK);
+    ost_pickler_string(pickler, "storage");
+    ost_pickler_global(pickler, typed ? "torch" : "torch.storage", typed ? typed : "UntypedStorage");
+    ost_pickler_string(pickler, key);
+    ost_pickler_string(pickler, "cpu");
+    ost_pickler_int(pickler, typed ? tensor->elems : (int64_t)ost_tensor_bytes(tensor));
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE, PICKLE_BINPERSID}, 2);
+    return OPTSTATE_OK;
+}
+
+static optstate_status put_tensor(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
+    const bool is_typed = ost_torch_storage_class(tensor->dtype) != NULL;
+    int64_t strides[OPTSTATE_MAX_DIMS];
+    ost_row_major_strides(tensor->ndim, tensor->shape, strides);
+    ost_pickler_global(pickler, "torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
+    /* (storage, offset, size, stride, requires_grad, hooks[, dtype]) */
+    ost_pickler_opcode(pickler, PICKLE_MARK);
+    OST_TRY(put_storage(pickler, tensor, error));
+    ost_pickler_int(pickler, 0);
+    ost_pickler_dims(pickler, tensor->ndim, tensor->shape);
+    ost_pickler_dims(pickler, tensor->ndim, strides);
+    ost_pickler_opcode(pickler, PICKLE_NEWFALSE);
+    ost_pickler_global(pickler, "collections", "OrderedDict");
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_EMPTY_TUPLE, PICKLE_REDUCE}, 2);
+    if (!is_typed) {
+        ost_pickler_global(pickler, "torch", optstate_dtype_torch_name(tensor->dtype));
+    }
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE, PICKLE_REDUCE}, 2);
+    return OPTSTATE_OK;
+}
+
+static optstate_status write_archive(ost_pickler *pickler, ost_output_file *file, const ost_value *root,
+                                     optstate_error *error) {
+    ost_value *tensors = ost_value_new(&pickler->arena, OPTSTATE_MAP);
+    OST_NEED(pickler->context = tensors, error);
+    OST_TRY(ost_pickler_dump(pickler, root, error));
+    ost_zip_writer zip = ost_zip_writer_start(&pickler->arena, file);
+    OST_TRY(ost_zip_add_bytes(&zip, FOLDER "data.pkl", pickler->out.data, pickler->out.size, error));
+    OST_TRY(ost_zip_add_bytes(&zip, FOLDER "byteorder", "little", strlen("little"), error));
+    for (size_t i = 0; i < tensors->count; i++) {
+        const char *name = ost_arena_printf(&pickler->arena, FOLDER "data/%zu", i);
+        OST_TRY(ost_zip_add_tensor(&zip, name, tensors->items[i]->tensor, error));
+    }
+    OST_TRY(ost_zip_add_bytes(&zip, FOLDER "version", "3\n", 2, error));
+    return ost_zip_finish(&zip, error);
+}
+
+optstate_status ost_torch_write(ost_output_file *file, const ost_value *root, ost_torch_objects objects,
+                                optstate_error *error) {
+    ost_pickler pickler = {
+        .protocol = 2,
+        .keeps_object = objects == OST_TORCH_OBJECTS_AS_DATA ? ost_torch_loads_safely : NULL,
+        .put_tensor = put_tensor,
+    };
+    const optstate_status status = write_archive(&pickler, file, root, error);
+    ost_pickler_release(&pickler);
+    return status;
+}
