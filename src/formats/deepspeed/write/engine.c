@@ -1,0 +1,242 @@
+/* What the engine restores beside tensors: counters, the scheduler, client state and the loss scaler. */
+#include <math.h>
+#include <string.h>
+
+#include "base/words.h"
+#include "codecs/torch_file.h"
+#include "formats/deepspeed/write/writer.h"
+#include "formats/name_list.h"
+#include "state/transfer.h"
+
+/* Client state shares the model file's top level with these. */
+static const char *const engine_keys[] = {"module",
+                                          "buffer_names",
+                                          "optimizer",
+                                          "param_shapes",
+                                          "frozen_param_shapes",
+                                          "shared_params",
+                                          "frozen_param_fragments",
+                                          "lr_scheduler",
+                                          "data_sampler",
+                                          "random_ltd",
+                                          "sparse_tensor_module_names",
+                                          "skipped_steps",
+                                          "global_steps",
+                                          "global_samples",
+                                          "dp_world_size",
+                                          "mp_world_size",
+                                          "checkpoint_parallel_dimensions",
+                                          "ds_config",
+                                          "ds_version",
+                                          "universal_checkpoint_info",
+                                          "num_experts",
+                                          NULL};
+
+static const char *key_text(const ost_value *key) {
+    return ost_value_is(key, OPTSTATE_STRING) ? key->text : "a numbered key";
+}
+
+/* A generic checkpoint keeps beside its model what a framework's has under trainer/. */
+static ost_value *trainer_entry(const ost_ds_writer *writer, const char *key) {
+    ost_value *value = ost_map_get(writer->trainer, key);
+    return value ? value : ost_map_get(writer->state->root, key);
+}
+
+static OST_FALLIBLE take_counter(ost_ds_writer *writer, const char *key, int64_t fallback, optstate_error *error) {
+    const ost_value *value = trainer_entry(writer, key);
+    int64_t count = ost_value_int_or(value, fallback);
+    if (value && !ost_value_is(value, OPTSTATE_INT)) {
+        double number = -1;
+        if (ost_value_is(value, OPTSTATE_FLOAT) || ost_value_is(value, OPTSTATE_TENSOR)) {
+            OST_TRY(ost_value_read_number(writer->arena, value, &number, error));
+        }
+        if (!(number >= 0 && number < 9e18 && number == floor(number))) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a count. Replace it with --set trainer/%s=N", key,
+                            key);
+        }
+        count = (int64_t)number;
+    }
+    OST_NEED(ost_map_set(writer->arena, writer->engine_state, key, ost_value_int(writer->arena, count)), error);
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE take_counters(ost_ds_writer *writer, optstate_error *error) {
+    const int64_t step =
+        writer->group_count > 0 ? ost_value_int_or(ost_map_get(writer->groups[0].scalars, "step"), 0) : 0;
+    if (!trainer_entry(writer, "global_steps") && writer->group_count > 0) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "the source has no trainer/global_steps, so the engine resumes at the optimizer's "
+                               "count, %lld; --set trainer/global_steps=N gives another",
+                               (long long)step));
+    }
+    OST_TRY(take_counter(writer, "skipped_steps", 0, error));
+    OST_TRY(take_counter(writer, "global_steps", step, error));
+    /* The engine works out a missing sample count from its batch size. */
+    return trainer_entry(writer, "global_samples") ? take_counter(writer, "global_samples", 0, error) : OPTSTATE_OK;
+}
+
+static OST_FALLIBLE take_scheduler(ost_ds_writer *writer, optstate_error *error) {
+    ost_value *scheduler = trainer_entry(writer, "lr_scheduler");
+    if (!scheduler && !writer->framework) {
+        scheduler = trainer_entry(writer, "scheduler");
+    }
+    const bool may_need_one = !writer->framework || ost_map_get(writer->target.given_config, "scheduler");
+    if (!scheduler && may_need_one && writer->group_count > 0) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "the source has no scheduler state. An engine that has a scheduler must load with "
+                               "load_lr_scheduler_states=False, unless it is supplied, as in "
+                               "--set 'trainer/lr_scheduler={\"last_batch_iteration\": N}'"));
+    }
+    OST_NEED(ost_map_set(writer->arena, writer->engine_state, "lr_scheduler",
+                         scheduler ? scheduler : ost_value_new(writer->arena, OPTSTATE_NONE)),
+             error);
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE take_framework_keys(ost_ds_writer *writer, optstate_error *error) {
+    ost_arena *arena = writer->arena;
+    const ost_ds_target *target = &writer->target;
+    ost_value *state = writer->engine_state;
+    /* The engine skips these where the key is missing, but would hand a None to its sampler. */
+    static const char *const kept[] = {"data_sampler", "random_ltd", "num_experts", "universal_checkpoint_info"};
+    const bool joins_tp = target->tp == 1 && writer->state->layout.tp > 1;
+    for (size_t i = 0; i < OST_COUNT_OF(kept); i++) {
+        ost_value *value = ost_map_get(writer->framework, kept[i]);
+        const bool is_stale = joins_tp && strcmp(kept[i], "universal_checkpoint_info") == 0;
+        OST_NEED(!value || is_stale || ost_map_set(arena, state, kept[i], value), error);
+    }
+    ost_value *sparse = ost_map_get(writer->framework, "sparse_tensor_module_names");
+    ost_value *dimensions = ost_map_branch(arena, state, "checkpoint_parallel_dimensions");
+    OST_NEED(ost_map_set(arena, dimensions, "pp_degree", ost_value_int(arena, target->pp)) &&
+                 ost_map_set(arena, dimensions, "tp_degree", ost_value_int(arena, target->tp)) &&
+                 ost_map_set(arena, state, "sparse_tensor_module_names",
+                             sparse ? sparse : ost_value_new(arena, OPTSTATE_SET)) &&
+                 ost_map_set(arena, state, "dp_world_size", ost_value_int(arena, target->dp)) &&
+                 ost_map_set(arena, state, "mp_world_size", ost_value_int(arena, (int64_t)target->tp * target->pp)) &&
+                 ost_map_set(arena, state, "ds_config", target->config) &&
+                 ost_map_set(arena, state, "ds_version", ost_value_string(arena, OST_DS_WRITTEN_VERSION)),
+             error);
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE take_client_keys(ost_ds_writer *writer, const ost_value *from, const char *const *ours,
+                                     ost_name_list *dropped, optstate_error *error) {
+    static const char *const taken[] = {"global_steps", "skipped_steps", "global_samples", "lr_scheduler", NULL};
+    for (size_t i = 0; ost_value_is(from, OPTSTATE_MAP) && i < from->count; i++) {
+        ost_value *key = from->keys[i];
+        if (ost_is_among(key_text(key), ours) || ost_is_among(key_text(key), taken)) {
+            continue;
+        }
+        if (ost_is_among(key_text(key), engine_keys) || ost_map_find(writer->engine_state, key)) {
+            ost_name_list_add(dropped, key_text(key));
+            continue;
+        }
+        OST_NEED(ost_map_put(writer->arena, writer->engine_state, key, from->items[i]), error);
+    }
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE take_client_state(ost_ds_writer *writer, optstate_error *error) {
+    static const char *const in_trainer[] = {"framework", "loss_scale", NULL};
+    static const char *const in_optimizer[] = {"state", "param_groups", NULL};
+    static const char *const none[] = {NULL};
+    const char *const in_root[] = {"model", "optimizer", ost_value_is(writer->trainer, OPTSTATE_MAP) ? "trainer" : NULL,
+                                   NULL};
+    ost_name_list dropped = {0};
+    OST_TRY(take_client_keys(writer, writer->trainer, in_trainer, &dropped, error));
+    OST_TRY(take_client_keys(writer, ost_map_get(writer->framework, OST_DS_CLIENT_STATE), none, &dropped, error));
+    OST_TRY(take_client_keys(writer, writer->state->root, in_root, &dropped, error));
+    if (dropped.count > 0) {
+        OST_TRY(ost_state_warn(writer->state, error, "left out, as DeepSpeed's model file has these keys already: %s",
+                               ost_name_list_text(&dropped)));
+    }
+    const ost_value *optimizer = ost_map_get(writer->state->root, "optimizer");
+    ost_name_list extras = {0};
+    for (size_t i = 0; ost_value_is(optimizer, OPTSTATE_MAP) && i < optimizer->count; i++) {
+        const ost_value *key = optimizer->keys[i];
+        if (!ost_is_among(key_text(key), in_optimizer)) {
+            ost_name_list_add(&extras, key_text(key));
+        }
+    }
+    return extras.count == 0
+               ? OPTSTATE_OK
+               : ost_state_warn(writer->state, error, "DeepSpeed has no place for these under optimizer/: %s",
+                                ost_name_list_text(&extras));
+}
+
+static ost_value *setting_or(ost_arena *arena, const ost_value *fp16, const char *key, int64_t fallback) {
+    ost_value *value = ost_map_get(fp16, key);
+    return isnan(ost_value_number_or(value, NAN)) ? ost_value_int(arena, fallback) : value;
+}
+
+/* The attributes of a scaler that the config has just made. */
+static bool start_scaler(ost_arena *arena, const ost_value *fp16, bool dynamic, ost_value *scaler) {
+    const double scale = dynamic ? exp2(ost_value_number_or(ost_map_get(fp16, "initial_scale_power"), 16))
+                                 : ost_value_number_or(ost_map_get(fp16, "loss_scale"), 1);
+    if (!ost_map_set(arena, scaler, "cur_scale", ost_value_float(arena, scale)) ||
+        !ost_map_set(arena, scaler, "dynamic", ost_value_bool(arena, dynamic))) {
+        return false;
+    }
+    const bool consecutive = ost_value_int_or(ost_map_get(fp16, "consecutive_hysteresis"), false) != 0;
+    return !dynamic ||
+           (ost_map_set(arena, scaler, "cur_iter", ost_value_int(arena, 0)) &&
+            ost_map_set(arena, scaler, "last_overflow_iter", ost_value_int(arena, -1)) &&
+            ost_map_set(arena, scaler, "scale_factor", ost_value_float(arena, 2)) &&
+            ost_map_set(arena, scaler, "scale_window", setting_or(arena, fp16, "loss_scale_window", 1000)) &&
+            ost_map_set(arena, scaler, "min_scale", setting_or(arena, fp16, "min_loss_scale", 1)) &&
+            ost_map_set(arena, scaler, "delayed_shift", setting_or(arena, fp16, "hysteresis", 2)) &&
+            ost_map_set(arena, scaler, "cur_hysteresis", setting_or(arena, fp16, "hysteresis", 2)) &&
+            ost_map_set(arena, scaler, "consecutive_hysteresis", ost_value_bool(arena, consecutive)) &&
+            ost_map_set(arena, scaler, "raise_error_at_min_scale", ost_value_bool(arena, true)) &&
+            ost_map_set(arena, scaler, "dtype", ost_torch_dtype_object(arena, OPTSTATE_F16)));
+}
+
+/* The loaded scaler replaces the live one, so an fp16 run must not get the fixed scale of 1 that other runs save. */
+static OST_FALLIBLE take_scaler(ost_ds_writer *writer, optstate_error *error) {
+    ost_arena *arena = writer->arena;
+    const ost_ds_target *target = &writer->target;
+    const bool scales = target->dtype == OPTSTATE_F16, scaled = target->source_dtype == OPTSTATE_F16;
+    const ost_value *saved = scales && scaled ? ost_map_get(writer->framework, OST_DS_LOSS_SCALER) : NULL;
+    ost_value *scale = ost_map_get(writer->trainer, "loss_scale");
+    const double number = ost_value_number_or(scale, scale ? NAN : 1);
+    if (!(number > 0)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "the loss scale is not a positive number. Replace it with --set trainer/loss_scale=N");
+    }
+    if (!scales && number != 1) {
+        OST_TRY(
+            ost_state_warn(writer->state, error, "the loss scale %g is left out: only an fp16 run has one", number));
+    }
+    if (scales ? !scaled && number == 1 : number != 1) {
+        scale = NULL;
+    }
+    if (writer->group_count == 0 || (!scale && !saved && (target->stage == 1 || target->stage == 2))) {
+        return OPTSTATE_OK;
+    }
+    if (scales && !scale && !saved && !target->given_config) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "the source has no loss scale, so the run gets DeepSpeed's default dynamic one; "
+                               "--config or --set trainer/loss_scale=N gives another"));
+    }
+    const ost_value *fp16 = scales ? ost_map_get(target->config, "fp16") : NULL;
+    const bool dynamic = saved ? ost_object_is(saved, NULL, "DynamicLossScaler")
+                               : scales && ost_value_number_or(ost_map_get(fp16, "loss_scale"), 0) == 0;
+    writer->scaler = ost_value_new(arena, OPTSTATE_MAP);
+    OST_NEED(start_scaler(arena, fp16, dynamic, writer->scaler), error);
+    const ost_value *fields = ost_map_get(saved, "state");
+    for (size_t i = 0; ost_value_is(fields, OPTSTATE_MAP) && i < fields->count; i++) {
+        OST_NEED(ost_map_put(arena, writer->scaler, fields->keys[i], fields->items[i]), error);
+    }
+    OST_NEED(!scale || ost_map_set(arena, writer->scaler, "cur_scale", scale), error);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_ds_gather_engine_state(ost_ds_writer *writer, optstate_error *error) {
+    writer->engine_state = ost_value_new(writer->arena, OPTSTATE_MAP);
+    OST_NEED(writer->engine_state, error);
+    OST_TRY(take_scheduler(writer, error));
+    OST_TRY(take_counters(writer, error));
+    OST_TRY(take_framework_keys(writer, error));
+    OST_TRY(take_client_state(writer, error));
+    return take_scaler(writer, error);
+}

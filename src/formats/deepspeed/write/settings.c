@@ -1,0 +1,119 @@
+/* A loaded group replaces the live one whole, so it must have every setting that the new optimizer reads. */
+#include <string.h>
+
+#include "base/words.h"
+#include "formats/deepspeed/write/writer.h"
+#include "formats/name_list.h"
+
+static bool is_adam(const ost_ds_out_group *group) {
+    return ost_map_get(group->moments, "exp_avg") && ost_map_get(group->moments, "exp_avg_sq");
+}
+
+static const char *const *settings_of(const ost_ds_out_group *group) {
+    static const char *const adam[] = {"lr", "betas", "eps", "weight_decay", NULL};
+    static const char *const any[] = {"lr", NULL};
+    return is_adam(group) ? adam : any;
+}
+
+static OST_FALLIBLE refuse_partial_adam(const ost_ds_writer *writer, const ost_ds_out_group *group,
+                                        optstate_error *error) {
+    static const char *const adams[] = {"adam", "adamw", NULL};
+    if (!ost_is_among(writer->state->optimizer, adams) || is_adam(group) ||
+        group->moments->count + group->scalars->count == 0) {
+        return OPTSTATE_OK;
+    }
+    return OST_FAIL(
+        error, OPTSTATE_BAD_ARGUMENT,
+        "Adam's state lacks %s, so DeepSpeed could not step. Keep it, or resume with load_optimizer_states=False",
+        ost_map_get(group->moments, "exp_avg") ? "exp_avg_sq" : "exp_avg");
+}
+
+static OST_FALLIBLE complete_step(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
+    if (!is_adam(group) || ost_map_get(group->scalars, "step")) {
+        return OPTSTATE_OK;
+    }
+    ost_value *step = ost_map_get(group->fields, "step");
+    if (!ost_value_is(step, OPTSTATE_INT)) {
+        return ost_state_warn(writer->state, error,
+                              "the source lacks Adam's step count, and DeepSpeed cannot step without it. Supply it "
+                              "with --set 'optimizer/state/*/step=N'");
+    }
+    OST_NEED(ost_map_set(writer->arena, group->scalars, "step", step), error);
+    return OPTSTATE_OK;
+}
+
+/* DeepSpeed's Adam classes read `bias_correction`, which PyTorch's lack. They fill in their other settings on loading,
+ * and so do PyTorch's. A group that DeepSpeed has just run with is left alone. */
+static OST_FALLIBLE complete_bias_correction(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
+    const bool stays_torch = writer->framework &&
+                             (ost_map_get(group->fields, "amsgrad") || ost_map_get(group->fields, "foreach")) &&
+                             !ost_ds_config_has_own_adam(writer->target.given_config);
+    if (!is_adam(group) || stays_torch || !ost_map_get(group->fields, "betas") ||
+        ost_map_get(group->fields, "bias_correction")) {
+        return OPTSTATE_OK;
+    }
+    const ost_value *params = ost_map_get(ost_map_get(writer->target.given_config, "optimizer"), "params");
+    const bool corrects = ost_value_int_or(ost_map_get(params, "bias_correction"), true) != 0;
+    OST_NEED(ost_map_set(writer->arena, group->fields, "bias_correction", ost_value_bool(writer->arena, corrects)),
+             error);
+    return OPTSTATE_OK;
+}
+
+static ost_value *configured_setting(const ost_ds_writer *writer, const char *key) {
+    ost_value *value = ost_map_get(ost_map_get(ost_map_get(writer->target.given_config, "optimizer"), "params"), key);
+    const bool is_auto =
+        ost_value_is(value, OPTSTATE_STRING) || ost_value_is(ost_value_item(value, 0), OPTSTATE_STRING);
+    return is_auto ? NULL : value;
+}
+
+static OST_FALLIBLE warn_about_settings(ost_ds_writer *writer, const ost_value *lacking, optstate_error *error) {
+    ost_name_list configured = {0}, missing = {0};
+    ost_buffer flags = {0};
+    for (size_t i = 0; i < lacking->count; i++) {
+        const char *key = lacking->keys[i]->text;
+        const bool found = lacking->items[i]->integer != 0;
+        ost_name_list_add(found ? &configured : &missing, key);
+        if (!found) {
+            ost_buffer_printf(&flags, " --set 'optimizer/param_groups/*/%s=%s'", key,
+                              strcmp(key, "betas") == 0 ? "[B1,B2]" : "VALUE");
+        }
+    }
+    optstate_status status;
+    OST_TRY_CLEANUP(ost_buffer_check(&flags, error));
+    if (configured.count > 0) {
+        OST_TRY_CLEANUP(ost_state_warn(writer->state, error,
+                                       "the source lacks the optimizer's %s: every group takes the config's",
+                                       ost_name_list_text(&configured)));
+    }
+    if (missing.count > 0) {
+        OST_TRY_CLEANUP(ost_state_warn(writer->state, error,
+                                       "the source lacks the optimizer's %s. DeepSpeed loads these files but cannot "
+                                       "step until they are supplied:%s",
+                                       ost_name_list_text(&missing), ost_buffer_string(&flags)));
+    }
+cleanup:
+    ost_buffer_release(&flags);
+    return status;
+}
+
+optstate_status ost_ds_complete_settings(ost_ds_writer *writer, optstate_error *error) {
+    ost_arena *arena = writer->arena;
+    ost_value *lacking = ost_value_new(arena, OPTSTATE_MAP); /* to whether the config has it */
+    OST_NEED(lacking, error);
+    for (size_t g = 0; g < writer->group_count; g++) {
+        ost_ds_out_group *group = &writer->groups[g];
+        for (const char *const *key = settings_of(group); *key; key++) {
+            if (ost_map_get(group->fields, *key)) {
+                continue;
+            }
+            ost_value *configured = configured_setting(writer, *key);
+            OST_NEED(ost_map_set(arena, lacking, *key, ost_value_bool(arena, configured != NULL)) &&
+                         (!configured || ost_map_set(arena, group->fields, *key, configured)),
+                     error);
+        }
+        OST_TRY(refuse_partial_adam(writer, group, error));
+        OST_TRY(complete_step(writer, group, error));
+        OST_TRY(complete_bias_correction(writer, group, error));
+    }
+    return warn_about_settings(writer, lacking, error);
+}

@@ -1,0 +1,343 @@
+/* The layout to write: from the options, then from --config, then from the source. */
+#include <string.h>
+#include <strings.h>
+
+#include "base/checked.h"
+#include "codecs/hjson.h"
+#include "formats/deepspeed/write/writer.h"
+
+#define DEFAULT_SUB_GROUP_SIZE 1000000000
+#define MAX_RANKS (1 << 20)
+#define UNDECIDED (-1)
+
+static const ost_value *zero_setting(const ost_value *config, const char *key) {
+    return ost_map_get(ost_map_get(config, "zero_optimization"), key);
+}
+
+/* DeepSpeed also takes a whole float or a string of digits. Anything else, such as "auto", gives `fallback`. */
+static int64_t config_integer(const ost_value *value, int64_t fallback) {
+    const char *text = ost_value_as_string(value);
+    if (text && text[0] != '\0' && strlen(text) < 19 && text[strspn(text, "0123456789")] == '\0') {
+        int64_t number = 0;
+        for (; *text; text++) {
+            number = number * 10 + (*text - '0');
+        }
+        return number;
+    }
+    if (ost_value_is(value, OPTSTATE_FLOAT) && value->real >= 0) {
+        return value->real < 9e18 ? (int64_t)value->real : INT64_MAX;
+    }
+    return ost_value_int_or(value, fallback);
+}
+
+static bool config_flag(const ost_value *value) {
+    const char *text = ost_value_as_string(value);
+    return text ? strcasecmp(text, "true") == 0 : ost_value_int_or(value, 0) != 0;
+}
+
+static int64_t config_stage(const ost_value *config) {
+    const ost_value *zero = ost_map_get(config, "zero_optimization");
+    if (!config || ost_value_is_string(ost_map_get(zero, "stage"), "auto")) {
+        return UNDECIDED;
+    }
+    return ost_value_is(zero, OPTSTATE_BOOLEAN) ? zero->integer : config_integer(ost_map_get(zero, "stage"), 0);
+}
+
+static const ost_value *bf16_section(const ost_value *config) {
+    const ost_value *section = ost_map_get(config, "bf16");
+    return section ? section : ost_map_get(config, "bfloat16");
+}
+
+/* OPTSTATE_DTYPE_NONE where the config leaves it to the trainer. */
+static optstate_dtype config_dtype(const ost_value *config) {
+    const ost_value *fp16 = ost_map_get(ost_map_get(config, "fp16"), "enabled");
+    const ost_value *bf16 = ost_map_get(bf16_section(config), "enabled");
+    if (config_flag(fp16) || config_flag(bf16)) {
+        return config_flag(fp16) ? OPTSTATE_F16 : OPTSTATE_BF16;
+    }
+    const bool undecided = !config || ost_value_is_string(fp16, "auto") || ost_value_is_string(bf16, "auto");
+    return undecided ? OPTSTATE_DTYPE_NONE : OPTSTATE_F32;
+}
+
+static bool offloads_to(const ost_value *config, const char *device) {
+    return ost_value_is_string(ost_map_get(zero_setting(config, "offload_optimizer"), "device"), device);
+}
+
+bool ost_ds_config_has_own_adam(const ost_value *config) {
+    const ost_value *optimizer = ost_map_get(config, "optimizer");
+    const char *type = ost_value_as_string(ost_map_get(optimizer, "type"));
+    if (!type) {
+        return offloads_to(config, "cpu") || config_flag(zero_setting(config, "cpu_offload"));
+    }
+    return (strcasecmp(type, "adam") == 0 || strcasecmp(type, "adamw") == 0) &&
+           !config_flag(ost_map_get(ost_map_get(optimizer, "params"), "torch_adam"));
+}
+
+bool ost_ds_target_is_bare(const ost_ds_target *target) {
+    return target->stage == 0 && target->dtype == OPTSTATE_F32;
+}
+
+static bool is_deepspeed_config(const ost_value *config) {
+    static const char *const keys[] = {
+        "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16", "optimizer"};
+    for (size_t i = 0; i < OST_COUNT_OF(keys); i++) {
+        if (ost_map_get(config, keys[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static OST_FALLIBLE load_config(ost_ds_writer *writer, const char *path, optstate_error *error) {
+    ost_value *config = ost_map_get(writer->framework, "ds_config");
+    if (path) {
+        OST_TRY(ost_hjson_load(writer->arena, path, &config, error));
+        if (!is_deepspeed_config(config)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "%s is not a DeepSpeed config: it has no zero_optimization, batch size, fp16, bf16 or "
+                            "optimizer. --config takes the file that the new run gives to DeepSpeed",
+                            path);
+        }
+        writer->target.given_config = config;
+    }
+    writer->target.config = ost_value_is(config, OPTSTATE_MAP) ? ost_value_copy(writer->arena, config)
+                                                               : ost_value_new(writer->arena, OPTSTATE_MAP);
+    OST_NEED(writer->target.config, error);
+    return OPTSTATE_OK;
+}
+
+static int source_stage(const ost_ds_writer *writer) {
+    /* A bf16 pipeline is partitioned like stage 1 even where its config has no ZeRO. */
+    if (ost_value_is_string(ost_map_get(writer->framework, OST_DS_WRAPPER), "BF16_Optimizer")) {
+        return 1;
+    }
+    if (!writer->framework) {
+        return UNDECIDED;
+    }
+    const int recorded = writer->state->layout.zero_stage;
+    return recorded >= 0 ? recorded : (int)config_stage(ost_map_get(writer->framework, "ds_config"));
+}
+
+static OST_FALLIBLE choose_stage(ost_ds_writer *writer, const optstate_convert_options *options,
+                                 optstate_error *error) {
+    const int64_t configured = config_stage(writer->target.given_config);
+    if (options->stage > 0 && configured != UNDECIDED && configured != options->stage) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--stage is %d, but %s has ZeRO stage %lld. Make them agree",
+                        options->stage, options->config_file, (long long)configured);
+    }
+    int64_t stage = options->stage != 0 ? options->stage : configured != UNDECIDED ? configured : source_stage(writer);
+    if (stage == UNDECIDED && options->stage == 0) {
+        stage = 2;
+        if (writer->view.count > 0) {
+            OST_TRY(ost_state_warn(writer->state, error,
+                                   "the source has no ZeRO stage, so the files are for stage 1 or 2; --stage 3 "
+                                   "writes the other layout"));
+        }
+    }
+    if (stage < 0 || stage > 3) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the ZeRO stage must be 1, 2 or 3, not %lld", (long long)stage);
+    }
+    if (configured == 0 && source_stage(writer) != 0) {
+        OST_TRY(ost_state_warn(writer->state, error, "%s has no ZeRO stage, so the files are for a run without ZeRO",
+                               options->config_file));
+    }
+    writer->target.stage = (int)stage;
+    return OPTSTATE_OK;
+}
+
+/* ZeRO's files are loaded by position, which only an optimizer's groups tell. */
+static OST_FALLIBLE fall_back_to_weights(ost_ds_writer *writer, optstate_error *error) {
+    if (writer->target.stage == 3) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "stage 3 keeps its weights in the optimizer's order, and the source has no optimizer. Load "
+                        "the weights into the model before deepspeed.initialize, or write --stage 2");
+    }
+    writer->target.stage = 0;
+    return ost_state_warn(writer->state, error,
+                          "the source has no optimizer, so only weights are written: load them with "
+                          "load_checkpoint(..., load_module_only=True)");
+}
+
+static OST_FALLIBLE choose_sizes(ost_ds_writer *writer, const optstate_convert_options *options,
+                                 optstate_error *error) {
+    ost_ds_target *target = &writer->target;
+    const optstate_layout *layout = &writer->state->layout;
+    target->dp = options->dp != 0 ? options->dp : layout->dp > 0 ? layout->dp : target->stage == 0 ? 1 : 0;
+    if (target->dp == 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "the source does not record its data-parallel size. Give the new run's with --dp");
+    }
+    const int source_tp = writer->framework && layout->tp > 0 ? layout->tp : 1;
+    const int64_t configured_tp =
+        config_integer(ost_map_get(ost_map_get(target->given_config, "tensor_parallel"), "autotp_size"), 0);
+    const int64_t tp = options->tp != 0 ? options->tp : configured_tp > 0 ? configured_tp : source_tp;
+    if (configured_tp > 0 && configured_tp != tp) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--tp is %d, but %s has autotp_size %lld. Make them agree",
+                        options->tp, options->config_file, (long long)configured_tp);
+    }
+    if (tp != source_tp && tp != 1) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "cannot write DeepSpeed files for tp %lld from tp %d: the model's code decides where its "
+                        "weights are cut. Keep the source's tp, or join the weights with --tp 1",
+                        (long long)tp, source_tp);
+    }
+    target->tp = (int)tp;
+    const ost_value *stages = ost_map_get(writer->framework, OST_DS_STAGE_PARAMS);
+    target->is_pipeline = stages || ost_map_get(writer->framework, OST_DS_LAYERS);
+    target->pp = !target->is_pipeline ? 1 : layout->pp > 0 ? layout->pp : (int)OST_MAX(ost_value_count(stages), 1);
+    if (target->dp < 0 || (double)target->dp * target->tp * target->pp > MAX_RANKS) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "dp %d x tp %d x pp %d is not between 1 and %d ranks", target->dp,
+                        target->tp, target->pp, MAX_RANKS);
+    }
+    return OPTSTATE_OK;
+}
+
+/* A 16-bit run may keep some weights in fp32, so the narrowest dtype is the run's. */
+static optstate_dtype narrowest(optstate_dtype so_far, const ost_tensor *weight) {
+    if (!weight || !optstate_dtype_is_float(weight->dtype) || optstate_dtype_bytes(weight->dtype) < 2) {
+        return so_far;
+    }
+    return !so_far || optstate_dtype_bytes(weight->dtype) < optstate_dtype_bytes(so_far) ? weight->dtype : so_far;
+}
+
+static optstate_dtype weights_dtype(const ost_ds_writer *writer) {
+    optstate_dtype dtype = OPTSTATE_DTYPE_NONE;
+    for (size_t i = 0; i < writer->view.count; i++) {
+        const ost_optimizer_entry *entry = &writer->view.entries[i];
+        dtype = entry->states ? narrowest(dtype, entry->weight) : dtype;
+    }
+    const bool found = dtype != OPTSTATE_DTYPE_NONE;
+    for (size_t i = 0; !found && i < writer->weight_count; i++) {
+        dtype = narrowest(dtype, writer->weights[i].source);
+    }
+    return dtype ? dtype : OPTSTATE_F32;
+}
+
+static OST_FALLIBLE choose_dtype(ost_ds_writer *writer, const optstate_convert_options *options,
+                                 optstate_error *error) {
+    ost_ds_target *target = &writer->target;
+    const optstate_dtype configured = config_dtype(target->given_config);
+    if (options->dtype && configured && options->dtype != configured) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--dtype is %s, but %s trains in %s. Make them agree",
+                        optstate_dtype_torch_name(options->dtype), options->config_file,
+                        optstate_dtype_torch_name(configured));
+    }
+    target->source_dtype = weights_dtype(writer);
+    target->dtype = options->dtype ? options->dtype : configured ? configured : target->source_dtype;
+    target->recasts_weights = target->dtype != target->source_dtype;
+    if (target->dtype != OPTSTATE_F32 && target->dtype != OPTSTATE_F16 && target->dtype != OPTSTATE_BF16) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "DeepSpeed trains in fp32, fp16 or bf16, not in %s. Choose one with --dtype",
+                        optstate_dtype_torch_name(target->dtype));
+    }
+    return OPTSTATE_OK;
+}
+
+static void choose_order(ost_ds_target *target) {
+    const ost_value *config = target->config;
+    const ost_value *accumulation = ost_map_get(ost_map_get(config, "data_types"), "grad_accum_dtype");
+    target->offloads =
+        offloads_to(config, "cpu") || offloads_to(config, "nvme") || config_flag(zero_setting(config, "cpu_offload"));
+    const bool uses_bf16_optimizer = target->stage == 1 && target->dtype == OPTSTATE_BF16 && !target->offloads &&
+                                     ost_value_is(accumulation, OPTSTATE_STRING) &&
+                                     optstate_dtype_parse(accumulation->text) == OPTSTATE_F32;
+    target->round_robin = (target->stage == 1 || target->stage == 2) && !uses_bf16_optimizer &&
+                          config_flag(zero_setting(config, "round_robin_gradients"));
+    target->sub_group_size = config_integer(zero_setting(config, "sub_group_size"), DEFAULT_SUB_GROUP_SIZE);
+    target->data_before_experts = config_flag(ost_map_get(config, "use_data_before_expert_parallelism"));
+}
+
+static OST_FALLIBLE refuse_impossible(ost_ds_writer *writer, const char *config_file, optstate_error *error) {
+    const ost_ds_target *target = &writer->target;
+    if (target->is_pipeline && target->stage > 1) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "DeepSpeed does not run a pipeline at ZeRO stage %d. Write --stage 1", target->stage);
+    }
+    if (ost_value_count(ost_map_get(writer->framework, "ds_autoep_layers")) > 0) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "the source has AutoEP layers, which cannot be written for DeepSpeed yet. Resize it with "
+                        "DeepSpeed's ds_to_universal");
+    }
+    if (target->has_experts && writer->view.count > 0 && (target->stage == 3 || target->stage == 0)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s. Write --stage 1 or 2",
+                        target->stage == 3 ? "DeepSpeed does not run MoE layers at ZeRO stage 3"
+                                           : "an MoE checkpoint without ZeRO loads at any dp as it is");
+    }
+    if (target->stage != 3) {
+        return OPTSTATE_OK;
+    }
+    if (config_file && config_integer(zero_setting(target->config, "mics_shard_size"), 0) > 0) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "%s sets mics_shard_size, and MiCS checkpoints cannot be written. Resume without it",
+                        config_file);
+    }
+    if (!offloads_to(target->config, "nvme")) {
+        return OPTSTATE_OK;
+    }
+    if (config_file) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "%s offloads the optimizer to NVMe, which DeepSpeed restores from swap files named after ids "
+                        "that only the live model has. Resume with offload_optimizer.device \"cpu\" or \"none\"",
+                        config_file);
+    }
+    return ost_state_warn(writer->state, error,
+                          "the source offloaded its optimizer to NVMe, and no swap files are written: resume with "
+                          "offload_optimizer.device \"cpu\" or \"none\"");
+}
+
+static ost_value *config_section(ost_arena *arena, ost_value *config, const char *key) {
+    if (!ost_value_is(ost_map_get(config, key), OPTSTATE_MAP)) {
+        ost_map_remove(config, key);
+    }
+    return ost_map_branch(arena, config, key);
+}
+
+static bool record_dtype(ost_arena *arena, ost_value *config, const char *key, bool enabled) {
+    if (!enabled && !ost_map_get(config, key)) {
+        return true;
+    }
+    return ost_map_set(arena, config_section(arena, config, key), "enabled", ost_value_bool(arena, enabled));
+}
+
+/* Readers take the layout from the config in the files, so it must describe what is written. */
+static OST_FALLIBLE update_config(ost_ds_writer *writer, optstate_error *error) {
+    ost_arena *arena = writer->arena;
+    const ost_ds_target *target = &writer->target;
+    ost_value *zero = config_section(arena, target->config, "zero_optimization");
+    OST_NEED(ost_map_set(arena, zero, "stage", ost_value_int(arena, target->stage)), error);
+    if (ost_map_get(zero, "round_robin_gradients")) {
+        OST_NEED(ost_map_set(arena, zero, "round_robin_gradients", ost_value_bool(arena, target->round_robin)), error);
+    }
+    ost_map_remove(zero, "mics_shard_size");
+    if (target->tp == 1) {
+        ost_map_remove(target->config, "tensor_parallel");
+    }
+    ost_map_remove(target->config, "bfloat16");
+    OST_NEED(record_dtype(arena, target->config, "fp16", target->dtype == OPTSTATE_F16) &&
+                 record_dtype(arena, target->config, "bf16", target->dtype == OPTSTATE_BF16),
+             error);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_ds_choose_target(ost_ds_writer *writer, const optstate_convert_options *options,
+                                     optstate_error *error) {
+    for (size_t i = 0; i < writer->weight_count; i++) {
+        writer->target.has_experts |= writer->weights[i].layer_experts > 0;
+    }
+    writer->target.lacks_frozen = ost_value_int_or(ost_map_get(writer->framework, OST_DS_FROZEN_EXCLUDED), false) != 0;
+    OST_TRY(load_config(writer, options->config_file, error));
+    OST_TRY(choose_stage(writer, options, error));
+    if (writer->view.count == 0) {
+        OST_TRY(fall_back_to_weights(writer, error));
+    }
+    OST_TRY(choose_sizes(writer, options, error));
+    OST_TRY(choose_dtype(writer, options, error));
+    choose_order(&writer->target);
+    OST_TRY(refuse_impossible(writer, options->config_file, error));
+    if (writer->target.round_robin && !options->config_file) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "the source's config has round_robin_gradients, so the new run's must have it too: "
+                               "DeepSpeed would load the wrong order unnoticed. --config FILE describes another run"));
+    }
+    return update_config(writer, error);
+}

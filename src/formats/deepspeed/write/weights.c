@@ -1,0 +1,171 @@
+/* The entries of model/: what each is to DeepSpeed, and the dtype that it is written in. */
+#include <string.h>
+
+#include "base/checked.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "formats/deepspeed/write/writer.h"
+#include "formats/name_list.h"
+#include "state/attributes.h"
+#include "state/view.h"
+
+ost_ds_weight *ost_ds_weight_named(const ost_ds_writer *writer, const ost_value *name) {
+    const int64_t index = name ? ost_map_index(writer->model, name) : -1;
+    return index < 0 ? NULL : &writer->weights[index];
+}
+
+static OST_FALLIBLE link_tie(ost_ds_writer *writer, ost_ds_weight *weight, optstate_error *error) {
+    const char *alias_of = ost_value_as_string(ost_attribute(weight->source, OST_ATTR_ALIAS_OF));
+    if (!alias_of) {
+        return OPTSTATE_OK;
+    }
+    const ost_value *path = ost_name_split(writer->arena, alias_of);
+    OST_NEED(path, error);
+    ost_ds_weight *first = ost_value_count(path) == 2 ? ost_ds_weight_named(writer, ost_value_item(path, 1)) : NULL;
+    if (first && first->source && !ost_attribute(first->source, OST_ATTR_ALIAS_OF) &&
+        ost_tensor_has_shape(first->source, weight->source->ndim, weight->source->shape)) {
+        weight->first = first;
+    }
+    return OPTSTATE_OK;
+}
+
+/* A layer has as many experts as its highest number says. Each pipeline stage counts its layers from 0. */
+static OST_FALLIBLE count_experts(ost_ds_writer *writer, optstate_error *error) {
+    ost_value *counts = ost_value_new(writer->arena, OPTSTATE_MAP);
+    OST_NEED(counts, error);
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0; i < writer->weight_count; i++) {
+            ost_ds_weight *weight = &writer->weights[i];
+            const int64_t expert = ost_value_int_or(ost_attribute(weight->source, OST_ATTR_EXPERT), -1);
+            const int64_t layer = ost_value_int_or(ost_attribute(weight->source, OST_DS_ATTR_MOE_LAYER), -2);
+            if (expert < 0 || expert >= INT32_MAX || layer < -1 || !writer->framework) {
+                continue;
+            }
+            const int64_t stage = ost_value_int_or(ost_attribute(weight->source, OST_ATTR_STAGE), 0);
+            const char *key = ost_arena_printf(writer->arena, "%lld/%lld", (long long)stage, (long long)layer);
+            OST_NEED(key, error);
+            weight->layer_experts = OST_MAX(ost_value_int_or(ost_map_get(counts, key), 0), expert + 1);
+            OST_NEED(ost_map_set(writer->arena, counts, key, ost_value_int(writer->arena, weight->layer_experts)),
+                     error);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_ds_list_weights(ost_ds_writer *writer, optstate_error *error) {
+    writer->weight_count = ost_value_is(writer->model, OPTSTATE_MAP) ? writer->model->count : 0;
+    if (writer->weight_count == 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "the source has no weights under model/, which a DeepSpeed checkpoint needs. "
+                        "`optstate inspect` shows its names");
+    }
+    writer->weights = OST_NEW(writer->arena, ost_ds_weight, writer->weight_count);
+    OST_NEED(writer->weights, error);
+    for (size_t i = 0; i < writer->weight_count; i++) {
+        ost_ds_weight *weight = &writer->weights[i];
+        weight->key = writer->model->keys[i];
+        weight->value = writer->model->items[i];
+        weight->source = ost_value_as_tensor(weight->value);
+        weight->role = weight->source ? OST_DS_FROZEN : OST_DS_EXTRA_STATE;
+        weight->first = weight;
+        if (!ost_value_is(weight->key, OPTSTATE_STRING)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "model/ is no state dict: not all of its keys are strings");
+        }
+    }
+    for (size_t i = 0; i < writer->weight_count; i++) {
+        OST_TRY(link_tie(writer, &writer->weights[i], error));
+    }
+    return count_experts(writer, error);
+}
+
+/* Attention masks are often buffers called `bias`, but they have more axes. */
+static bool is_named_like_a_parameter(const ost_ds_weight *weight) {
+    static const char *const endings[] = {"weight", "gain", "gamma", "beta", "embedding", "_embed", "_token"};
+    for (size_t i = 0; i < OST_COUNT_OF(endings); i++) {
+        if (ost_ends_with(weight->key->text, endings[i])) {
+            return true;
+        }
+    }
+    return ost_ends_with(weight->key->text, "bias") && weight->source->ndim == 1;
+}
+
+/* Only stage 3 stores buffers and frozen parameters differently, and its loader refuses one in the other's form. */
+static void settle_role(ost_ds_weight *weight) {
+    const char *role = ost_value_as_string(ost_attribute(weight->source, OST_ATTR_ROLE));
+    if (role) {
+        weight->role = strcmp(role, "buffer") == 0 ? OST_DS_BUFFER : OST_DS_FROZEN;
+        return;
+    }
+    if (weight->group) {
+        return;
+    }
+    weight->role_is_guessed = optstate_dtype_is_float(weight->source->dtype);
+    weight->role = weight->role_is_guessed && is_named_like_a_parameter(weight) ? OST_DS_FROZEN : OST_DS_BUFFER;
+}
+
+static OST_FALLIBLE recast(ost_ds_writer *writer, ost_ds_weight *weight, optstate_error *error) {
+    const ost_tensor *master = ost_value_as_tensor(ost_map_get(weight->states, "master"));
+    ost_tensor *cast;
+    OST_TRY(ost_view_cast(writer->arena, master ? master : weight->source, writer->target.dtype, &cast, error));
+    weight->value = ost_value_tensor(writer->arena, cast);
+    OST_NEED(weight->value, error);
+    return ost_tensor_seal(writer->arena, cast, error);
+}
+
+static OST_FALLIBLE warn_about_stage_3(ost_ds_writer *writer, optstate_error *error) {
+    ost_name_list frozen = {0}, buffers = {0}, left_out = {0}, excluded = {0};
+    for (size_t i = 0; i < writer->weight_count; i++) {
+        const ost_ds_weight *weight = &writer->weights[i];
+        if (!weight->source || weight->first != weight || weight->role == OST_DS_TRAINED) {
+            continue;
+        }
+        if (writer->target.lacks_frozen && weight->role == OST_DS_FROZEN) {
+            ost_name_list_add(&excluded, weight->key->text);
+        } else if (weight->role_is_guessed) {
+            ost_name_list_add(weight->role == OST_DS_FROZEN ? &frozen : &buffers, weight->key->text);
+        } else if (ost_value_is_string(ost_attribute(weight->source, OST_ATTR_ROLE), "parameter") &&
+                   weight->source->elems > 0) {
+            ost_name_list_add(&left_out, weight->key->text);
+        }
+    }
+    if (frozen.count + buffers.count > 0) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "the source does not tell frozen parameters from buffers, and stage 3 stores them "
+                               "differently. Going by their names, frozen: %s; buffers: %s. If DeepSpeed reports a "
+                               "size mismatch for one, give --plan a file with {\"role\": {\"NAME\": \"frozen\"}} or "
+                               "\"buffer\"",
+                               ost_name_list_text(&frozen), ost_name_list_text(&buffers)));
+    }
+    if (excluded.count > 0) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "left out, as the source was saved without its other frozen parameters: %s",
+                               ost_name_list_text(&excluded)));
+    }
+    if (left_out.count > 0) {
+        OST_TRY(ost_state_warn(writer->state, error,
+                               "stage 3 restores a parameter outside the optimizer only if the new run freezes it: %s",
+                               ost_name_list_text(&left_out)));
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_ds_settle_weights(ost_ds_writer *writer, optstate_error *error) {
+    for (size_t i = 0; i < writer->weight_count; i++) {
+        ost_ds_weight *weight = &writer->weights[i];
+        if (!weight->source || weight->first != weight) {
+            continue;
+        }
+        if (weight->role != OST_DS_TRAINED) {
+            settle_role(weight);
+        }
+        /* The loader casts a buffer to whatever the module has, so it loses least as it is. */
+        const bool is_parameter = weight->role != OST_DS_BUFFER && optstate_dtype_is_float(weight->source->dtype);
+        if (writer->target.recasts_weights && is_parameter && optstate_dtype_bytes(weight->source->dtype) > 1) {
+            OST_TRY(recast(writer, weight, error));
+        }
+    }
+    for (size_t i = 0; i < writer->weight_count; i++) {
+        writer->weights[i].role = writer->weights[i].first->role;
+    }
+    return writer->target.stage == 3 ? warn_about_stage_3(writer, error) : OPTSTATE_OK;
+}

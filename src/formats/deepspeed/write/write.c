@@ -1,0 +1,79 @@
+#include "formats/deepspeed/write/writer.h"
+
+#include <string.h>
+
+#include "base/text.h"
+
+/* trainer/framework belongs to whichever framework wrote the source. Only our reader records a tag there. */
+static const ost_value *deepspeed_record(const ost_value *trainer) {
+    const ost_value *framework = ost_map_get(trainer, "framework");
+    return ost_map_get(framework, OST_DS_TAG) ? framework : NULL;
+}
+
+static bool can_keep_tag(const char *tag) {
+    return tag && tag[0] != '\0' && tag[0] != '.' && !strpbrk(tag, "/\n*?[") && strcmp(tag, "latest") != 0 &&
+           !ost_ends_with(tag, "_universal");
+}
+
+static OST_FALLIBLE choose_tag(ost_ds_writer *writer, optstate_error *error) {
+    writer->tag = ost_value_as_string(ost_map_get(writer->framework, OST_DS_TAG));
+    if (!can_keep_tag(writer->tag)) {
+        const int64_t step = ost_value_int_or(ost_map_get(writer->engine_state, "global_steps"), 0);
+        writer->tag = ost_arena_printf(writer->arena, "global_step%lld", (long long)step);
+    }
+    OST_NEED(writer->tag, error);
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE add_rank_files(ost_ds_out_rank *rank, optstate_error *error) {
+    const ost_ds_target *target = &rank->writer->target;
+    const int files = target->stage == 0 ? 1 : target->dp;
+    ost_ds_flats flats = {0};
+    for (int dp_rank = 0; dp_rank < files; dp_rank++) {
+        if (dp_rank == 0 || target->has_experts) {
+            OST_TRY(ost_ds_lay_out_flats(rank, dp_rank, &flats, error));
+        }
+        if (dp_rank == 0 || target->stage == 3) {
+            OST_TRY(ost_ds_add_model_files(rank, &flats, dp_rank, error));
+        }
+        if (target->stage > 0) {
+            OST_TRY(ost_ds_add_zero_file(rank, &flats, dp_rank, error));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE add_latest(ost_ds_writer *writer, optstate_error *error) {
+    ost_output_file *file;
+    OST_TRY(ost_output_add_file(writer->output, "latest", &file, error));
+    file->is_marker = true;
+    return ost_output_bytes(file, writer->tag, strlen(writer->tag), error);
+}
+
+optstate_status ost_deepspeed_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
+                                    optstate_error *error) {
+    OST_TRY(ost_optimizer_require_names(state, "deepspeed", error));
+    ost_ds_writer writer = {.state = state,
+                            .arena = &state->arena,
+                            .output = output,
+                            .model = ost_map_get(state->root, "model"),
+                            .trainer = ost_map_get(state->root, "trainer")};
+    writer.framework = deepspeed_record(writer.trainer);
+    OST_TRY(ost_ds_list_weights(&writer, error));
+    OST_TRY(ost_optimizer_view_of(state, &writer.view, error));
+    OST_TRY(ost_ds_choose_target(&writer, options, error));
+    OST_TRY(ost_ds_sort_groups(&writer, error));
+    OST_TRY(ost_ds_complete_settings(&writer, error));
+    OST_TRY(ost_ds_settle_weights(&writer, error));
+    OST_TRY(ost_ds_gather_engine_state(&writer, error));
+    OST_TRY(choose_tag(&writer, error));
+
+    for (int stage = 0; stage < writer.target.pp; stage++) {
+        for (int tp_rank = 0; tp_rank < writer.target.tp; tp_rank++) {
+            ost_ds_out_rank rank;
+            OST_TRY(ost_ds_out_rank_start(&writer, stage, tp_rank, &rank, error));
+            OST_TRY(add_rank_files(&rank, error));
+        }
+    }
+    return add_latest(&writer, error);
+}

@@ -1,0 +1,33 @@
+/* Hugging Face model folders, as save_pretrained writes them: weights in one file or in shards with an index, beside
+ * config.json or adapter_config.json. */
+#ifndef OST_FORMATS_HF_H
+#define OST_FORMATS_HF_H
+
+#include "formats/format.h"
+
+/* The name of the weights file or index that from_pretrained would take from a folder's entries, or NULL. */
+const char *ost_hf_weights_file(const ost_value *entries);
+/* optimum-neuron writes the same small files around a folder of shards, which is a format of its own. */
+bool ost_hf_has_neuron_shards(const ost_value *entries);
+/* Fills model/ from that file of the folder, and restores a tie that only config.json records. */
+OST_FALLIBLE ost_hf_read_weights(ost_state *state, const char *folder, const char *file, optstate_error *error);
+OST_FALLIBLE ost_hf_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
+                          optstate_error *error);
+
+/* A JSON object in the folder. `config` is NULL if there is no such file. */
+OST_FALLIBLE ost_hf_read_config(ost_arena *arena, const char *folder, const char *file, ost_value **config,
+                                optstate_error *error);
+/* Copies the file or folder `name` from `folder` to the same place in the output. */
+OST_FALLIBLE ost_hf_copy_entry(ost_output *output, const char *folder, const char *name, optstate_error *error);
+
+/* save_pretrained leaves out an output layer that is tied to the embedding. */
+typedef struct ost_hf_tie {
+    const char *head; /* the name that was left out, or NULL where the config and the names do not prove one */
+    const char *embedding;
+    bool is_unnamed; /* the config ties an output layer that is absent, and its name is not known */
+} ost_hf_tie;
+
+/* `weights` maps names to tensors. The one called `ignored`, which may be NULL, is taken to be absent. */
+ost_hf_tie ost_hf_find_tie(const ost_value *config, const ost_value *weights, const char *ignored);
+
+#endif

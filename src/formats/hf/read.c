@@ -1,0 +1,189 @@
+#include <string.h>
+
+#include "base/text.h"
+#include "codecs/json.h"
+#include "codecs/safetensors.h"
+#include "codecs/torch_file.h"
+#include "formats/hf/hf.h"
+#include "formats/name_list.h"
+#include "io/folder.h"
+#include "state/attributes.h"
+#include "state/view.h"
+
+/* In the order in which from_pretrained tries them. A '*' stands for a variant, such as fp16. */
+static const char *const weights_files[] = {
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    "model.safetensors.index.*.json",
+    "model.*.safetensors",
+    "diffusion_pytorch_model.*.safetensors",
+};
+
+const char *ost_hf_weights_file(const ost_value *entries) {
+    for (size_t f = 0; f < OST_COUNT_OF(weights_files); f++) {
+        const char *found = NULL;
+        size_t matches = 0;
+        for (size_t i = 0; i < ost_value_count(entries); i++) {
+            const char *name = entries->keys[i]->text;
+            if (ost_glob_match(weights_files[f], name) && !ost_glob_match("*-0*-of-0*", name)) {
+                found = name;
+                matches++;
+            }
+        }
+        if (matches == 1) {
+            return found;
+        }
+    }
+    return NULL;
+}
+
+static OST_FALLIBLE mark_alias(ost_arena *arena, ost_tensor *alias, const char *first, optstate_error *error) {
+    const char *name = ost_name_join(arena, "model", first);
+    OST_NEED(name && ost_attribute_set(arena, alias, OST_ATTR_ALIAS_OF, ost_value_string(arena, name)), error);
+    return OPTSTATE_OK;
+}
+
+/* torch.save keeps tied weights under both names, in one storage. */
+static OST_FALLIBLE mark_shared_storages(ost_arena *arena, const ost_torch_file *file, optstate_error *error) {
+    ost_value *seen = ost_value_new(arena, OPTSTATE_MAP); /* a place in a storage, to the first name found there */
+    OST_NEED(seen, error);
+    for (size_t i = 0; i < file->root->count; i++) {
+        ost_tensor *tensor = ost_value_as_tensor(file->root->items[i]);
+        const ost_torch_view *view = tensor ? ost_torch_view_of(file, tensor) : NULL;
+        if (!view) {
+            continue;
+        }
+        const int64_t numbers[] = {(int64_t)(uintptr_t)view->storage, view->offset, tensor->elems};
+        ost_value *place = ost_value_bytes(arena, OPTSTATE_BYTES, numbers, sizeof numbers);
+        OST_NEED(place, error);
+        const ost_value *first = ost_map_find(seen, place);
+        if (!first) {
+            OST_NEED(ost_map_put(arena, seen, place, file->root->keys[i]), error);
+        } else if (ost_torch_views_are_tied(view, ost_torch_view_of(file, ost_map_find(file->root, first)->tensor))) {
+            OST_TRY(mark_alias(arena, tensor, first->text, error));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE read_file(ost_state *state, const char *path, ost_value **weights, optstate_error *error) {
+    if (ost_ends_with(path, ".safetensors")) {
+        ost_safetensors file;
+        OST_TRY(ost_safetensors_read(&state->arena, path, &file, error));
+        *weights = file.tensors;
+        return OPTSTATE_OK;
+    }
+    ost_torch_file file;
+    OST_TRY(ost_torch_load(state, path, &file, error));
+    bool is_state_dict = ost_value_is(file.root, OPTSTATE_MAP);
+    for (size_t i = 0; is_state_dict && i < file.root->count; i++) {
+        is_state_dict = ost_value_is(file.root->keys[i], OPTSTATE_STRING);
+    }
+    if (!is_state_dict) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s holds no state dict. Open the file itself to see what it has",
+                        path);
+    }
+    *weights = file.root;
+    return mark_shared_storages(&state->arena, &file, error);
+}
+
+static OST_FALLIBLE warn_about_unlisted(ost_state *state, const ost_value *shards, const ost_value *weight_map,
+                                        optstate_error *error) {
+    ost_name_list unlisted = {0};
+    for (size_t s = 0; s < shards->count; s++) {
+        const ost_value *weights = shards->items[s];
+        for (size_t i = 0; i < weights->count; i++) {
+            if (!ost_value_is_string(ost_map_find(weight_map, weights->keys[i]), shards->keys[s]->text)) {
+                ost_name_list_add(&unlisted, weights->keys[i]->text);
+            }
+        }
+    }
+    return unlisted.count == 0
+               ? OPTSTATE_OK
+               : ost_state_warn(state, error,
+                                "shards hold tensors that the index does not list for them, which are ignored: %s",
+                                ost_name_list_text(&unlisted));
+}
+
+static OST_FALLIBLE read_shards(ost_state *state, const char *folder, const char *index_path, ost_value **weights,
+                                optstate_error *error) {
+    ost_arena *arena = &state->arena;
+    ost_value *index;
+    OST_TRY(ost_json_read(arena, index_path, &index, error));
+    const ost_value *weight_map = ost_map_get(index, "weight_map");
+    if (!ost_value_is(weight_map, OPTSTATE_MAP)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s has no weight_map", index_path);
+    }
+    ost_value *shards = ost_value_new(arena, OPTSTATE_MAP);
+    *weights = ost_value_new(arena, OPTSTATE_MAP);
+    OST_NEED(shards && *weights, error);
+    for (size_t i = 0; i < weight_map->count; i++) {
+        ost_value *name = weight_map->keys[i], *file = weight_map->items[i];
+        if (!ost_value_is(file, OPTSTATE_STRING)) {
+            return OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the weight_map has no file name for %s", index_path,
+                            name->text);
+        }
+        ost_value *shard = ost_map_find(shards, file);
+        if (!shard) {
+            const char *path;
+            OST_TRY(ost_path_inside(arena, folder, file->text, &path, error));
+            OST_TRY(read_file(state, path, &shard, error));
+            OST_NEED(ost_map_put(arena, shards, file, shard), error);
+        }
+        ost_value *weight = ost_map_find(shard, name);
+        if (!weight) {
+            return OST_FAIL(error, OPTSTATE_CORRUPT,
+                            "%s puts %s in %s, which does not have it. The files are from different saves", index_path,
+                            name->text, file->text);
+        }
+        OST_NEED(ost_map_put(arena, *weights, name, weight), error);
+    }
+    return warn_about_unlisted(state, shards, weight_map, error);
+}
+
+static OST_FALLIBLE restore_tie(ost_state *state, const char *folder, ost_value *weights, optstate_error *error) {
+    ost_arena *arena = &state->arena;
+    ost_value *config = NULL;
+    optstate_error config_error;
+    const optstate_status status = ost_hf_read_config(arena, folder, "config.json", &config, &config_error);
+    if (status == OPTSTATE_CORRUPT) {
+        return ost_state_warn(state, error, "%s. A tied weight that only it records is absent", config_error.message);
+    }
+    if (status != OPTSTATE_OK) {
+        return OST_FAIL(error, status, "%s", config_error.message);
+    }
+    const ost_hf_tie tie = ost_hf_find_tie(config, weights, NULL);
+    if (tie.is_unnamed) {
+        return ost_state_warn(state, error,
+                              "config.json ties the output layer to the embedding, and the files do not have its name. "
+                              "from_pretrained restores it; for other uses, give --plan a file with "
+                              "{\"tie\": {\"OUTPUT.weight\": \"EMBEDDING.weight\"}}");
+    }
+    if (!tie.head) {
+        return OPTSTATE_OK;
+    }
+    const ost_tensor *embedding = ost_map_get(weights, tie.embedding)->tensor;
+    ost_tensor *head;
+    OST_TRY(ost_view_cast(arena, embedding, embedding->dtype, &head, error));
+    OST_TRY(mark_alias(arena, head, tie.embedding, error));
+    OST_NEED(ost_map_set(arena, weights, tie.head, ost_value_tensor(arena, head)), error);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_hf_read_weights(ost_state *state, const char *folder, const char *file, optstate_error *error) {
+    const char *path = ost_path_join(&state->arena, folder, file);
+    OST_NEED(path, error);
+    ost_value *weights;
+    OST_TRY(ost_ends_with(file, ".json") ? read_shards(state, folder, path, &weights, error)
+                                         : read_file(state, path, &weights, error));
+    OST_TRY(restore_tie(state, folder, weights, error));
+    OST_NEED(ost_map_set(&state->arena, state->root, "model", weights), error);
+    return OPTSTATE_OK;
+}

@@ -1,0 +1,238 @@
+/* Exports the weights, from the masters where there are any, as safetensors shards with an index. */
+#include "formats/hf/write.h"
+
+#include <string.h>
+
+#include "base/text.h"
+#include "codecs/safetensors.h"
+#include "formats/name_list.h"
+#include "formats/optimizer_tree.h"
+#include "state/attributes.h"
+#include "state/view.h"
+
+#define DEFAULT_SHARD_BYTES 5000000000ULL
+
+typedef struct exporter {
+    ost_state *state;
+    ost_arena *arena;
+    const optstate_convert_options *options;
+    ost_hf_model_folder folder;
+    const ost_value *model;
+    ost_value *weights;          /* as they will be written */
+    optstate_dtype config_dtype; /* OPTSTATE_DTYPE_NONE while the weights have the dtypes of the source's model */
+} exporter;
+
+/* A bare state dict, such as pytorch_model.bin, has its tensors at the top. */
+static OST_FALLIBLE find_model(exporter *job, optstate_error *error) {
+    const ost_value *root = job->state->root;
+    job->model = ost_map_get(root, "model");
+    if (ost_value_is(job->model, OPTSTATE_MAP) && job->model->count > 0) {
+        return OPTSTATE_OK;
+    }
+    bool is_bare = root->count > 0;
+    for (size_t i = 0; i < root->count; i++) {
+        is_bare &= ost_value_is(root->items[i], OPTSTATE_TENSOR);
+    }
+    job->model = root;
+    return is_bare ? OPTSTATE_OK
+                   : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                              "the source has no weights under model/ to export. `optstate inspect` shows its names");
+}
+
+/* The key under model/ of the weight that `tensor` is tied to, or else `key`. NULL when memory runs out. */
+static const ost_value *first_key(ost_arena *arena, const ost_value *key, const ost_tensor *tensor) {
+    const char *alias_of = ost_value_as_string(ost_attribute(tensor, OST_ATTR_ALIAS_OF));
+    const ost_value *path = alias_of ? ost_name_split(arena, alias_of) : NULL;
+    return alias_of ? ost_value_item(path, ost_value_count(path) - 1) : key;
+}
+
+static OST_FALLIBLE export_tensor(exporter *job, const ost_value *key, ost_tensor *tensor, ost_value **exported,
+                                  optstate_error *error) {
+    const ost_value *first = first_key(job->arena, key, tensor);
+    OST_NEED(first, error);
+    const ost_value *states = ost_map_get(ost_map_get(job->state->root, "optimizer"), "state");
+    ost_tensor *master = ost_value_as_tensor(ost_map_get(ost_map_find(states, first), "master"));
+    if (master && !ost_tensor_has_shape(master, tensor->ndim, tensor->shape)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "the master of %s has the shape %s, and the weight %s", key->text,
+                        ost_shape_format(master->ndim, master->shape).text,
+                        ost_shape_format(tensor->ndim, tensor->shape).text);
+    }
+    const bool is_widened = master || (job->options->weights_from_master && tensor->dtype == OPTSTATE_F32);
+    tensor = master ? master : tensor;
+    job->config_dtype = job->config_dtype || !is_widened ? job->config_dtype : tensor->dtype;
+    if (job->options->dtype && optstate_dtype_is_float(tensor->dtype)) {
+        OST_TRY(ost_view_cast(job->arena, tensor, job->options->dtype, &tensor, error));
+    }
+    *exported = ost_value_tensor(job->arena, tensor);
+    OST_NEED(*exported, error);
+    return OPTSTATE_OK;
+}
+
+/* A live PEFT model has its adapter's name in each key, and the adapter's file has not. NULL when memory runs out. */
+static ost_value *adapter_key(ost_arena *arena, ost_value *key) {
+    static const char *const infixes[] = {".modules_to_save.default", ".default"};
+    for (size_t i = 0; i < OST_COUNT_OF(infixes); i++) {
+        const char *at = strstr(key->text, infixes[i]);
+        const char *rest = at ? at + strlen(infixes[i]) : NULL;
+        if (rest && (*rest == '.' || *rest == '\0')) {
+            const char *text = ost_arena_printf(arena, "%.*s%s", (int)(at - key->text), key->text, rest);
+            return text ? ost_value_string(arena, text) : NULL;
+        }
+    }
+    return key;
+}
+
+static bool belongs_to_base_model(const ost_tensor *tensor) {
+    const ost_value *role = ost_attribute(tensor, OST_ATTR_ROLE);
+    return role && !ost_value_is_string(role, "parameter");
+}
+
+static OST_FALLIBLE collect_weights(exporter *job, optstate_error *error) {
+    ost_name_list dropped = {0};
+    for (size_t i = 0; i < job->model->count; i++) {
+        ost_value *key = job->model->keys[i], *exported;
+        ost_tensor *tensor = ost_value_as_tensor(job->model->items[i]);
+        if (!ost_value_is(key, OPTSTATE_STRING)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "model/ is no state dict: not all of its keys are strings");
+        }
+        if (!tensor) {
+            ost_name_list_add(&dropped, key->text);
+            continue;
+        }
+        if (!ost_safetensors_has_dtype(tensor->dtype)) {
+            return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                            "model/%s is %s, which safetensors cannot hold. Leave it out with --exclude", key->text,
+                            optstate_dtype_torch_name(tensor->dtype));
+        }
+        ost_value *name = job->folder.is_adapter ? adapter_key(job->arena, key) : key;
+        if (job->folder.is_adapter && name == key && belongs_to_base_model(tensor)) {
+            continue;
+        }
+        OST_TRY(export_tensor(job, key, tensor, &exported, error));
+        OST_NEED(ost_map_put(job->arena, job->weights, name, exported), error);
+    }
+    if (job->weights->count == 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "model/ has no tensors to export. `optstate inspect` shows its names");
+    }
+    return dropped.count == 0 ? OPTSTATE_OK
+                              : ost_state_warn(job->state, error, "left out of model/, as they are not tensors: %s",
+                                               ost_name_list_text(&dropped));
+}
+
+/* A tied weight is left out only where the config brings it back. Any other is written under both names. */
+static OST_FALLIBLE drop_tied_head(exporter *job, optstate_error *error) {
+    for (size_t i = 0; i < job->model->count; i++) {
+        const ost_value *key = job->model->keys[i];
+        const ost_value *first = first_key(job->arena, key, ost_value_as_tensor(job->model->items[i]));
+        OST_NEED(first, error);
+        if (first == key) {
+            continue;
+        }
+        const ost_hf_tie tie = ost_hf_find_tie(job->folder.config, job->weights, key->text);
+        if (tie.head && ost_value_is_string(key, tie.head) && ost_value_is_string(first, tie.embedding)) {
+            ost_map_remove(job->weights, tie.head);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE warn_about_optimizer(exporter *job, optstate_error *error) {
+    const ost_value *states = ost_map_get(ost_map_get(job->state->root, "optimizer"), "state");
+    if (ost_value_count(states) == 0) {
+        return OPTSTATE_OK;
+    }
+    if (ost_optimizer_is_indexed(job->state) && ost_map_get(ost_value_item(states, 0), "master")) {
+        OST_TRY(ost_state_warn(job->state, error,
+                               "the optimizer's masters have no names, so the model's own weights are exported; "
+                               "--names FILE supplies the names"));
+    }
+    return ost_state_warn(job->state, error,
+                          "a model folder holds weights only, so the optimizer and trainer state are left out");
+}
+
+/* Shards fill in order. A tensor above the limit gets one of its own. */
+static ost_value *cut_into_shards(ost_arena *arena, const ost_value *weights, uint64_t limit) {
+    ost_value *shards = ost_value_new(arena, OPTSTATE_LIST), *shard = NULL;
+    uint64_t filled = 0;
+    for (size_t i = 0; i < weights->count; i++) {
+        const uint64_t bytes = ost_tensor_bytes(weights->items[i]->tensor);
+        if (!shard || (filled > 0 && filled + bytes > limit)) {
+            shard = ost_value_new(arena, OPTSTATE_MAP);
+            filled = 0;
+            if (!ost_list_append(arena, shards, shard)) {
+                return NULL;
+            }
+        }
+        filled += bytes;
+        if (!ost_map_put(arena, shard, weights->keys[i], weights->items[i])) {
+            return NULL;
+        }
+    }
+    return shards;
+}
+
+static OST_FALLIBLE add_shard(ost_output *output, const char *name, const ost_value *weights, optstate_error *error) {
+    ost_value *metadata = ost_value_new(output->arena, OPTSTATE_MAP);
+    OST_NEED(name && ost_map_set(output->arena, metadata, "format", ost_value_string(output->arena, "pt")), error);
+    ost_output_file *file;
+    OST_TRY(ost_output_add_file(output, name, &file, error));
+    return ost_safetensors_write(file, weights, &(ost_safetensors_options){.metadata = metadata}, error);
+}
+
+static OST_FALLIBLE add_shards(ost_output *output, const char *stem, const ost_value *shards, optstate_error *error) {
+    ost_arena *arena = output->arena;
+    ost_value *index = ost_value_new(arena, OPTSTATE_MAP);
+    ost_value *metadata = ost_map_branch(arena, index, "metadata"),
+              *weight_map = ost_map_branch(arena, index, "weight_map");
+    uint64_t total_bytes = 0;
+    for (size_t s = 0; s < shards->count; s++) {
+        const ost_value *shard = shards->items[s];
+        const char *name = ost_arena_printf(arena, "%s-%05zu-of-%05u.safetensors", stem, s + 1, shards->count);
+        OST_TRY(add_shard(output, name, shard, error));
+        ost_value *file = ost_value_string(arena, name);
+        for (size_t i = 0; i < shard->count; i++) {
+            total_bytes += ost_tensor_bytes(shard->items[i]->tensor);
+            OST_NEED(ost_map_put(arena, weight_map, shard->keys[i], file), error);
+        }
+    }
+    const char *name = ost_arena_printf(arena, "%s.safetensors.index.json", stem);
+    OST_NEED(name && ost_map_set(arena, metadata, "total_size", ost_value_int(arena, (int64_t)total_bytes)), error);
+    ost_output_file *file;
+    OST_TRY(ost_hf_add_json(output, name, index, &file, error));
+    file->is_marker = true;
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE add_weights(const exporter *job, ost_output *output, optstate_error *error) {
+    const uint64_t limit = job->options->max_shard_bytes;
+    if (job->folder.is_adapter) {
+        if (limit > 0) {
+            OST_TRY(ost_state_warn(job->state, error, "PEFT loads an adapter from one file, so it is not sharded"));
+        }
+        return add_shard(output, "adapter_model.safetensors", job->weights, error);
+    }
+    const char *stem = ost_map_get(job->folder.config, "_diffusers_version") ? "diffusion_pytorch_model" : "model";
+    const ost_value *shards = cut_into_shards(job->arena, job->weights, limit > 0 ? limit : DEFAULT_SHARD_BYTES);
+    OST_NEED(shards, error);
+    return shards->count == 1
+               ? add_shard(output, ost_arena_printf(job->arena, "%s.safetensors", stem), job->weights, error)
+               : add_shards(output, stem, shards, error);
+}
+
+optstate_status ost_hf_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
+                             optstate_error *error) {
+    exporter job = {.state = state,
+                    .arena = &state->arena,
+                    .options = options,
+                    .weights = ost_value_new(&state->arena, OPTSTATE_MAP),
+                    .config_dtype = options->dtype};
+    OST_NEED(job.weights, error);
+    OST_TRY(find_model(&job, error));
+    OST_TRY(ost_hf_find_model_folder(state, &job.folder, error));
+    OST_TRY(collect_weights(&job, error));
+    OST_TRY(drop_tied_head(&job, error));
+    OST_TRY(warn_about_optimizer(&job, error));
+    OST_TRY(ost_hf_carry_files(state, &job.folder, job.config_dtype, output, error));
+    return add_weights(&job, output, error);
+}

@@ -1,0 +1,22 @@
+/* The parts of the Hugging Face writer. */
+#ifndef OST_FORMATS_HF_WRITE_H
+#define OST_FORMATS_HF_WRITE_H
+
+#include "formats/hf/hf.h"
+
+/* The folder of the source that describes its model. */
+typedef struct ost_hf_model_folder {
+    const char *path; /* NULL if there is none */
+    ost_value *entries;
+    ost_value *config; /* config.json, or NULL */
+    bool is_adapter;
+} ost_hf_model_folder;
+
+OST_FALLIBLE ost_hf_find_model_folder(ost_state *state, ost_hf_model_folder *folder, optstate_error *error);
+/* Adds its configs, tokenizer and model code. A `dtype` other than OPTSTATE_DTYPE_NONE goes into config.json. */
+OST_FALLIBLE ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *folder, optstate_dtype dtype,
+                                ost_output *output, optstate_error *error);
+OST_FALLIBLE ost_hf_add_json(ost_output *output, const char *name, const ost_value *value, ost_output_file **file,
+                             optstate_error *error);
+
+#endif

@@ -1,0 +1,133 @@
+/* What goes along with exported weights. */
+#include <string.h>
+
+#include "base/text.h"
+#include "codecs/json.h"
+#include "formats/hf/write.h"
+#include "io/folder.h"
+
+static const char *const carried[] = {
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "*processor_config.json",
+    "quantiz*_config.json",
+    "tokenizer*",
+    "vocab*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "*chat_template*",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "tekken.json",
+    "bpe.codes",
+    "modeling_*.py",
+    "configuration_*.py",
+    "tokenization_*.py",
+    "*processing_*.py",
+    "README.md",
+    "LICENSE*",
+    "NOTICE*",
+};
+
+static OST_FALLIBLE look_in(ost_arena *arena, const char *path, ost_hf_model_folder *folder, optstate_error *error) {
+    ost_value *entries;
+    OST_TRY(ost_folder_list(arena, path, &entries, error));
+    const bool has_config = ost_map_get(entries, "config.json");
+    const bool has_adapter = ost_map_get(entries, "adapter_config.json");
+    if (!has_config && !has_adapter) {
+        return OPTSTATE_OK;
+    }
+    const char *weights = ost_hf_weights_file(entries);
+    *folder = (ost_hf_model_folder){.path = path,
+                                    .entries = entries,
+                                    .is_adapter = has_adapter && (!weights || ost_starts_with(weights, "adapter_"))};
+    return ost_hf_read_config(arena, path, "config.json", &folder->config, error);
+}
+
+/* A weights file, or DeepSpeed's tag folder, has its config one level up. */
+optstate_status ost_hf_find_model_folder(ost_state *state, ost_hf_model_folder *folder, optstate_error *error) {
+    *folder = (ost_hf_model_folder){0};
+    if (!state->path) {
+        return OPTSTATE_OK;
+    }
+    ost_file_info info;
+    OST_TRY(ost_path_info(state->path, &info, error));
+    if (info.is_folder) {
+        OST_TRY(look_in(&state->arena, state->path, folder, error));
+    }
+    const char *name = ost_path_name(&state->arena, state->path), *parent = ost_path_parent(&state->arena, state->path);
+    OST_NEED(name && parent, error);
+    const bool is_part = info.is_folder ? ost_starts_with(name, "global_step") : info.exists;
+    if (!folder->path && is_part) {
+        OST_TRY(look_in(&state->arena, parent, folder, error));
+    }
+    /* Many programs have a config.json. */
+    if (folder->path && !folder->is_adapter && !ost_hf_weights_file(folder->entries) &&
+        !ost_map_get(folder->config, "model_type") && !ost_map_get(folder->config, "architectures")) {
+        *folder = (ost_hf_model_folder){0};
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_hf_add_json(ost_output *output, const char *name, const ost_value *value, ost_output_file **file,
+                                optstate_error *error) {
+    OST_TRY(ost_output_add_file(output, name, file, error));
+    ost_buffer text = {0};
+    ost_json_write(&text, value, 2);
+    ost_buffer_text(&text, "\n");
+    const optstate_status status = ost_output_buffer(*file, &text, error);
+    ost_buffer_release(&text);
+    return status;
+}
+
+/* The key is torch_dtype before transformers 4.56. Each part of a composite model may have one too. */
+static bool set_dtype(ost_arena *arena, ost_value *config, const char *dtype, bool *changed) {
+    for (size_t i = 0; i < config->count; i++) {
+        const char *key = config->keys[i]->text;
+        ost_value **item = &config->items[i];
+        if ((strcmp(key, "dtype") == 0 || strcmp(key, "torch_dtype") == 0) && !ost_value_is_string(*item, dtype)) {
+            *item = ost_value_string(arena, dtype);
+            *changed = true;
+        }
+        const bool is_part = ost_value_is(*item, OPTSTATE_MAP) && strcmp(key, "quantization_config") != 0;
+        if (!*item || (is_part && !set_dtype(arena, *item, dtype, changed))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_carried(const char *name) {
+    for (size_t i = 0; i < OST_COUNT_OF(carried); i++) {
+        if (ost_glob_match(carried[i], name)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+optstate_status ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *folder, optstate_dtype dtype,
+                                   ost_output *output, optstate_error *error) {
+    if (!folder->path) {
+        return ost_state_warn(state, error,
+                              "the source has no config.json: copy the model's, and its tokenizer files, beside the "
+                              "weights before calling from_pretrained");
+    }
+    bool changed = false;
+    if (folder->config && dtype) {
+        OST_NEED(set_dtype(&state->arena, folder->config, optstate_dtype_torch_name(dtype), &changed), error);
+    }
+    for (size_t i = 0; i < folder->entries->count; i++) {
+        const char *name = folder->entries->keys[i]->text;
+        ost_output_file *file;
+        if (changed && strcmp(name, "config.json") == 0) {
+            OST_TRY(ost_hf_add_json(output, name, folder->config, &file, error));
+        } else if (is_carried(name)) {
+            OST_TRY(ost_hf_copy_entry(output, folder->path, name, error));
+        }
+    }
+    return OPTSTATE_OK;
+}

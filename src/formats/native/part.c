@@ -1,0 +1,205 @@
+#include "formats/native/part.h"
+
+#include "base/alloc.h"
+#include "base/checked.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "codecs/safetensors.h"
+#include "formats/native/files.h"
+#include "formats/native/tree.h"
+#include "state/storage.h"
+#include "state/view.h"
+
+#define BLOCK_BYTES (64 * OST_KIB)
+#define HEADER_ALIGNMENT (4 * OST_KIB)
+#define DEFAULT_TIMEOUT_SECONDS 1800
+/* A rank's threads each write a shard of their own, since writes to one file wait for each other. */
+#define SMALLEST_SHARD_BYTES (64 * OST_MIB)
+#define MOST_PARALLEL_SHARDS 8
+/* A shard's checksums are in memory while it is written. Only one larger share makes a larger shard. */
+#define LARGEST_SHARD_BYTES (16 * OST_GIB)
+/* Keeps a shard's header below what safetensors allows. */
+#define MOST_SHARES_IN_SHARD 200000
+
+optstate_status ost_save_options_settle(const char *path, const optstate_save_options *options, bool may_draw_id,
+                                        optstate_save_options *settled, optstate_error *error) {
+    *settled = options ? *options : (optstate_save_options){0};
+    settled->ranks = settled->ranks ? settled->ranks : 1;
+    settled->timeout_seconds = settled->timeout_seconds > 0 ? settled->timeout_seconds : DEFAULT_TIMEOUT_SECONDS;
+    if (!path || !*path) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a save needs the path of a folder");
+    }
+    if (settled->rank < 0 || settled->rank >= settled->ranks) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: there is no rank %d among %d", path, settled->rank,
+                        settled->ranks);
+    }
+    if (!ost_same_id(&settled->id, &(optstate_save_id){0})) {
+        return OPTSTATE_OK;
+    }
+    if (may_draw_id && settled->ranks == 1) {
+        return optstate_save_id_create(&settled->id, error);
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "%s: the save has no id; make one with optstate_save_id_create and give it to every rank", path);
+}
+
+static uint64_t blocks_of(const ost_share *share) {
+    return OST_DIV_UP(ost_tensor_bytes(share->view), BLOCK_BYTES);
+}
+
+/* Lays out a shard of the shares whose record names it: their bytes, then the digests of their blocks. */
+static optstate_status plan_shard(ost_part *part, ost_output *output, uint64_t number, size_t count, ost_shard *shard,
+                                  optstate_error *error) {
+    ost_arena *arena = &part->arena;
+    ost_value *tensors = ost_value_new(arena, OPTSTATE_MAP);
+    ost_share **members = OST_NEW(arena, ost_share *, count);
+    OST_NEED(tensors && members, error);
+    uint64_t blocks = 0;
+    for (ost_share *share = part->shares; share < part->shares + part->share_count; share++) {
+        if (share->twin < 0 && share->record.shard == number) {
+            members[tensors->count] = share;
+            const char *key = ost_arena_printf(arena, "%u", tensors->count);
+            OST_NEED(ost_map_set(arena, tensors, key, ost_value_tensor(arena, share->view)), error);
+            blocks += blocks_of(share);
+        }
+    }
+    const int64_t digest_bytes = (int64_t)(blocks * sizeof(uint64_t));
+    ost_extent **extents = OST_NEW(arena, ost_extent *, count + 1);
+    ost_tensor *table;
+    shard->name = ost_shard_name(arena, &part->options.id, part->options.rank, (int)number);
+    OST_NEED(extents && shard->name, error);
+    OST_TRY(ost_tensor_create(arena, OPTSTATE_U8, 1, &digest_bytes, &table, error));
+    OST_TRY(ost_view_paste_zeros(arena, table, NULL, error));
+    OST_NEED(ost_map_set(arena, tensors, "checksums", ost_value_tensor(arena, table)), error);
+    ost_output_file *file;
+    OST_TRY(ost_output_add_file(output, shard->name, &file, error));
+    OST_TRY(ost_safetensors_write(file, tensors, &(ost_safetensors_options){NULL, HEADER_ALIGNMENT, extents}, error));
+
+    shard->rank = part->options.rank;
+    shard->header_bytes = file->first->size;
+    shard->header_digest = ost_hash(file->first->bytes, file->first->size, 0);
+    shard->source = (ost_source){
+        .size = file->size, .block_bytes = BLOCK_BYTES, .checksum_seed = ost_hash(shard->name, strlen(shard->name), 0)};
+    file->digests = extents[count];
+    file->block_bytes = BLOCK_BYTES;
+    file->checksum_seed = shard->source.checksum_seed;
+    blocks = 0;
+    for (size_t i = 0; i < count; i++) {
+        members[i]->extent = extents[i];
+        members[i]->record.data_offset = extents[i]->offset;
+        members[i]->record.digests_offset = extents[count]->offset + blocks * sizeof(uint64_t);
+        extents[i]->is_digested = true;
+        extents[i]->first_digest = blocks;
+        blocks += blocks_of(members[i]);
+    }
+    return OPTSTATE_OK;
+}
+
+/* Deals the stable or the unstable shares, in order, to shards of about one size. */
+static optstate_status plan_shards(ost_part *part, ost_manifest *manifest, bool unstable, optstate_error *error) {
+    uint64_t total_bytes = 0;
+    for (size_t i = 0; i < part->share_count; i++) {
+        const ost_share *share = &part->shares[i];
+        if (share->twin < 0 && ost_tensor_is_unstable(share->view) == unstable &&
+            !OST_CHECKED_ADD(total_bytes, ost_tensor_bytes(share->view), &total_bytes)) {
+            return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "%s: no disk can hold these tensors", part->folder);
+        }
+    }
+    const uint64_t threads = (uint64_t)OST_MIN(ost_work_threads(&part->options.work, 0), MOST_PARALLEL_SHARDS);
+    const uint64_t shard_bytes = OST_MIN(OST_MAX(total_bytes / threads + 1, SMALLEST_SHARD_BYTES), LARGEST_SHARD_BYTES);
+    uint64_t bytes = 0;
+    size_t members = 0;
+    for (size_t i = 0; i < part->share_count; i++) {
+        ost_share *share = &part->shares[i];
+        if (share->twin >= 0 || ost_tensor_is_unstable(share->view) != unstable) {
+            continue;
+        }
+        share->record.shard = manifest->shard_count;
+        bytes += ost_tensor_bytes(share->view);
+        total_bytes -= ost_tensor_bytes(share->view);
+        if (++members == MOST_SHARES_IN_SHARD || bytes >= shard_bytes || total_bytes == 0) {
+            OST_NEED(OST_GROW(&part->arena, manifest->shards, part->shard_capacity, manifest->shard_count + 1), error);
+            OST_TRY(plan_shard(part, unstable ? &part->unstable : &part->stable, manifest->shard_count, members,
+                               &manifest->shards[manifest->shard_count], error));
+            manifest->shard_count++;
+            bytes = members = 0;
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status encode_record(ost_part *part, const ost_manifest *manifest, const ost_buffer *tree,
+                                     optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    ost_records *records = OST_NEW(&part->arena, ost_records, manifest->tensors->count);
+    OST_NEED(records, error);
+    for (const ost_share *share = part->shares; share < part->shares + part->share_count; share++) {
+        ost_record record = share->twin < 0 ? share->record : part->shares[share->twin].record;
+        record.box = share->box;
+        OST_NEED_CLEANUP(ost_records_add(&records[share->tensor_number], &record), error);
+    }
+    status = ost_manifest_encode(&part->arena, manifest, tree, records, &part->record, error);
+cleanup:
+    for (uint32_t i = 0; i < manifest->tensors->count; i++) {
+        ost_free(records[i].numbers);
+    }
+    return status;
+}
+
+/* A guess or a loss that the source's reader warned of is in the converted checkpoint too. */
+static optstate_status inherit_warnings(ost_arena *arena, const ost_state *state, ost_value **warnings,
+                                        optstate_error *error) {
+    *warnings = ost_value_new(arena, OPTSTATE_LIST);
+    OST_NEED(*warnings, error);
+    for (uint32_t i = 0; i < state->source_warnings; i++) {
+        const char *text = state->warnings->items[i]->text;
+        text += ost_starts_with(text, OST_INHERITED) ? strlen(OST_INHERITED) : 0;
+        OST_NEED(ost_list_append(arena, *warnings, ost_value_string(arena, text)), error);
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error) {
+    OST_REQUIRE(state, "a state to save", error);
+    ost_arena *arena = &part->arena;
+    part->folder = ost_arena_strdup(arena, folder);
+    part->unstable.arena = part->stable.arena = arena;
+    ost_manifest manifest = {part->options.id, state->layout, state->optimizer,
+                             .tensors = ost_value_new(arena, OPTSTATE_LIST)};
+    /* A converted state goes on saying how many ranks trained it. */
+    manifest.layout.ranks = state->path ? state->layout.ranks : part->options.ranks;
+    OST_NEED(part->folder && manifest.tensors, error);
+    OST_TRY(inherit_warnings(arena, state, &manifest.warnings, error));
+    optstate_status status = OPTSTATE_OK;
+    ost_buffer tree = {0};
+    ost_value *leaves;
+    OST_TRY_CLEANUP(ost_tree_encode(arena, state->root, &tree, manifest.tensors, error));
+    OST_TRY_CLEANUP(ost_tree_leaves(arena, state->root, &leaves, error));
+    OST_TRY_CLEANUP(ost_part_choose_shares(part, leaves, error));
+    for (size_t i = 0; i < part->share_count; i++) {
+        part->shares[i].record.shard = UINT64_MAX;
+    }
+    OST_TRY_CLEANUP(plan_shards(part, &manifest, true, error));
+    OST_TRY_CLEANUP(plan_shards(part, &manifest, false, error));
+    status = encode_record(part, &manifest, &tree, error);
+cleanup:
+    ost_buffer_release(&tree);
+    return status;
+}
+
+optstate_status ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error) {
+    OST_TRY(ost_folder_create(part->folder, error));
+    return shards->first ? ost_output_write(shards, part->folder, &part->options.work, error) : OPTSTATE_OK;
+}
+
+optstate_status ost_part_publish(ost_part *part, optstate_error *error) {
+    const char *name = ost_part_name(&part->arena, &part->options.id, part->options.rank);
+    return ost_publish_file(&part->arena, part->folder, &part->options, name, &part->record, error);
+}
+
+void ost_part_release(ost_part *part) {
+    ost_arena_release(&part->arena);
+    ost_buffer_release(&part->record);
+    ost_free(part->shares);
+    *part = (ost_part){0};
+}

@@ -1,0 +1,55 @@
+/* One rank's part of a save. */
+#ifndef OST_NATIVE_PART_H
+#define OST_NATIVE_PART_H
+
+#include "formats/native/manifest.h"
+#include "state/output.h"
+#include "state/state.h"
+
+/* A box of a tensor that this rank writes. */
+typedef struct ost_share {
+    uint32_t tensor_number;
+    ost_box box;
+    ost_tensor *view;
+    bool lazy;
+    int64_t twin;       /* an earlier share with the very same bytes, as of a tied weight, or -1 */
+    ost_extent *extent; /* NULL if it has a twin */
+    ost_record record;
+} ost_share;
+
+/* Start from {0}. */
+typedef struct ost_part {
+    ost_arena arena;
+    optstate_save_options options;
+    const char *folder;
+    ost_share *shares;
+    size_t share_count;
+    size_t share_capacity;
+    size_t shard_capacity;
+    ost_output unstable; /* the shards that are read from streams which may change; they are written first */
+    ost_output stable;
+    ost_buffer record;
+} ost_part;
+
+/* Checks the options and fills in their defaults. A lone process gets a fresh id if `may_draw_id`. */
+OST_FALLIBLE ost_save_options_settle(const char *path, const optstate_save_options *options, bool may_draw_id,
+                                     optstate_save_options *settled, optstate_error *error);
+/* Decides what this rank writes where, and encodes its record. It does no I/O but to look up stored pieces. The options
+ * of `part` are set. */
+OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error);
+/* Picks this rank's shares of the leaves. */
+OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_value *leaves, optstate_error *error);
+OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error);
+/* Says that this rank is done. */
+OST_FALLIBLE ost_part_publish(ost_part *part, optstate_error *error);
+void ost_part_release(ost_part *part);
+
+/* Ends a save whose ranks meet through the folder. `status` and `error`, which is not NULL, are how this rank fared. */
+OST_FALLIBLE ost_save_conclude(const char *folder, const optstate_save_options *options, optstate_status status,
+                               optstate_error *error);
+/* optstate_save_discard. It returns true, and removes no shard, if the save turns out to be committed. */
+bool ost_save_withdraw(const char *folder, const optstate_save_options *options);
+/* optstate_save_sweep, for a caller that holds the lock. */
+OST_FALLIBLE ost_save_sweep_locked(const char *folder, double idle_seconds, optstate_error *error);
+
+#endif

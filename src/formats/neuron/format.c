@@ -1,0 +1,31 @@
+#include "formats/neuron/neuron.h"
+
+static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {
+    ost_neuron_folder folder;
+    OST_TRY(ost_neuron_locate(scratch, input, &folder, error));
+    *bid = folder.shards ? OST_BID_YES : OST_BID_NO;
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_checkpoint(ost_state *state, const ost_input *input, optstate_error *error) {
+    ost_neuron_folder folder;
+    OST_TRY(ost_neuron_locate(&state->arena, input, &folder, error));
+    if (!folder.shards) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s holds no optimum-neuron shards", input->path);
+    }
+    OST_NEED(ost_state_model(state), error);
+    OST_TRY(ost_neuron_survey(state, &folder, error));
+    state->layout.tp = folder.tp;
+    state->layout.pp = folder.pp;
+    ost_neuron_stage *stages = OST_NEW(&state->arena, ost_neuron_stage, (size_t)folder.pp);
+    OST_NEED(stages, error);
+    for (int number = 0; number < folder.pp; number++) {
+        stages[number] = (ost_neuron_stage){.number = number, .mapping.arena = &state->arena};
+        OST_TRY(ost_neuron_load_stage(state, &folder, &stages[number], error));
+        OST_TRY(ost_neuron_read_weights(state, input, &folder, &stages[number], error));
+    }
+    return ost_neuron_read_optimizer(state, input, &folder, stages, error);
+}
+
+const ost_format ost_format_neuron = {
+    .name = "neuron", .probe = probe, .read = read_checkpoint, .write = ost_neuron_write};

@@ -1,0 +1,136 @@
+/* Between the ranks' stored tensors and whole weights. */
+#include <inttypes.h>
+
+#include "base/checked.h"
+#include "formats/neuron/mapping.h"
+#include "state/view.h"
+
+/* The original head at a position of the joined query. Each copy of a key/value head serves a run of its group. */
+static int64_t original_head(ost_neuron_heads heads, int64_t position) {
+    const int64_t group = heads.query / heads.key_value;
+    const int64_t run = group / heads.copies;
+    const int64_t slot = position / run;
+    return slot % heads.key_value * group + slot / heads.key_value * run + position % run;
+}
+
+static optstate_status check_division(const ost_tensor *tensor, int axis, int64_t count, const char *what,
+                                      optstate_error *error) {
+    if (axis < 0 || axis >= tensor->ndim || tensor->shape[axis] % count != 0) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "its shape %s does not hold %" PRId64 " %s on axis %d",
+                        ost_shape_format(tensor->ndim, tensor->shape).text, count, what, axis);
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status permute_heads(ost_arena *arena, ost_neuron_heads heads, int axis, bool to_stored,
+                                     ost_tensor **tensor, optstate_error *error) {
+    ost_tensor *from = *tensor;
+    OST_TRY(check_division(from, axis, heads.query, "heads", error));
+    if (heads.copies == 1 || heads.key_value == 1) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(ost_tensor_seal(arena, from, error));
+    OST_TRY(ost_tensor_create(arena, from->dtype, from->ndim, from->shape, tensor, error));
+    const int64_t head_length = from->shape[axis] / heads.query;
+    const int64_t run = heads.query / heads.key_value / heads.copies;
+    ost_box box = ost_tensor_box(from);
+    box.extent[axis] = run * head_length;
+    int64_t at[OPTSTATE_MAX_DIMS] = {0};
+    for (int64_t position = 0; position < heads.query; position += run) {
+        const int64_t head = original_head(heads, position);
+        box.offset[axis] = (to_stored ? head : position) * head_length;
+        at[axis] = (to_stored ? position : head) * head_length;
+        OST_TRY(ost_view_paste(arena, *tensor, at, from, &box, error));
+    }
+    return OPTSTATE_OK;
+}
+
+/* The later copies become replicas, which `verify` compares. */
+static optstate_status fold_copies(ost_arena *arena, int64_t copies, ost_tensor **tensor, optstate_error *error) {
+    const ost_tensor *from = *tensor;
+    OST_TRY(check_division(from, 0, copies, "copies", error));
+    ost_box box = ost_tensor_box(from);
+    box.extent[0] /= copies;
+    OST_TRY(ost_tensor_create(arena, from->dtype, box.ndim, box.extent, tensor, error));
+    for (int64_t copy = 0; copy < copies; copy++) {
+        box.offset[0] = copy * box.extent[0];
+        OST_TRY(ost_view_paste(arena, *tensor, NULL, from, &box, error));
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status tile(ost_arena *arena, int64_t copies, ost_tensor **tensor, optstate_error *error) {
+    ost_tensor **repeated = OST_NEW(arena, ost_tensor *, (size_t)copies);
+    OST_NEED(repeated, error);
+    for (int64_t copy = 0; copy < copies; copy++) {
+        repeated[copy] = *tensor;
+    }
+    return ost_view_concat(arena, repeated, (size_t)copies, 0, tensor, error);
+}
+
+static optstate_status unfuse(ost_arena *arena, const ost_neuron_stored *stored, size_t member, ost_tensor **part,
+                              optstate_error *error) {
+    if (stored->member_count == 1) {
+        return OPTSTATE_OK;
+    }
+    const ost_tensor *from = *part;
+    int64_t before = 0;
+    int64_t total = 0;
+    for (size_t i = 0; i < stored->member_count; i++) {
+        before += i < member ? stored->members[i].share : 0;
+        total += stored->members[i].share;
+    }
+    int64_t length = 0;
+    if (total == 0 || stored->fuse_axis >= from->ndim ||
+        !OST_CHECKED_MUL(before, from->shape[stored->fuse_axis], &before) ||
+        !OST_CHECKED_MUL(stored->members[member].share, from->shape[stored->fuse_axis], &length) ||
+        length % total != 0) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "a rank's shape %s does not fit the sizes of its %zu fused parts",
+                        ost_shape_format(from->ndim, from->shape).text, stored->member_count);
+    }
+    return ost_view_narrow(arena, from, stored->fuse_axis, before / total, length / total, part, error);
+}
+
+optstate_status ost_neuron_join(ost_arena *arena, const ost_neuron_stored *stored, size_t member,
+                                ost_tensor *const *parts, int tp, ost_tensor **whole, optstate_error *error) {
+    const ost_neuron_member *wanted = &stored->members[member];
+    const int step = wanted->order == OST_NEURON_ADJACENT ? (int)wanted->heads.copies : 1;
+    ost_tensor **own = OST_NEW(arena, ost_tensor *, (size_t)tp);
+    OST_NEED(own, error);
+    size_t count = 0;
+    for (int rank = 0; rank < tp; rank += step) {
+        own[count] = parts[rank];
+        OST_TRY(unfuse(arena, stored, member, &own[count++], error));
+    }
+    OST_TRY(ost_split_join(arena, stored->split, own, count, whole, error));
+    if (wanted->order == OST_NEURON_QUERY) {
+        return permute_heads(arena, wanted->heads, stored->split.axis, false, whole, error);
+    }
+    return wanted->order == OST_NEURON_TILED ? fold_copies(arena, wanted->heads.copies, whole, error) : OPTSTATE_OK;
+}
+
+optstate_status ost_neuron_cut(ost_arena *arena, const ost_neuron_stored *stored, ost_tensor *const *wholes, int tp,
+                               ost_tensor **parts, optstate_error *error) {
+    const size_t count = stored->member_count;
+    ost_tensor **shares = OST_NEW(arena, ost_tensor *, count * (size_t)tp);
+    OST_NEED(shares, error);
+    for (size_t i = 0; i < count; i++) {
+        const ost_neuron_member *member = &stored->members[i];
+        ost_tensor *arranged = wholes[i];
+        if (member->order == OST_NEURON_QUERY) {
+            OST_TRY(permute_heads(arena, member->heads, stored->split.axis, true, &arranged, error));
+        } else if (member->order == OST_NEURON_TILED) {
+            OST_TRY(tile(arena, member->heads.copies, &arranged, error));
+        }
+        for (int rank = 0; rank < tp; rank++) {
+            OST_TRY(ost_split_cut(arena, stored->split, arranged, rank, tp, &shares[rank * count + i], error));
+        }
+    }
+    for (int rank = 0; rank < tp; rank++) {
+        parts[rank] = shares[rank * count];
+        if (count > 1) {
+            OST_TRY(ost_view_concat(arena, &shares[rank * count], count, stored->fuse_axis, &parts[rank], error));
+        }
+    }
+    return OPTSTATE_OK;
+}

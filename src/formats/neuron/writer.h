@@ -1,0 +1,32 @@
+/* What the parts of the writer share. */
+#ifndef OST_FORMATS_NEURON_WRITER_H
+#define OST_FORMATS_NEURON_WRITER_H
+
+#include "formats/neuron/neuron.h"
+#include "formats/optimizer_tree.h"
+
+typedef struct ost_neuron_writer {
+    ost_state *state;
+    ost_arena *arena;
+    ost_output *output;
+    optstate_error *error;
+    int tp;
+    int pp;
+    int dp;
+    bool zero;
+    bool xser;
+    const ost_value *model;
+    ost_value *config;
+    ost_optimizer_view optimizer;
+    /* The stage at hand. */
+    int stage;
+    ost_neuron_mapping mapping;
+    ost_value *owners;     /* for each original weight, the name of the stored tensor that holds it */
+    ost_value *parameters; /* rank 0's stored parameters, in order */
+    ost_value *metadata;
+} ost_neuron_writer;
+
+/* Describes the stage's optimizer files, and may add to its metadata. */
+OST_FALLIBLE ost_neuron_write_optimizer(ost_neuron_writer *writer);
+
+#endif

@@ -1,0 +1,217 @@
+/* Opening a checkpoint of any format. */
+#include <string.h>
+
+#include "base/text.h"
+#include "codecs/json.h"
+#include "codecs/text_file.h"
+#include "formats/input.h"
+#include "formats/open_edits.h"
+#include "formats/optimizer_tree.h"
+#include "formats/registry.h"
+#include "io/folder.h"
+#include "state/rules.h"
+
+#define MAX_PROBED_CHILDREN 200
+
+/* A fault in a file that the user wrote is no damage to the checkpoint. */
+static optstate_status blame_option(optstate_status status, const char *flag, const char *path, optstate_error *error) {
+    if (status == OPTSTATE_OK || status == OPTSTATE_NO_MEMORY) {
+        return status;
+    }
+    ost_error_prefix(error, "%s %s", flag, path);
+    if (error) {
+        error->status = OPTSTATE_BAD_ARGUMENT;
+    }
+    return OPTSTATE_BAD_ARGUMENT;
+}
+
+static optstate_status load_json(ost_arena *arena, const char *flag, const char *path, const ost_value **value,
+                                 optstate_error *error) {
+    const char *text = NULL;
+    ost_value *parsed = NULL;
+    OST_TRY(ost_text_load(arena, path, &text, error));
+    OST_TRY(blame_option(ost_json_parse(arena, text, strlen(text), &parsed, error), flag, path, error));
+    *value = parsed;
+    return OPTSTATE_OK;
+}
+
+static optstate_status load_names(ost_arena *arena, const char *path, const ost_value **names, optstate_error *error) {
+    OST_TRY(load_json(arena, "--names", path, names, error));
+    bool is_valid = ost_value_is(*names, OPTSTATE_LIST);
+    for (size_t i = 0; is_valid && i < (*names)->count; i++) {
+        is_valid = ost_value_is((*names)->items[i], OPTSTATE_STRING);
+    }
+    if (!is_valid) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "--names %s is not a JSON list of strings, such as [\"embed.weight\", \"head.bias\"]", path);
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status load_options(ost_arena *arena, const optstate_open_options *options, ost_input *input,
+                                    optstate_error *error) {
+    if (options->names_file) {
+        OST_TRY(load_names(arena, options->names_file, &input->names, error));
+    }
+    if (options->plan_file) {
+        OST_TRY(load_json(arena, "--plan", options->plan_file, &input->plan, error));
+        OST_TRY(blame_option(ost_rules_check(input->plan, error), "--plan", options->plan_file, error));
+    }
+    return ost_settings_parse(arena, options->set, &input->settings, error);
+}
+
+/* For a hint only, so a path that cannot be looked at is simply no checkpoint. */
+static const ost_format *checkpoint_at(const char *path) {
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    return path && ost_format_of_path(path, &format, &bid, NULL) == OPTSTATE_OK && bid >= OST_BID_YES ? format : NULL;
+}
+
+static optstate_status explain_folder(ost_arena *scratch, const ost_input *input, optstate_error *error) {
+    const char *example = NULL;
+    size_t found = 0;
+    for (size_t i = 0; i < input->entries->count && i < MAX_PROBED_CHILDREN; i++) {
+        const char *child = ost_path_join(scratch, input->path, input->entries->keys[i]->text);
+        if (input->entries->keys[i]->text[0] != '.' && checkpoint_at(child)) {
+            example = child;
+            found++;
+        }
+    }
+    if (found == 1) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a checkpoint, but holds one; pass %s", input->path,
+                        example);
+    }
+    if (found) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s is not a checkpoint, but holds several; pass one of them, such as %s. Of numbered steps, "
+                        "`optstate latest` prints the newest",
+                        input->path, example);
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a checkpoint: %s", input->path,
+                    input->entries->count ? "it holds the files of no known format (`optstate info` lists the formats)"
+                                          : "the folder is empty");
+}
+
+static const char *archive_kind(const ost_input *input) {
+    static const struct {
+        size_t offset;
+        const char *magic;
+        const char *kind;
+    } archives[] = {{0, "\x1f\x8b", "gzip"}, {0, "\x28\xb5\x2f\xfd", "zstd"}, {1, "7zXZ", "xz"},
+                    {0, "BZh", "bzip2"},     {257, "ustar", "tar"},           {0, "PK\x03\x04", "zip"}};
+    for (size_t i = 0; i < OST_COUNT_OF(archives); i++) {
+        const size_t size = strlen(archives[i].magic);
+        if (archives[i].offset + size <= input->head_bytes &&
+            memcmp(input->head + archives[i].offset, archives[i].magic, size) == 0) {
+            return archives[i].kind;
+        }
+    }
+    return NULL;
+}
+
+static optstate_status explain_file(ost_arena *scratch, const ost_input *input, optstate_error *error) {
+    if (archive_kind(input)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a checkpoint but a %s archive; unpack it first",
+                        input->path, archive_kind(input));
+    }
+    const char *parent = ost_path_parent(scratch, input->path);
+    const ost_format *format = checkpoint_at(parent);
+    if (format) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a checkpoint, but its folder is one (%s); pass %s",
+                        input->path, format->name, parent);
+    }
+    return OST_FAIL(
+        error, OPTSTATE_BAD_ARGUMENT,
+        "%s is not a checkpoint: it starts like a file of no known format (`optstate info` lists the formats)",
+        input->path);
+}
+
+/* One rank's file opens like any other, and must not be taken for the whole. */
+static optstate_status warn_if_one_part(ost_state *state, optstate_error *error) {
+    static const char *const parts[] = {"*_states.pt", "*p_rank_*.pt", "*.distcp", "*-0*-of-0*",
+                                        "*-rank0*.safetensors"};
+    const char *name = ost_path_name(&state->arena, state->path);
+    OST_NEED(name, error);
+    for (size_t i = 0; i < OST_COUNT_OF(parts); i++) {
+        if (ost_glob_match(parts[i], name)) {
+            return ost_state_warn(
+                state, error,
+                "%s is named like one part of a checkpoint, and is read as it is; for the whole, pass "
+                "the checkpoint's folder",
+                state->path);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_input(ost_state *state, ost_input *input, optstate_error *error) {
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    OST_TRY(ost_input_look(&state->arena, state->path, input, error));
+    OST_TRY(ost_format_detect(&state->arena, input, &format, &bid, error));
+    if (!format) {
+        return input->entries ? explain_folder(&state->arena, input, error) : explain_file(&state->arena, input, error);
+    }
+    state->format = format->name;
+    if (format == &ost_format_torch || format == &ost_format_safetensors) {
+        OST_TRY(warn_if_one_part(state, error));
+    }
+    return format->read(state, input, error);
+}
+
+/* A reader's own complaint about a pointer file or a partial download would only mislead, so the cause goes first. */
+static void add_diagnosis(ost_state *state, optstate_status status, optstate_error *error) {
+    const bool is_unrecognised = status == OPTSTATE_BAD_ARGUMENT && !state->format;
+    if (!error || (status != OPTSTATE_CORRUPT && !is_unrecognised)) {
+        return;
+    }
+    const char *cause = ost_input_diagnose(&state->arena, state->path);
+    const char *complaint = ost_arena_strdup(&state->arena, error->message);
+    if (cause && complaint) {
+        ost_error_set(error, status, "%s\n(%s)", cause, complaint);
+    }
+}
+
+static optstate_status fill_state(ost_state *state, const optstate_open_options *options, optstate_error *error) {
+    ost_input input = {0};
+    OST_TRY(load_options(&state->arena, options, &input, error));
+    const optstate_status status = read_input(state, &input, error);
+    if (status != OPTSTATE_OK) {
+        add_diagnosis(state, status, error);
+        return status;
+    }
+    OST_TRY(input.names ? ost_optimizer_bind_names(state, input.names, error) : OPTSTATE_OK);
+    if (ost_map_get(input.plan, "transpose")) { /* the optimizer's state has to turn with its weight */
+        OST_TRY(ost_optimizer_require_names(state, "the plan's \"transpose\"", error));
+    }
+    OST_TRY(input.plan ? ost_rules_apply(state, input.plan, error) : OPTSTATE_OK);
+    OST_TRY(ost_settings_apply(state, input.settings, error));
+    /* Before finishing, so that what is left of a checkpoint with gaps can be had by excluding the rest. */
+    OST_TRY(ost_filter_apply(state, options, error));
+    bool certain = false;
+    const char *kind = ost_optimizer_kind(state, &certain);
+    state->optimizer = certain ? kind : NULL;
+    state->source_warnings = state->warnings->count;
+    return ost_state_finish(state, error);
+}
+
+optstate_status optstate_state_open(const char *path, const optstate_open_options *options, optstate_state **state,
+                                    optstate_error *error) {
+    if (!state || !path || !*path) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the path of the checkpoint is empty");
+    }
+    *state = NULL;
+    ost_state *opened = NULL;
+    OST_TRY(optstate_state_create(&opened, error));
+    opened->path = ost_arena_strdup(&opened->arena, path);
+    opened->format = NULL;
+    const optstate_status status = opened->path
+                                       ? fill_state(opened, options ? options : &(optstate_open_options){0}, error)
+                                       : OST_NO_MEMORY(error);
+    if (status != OPTSTATE_OK) {
+        optstate_state_close(opened);
+        return status;
+    }
+    *state = opened;
+    return OPTSTATE_OK;
+}

@@ -1,0 +1,99 @@
+#include <string.h>
+
+#include "base/text.h"
+#include "formats/paddle/paddle.h"
+#include "io/folder.h"
+
+#define WEIGHTS ".pdparams"
+#define OPTIMIZER ".pdopt"
+
+static size_t count_ending(const ost_value *entries, const char *ending, const char **last) {
+    size_t count = 0;
+    for (size_t i = 0; i < ost_value_count(entries); i++) {
+        if (ost_ends_with(entries->keys[i]->text, ending)) {
+            *last = entries->keys[i]->text;
+            count++;
+        }
+    }
+    return count;
+}
+
+static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {
+    (void)scratch;
+    (void)error;
+    const char *name = NULL;
+    const bool found = input->entries ? ost_paddle_newest_id(input->entries) >= 0 ||
+                                            count_ending(input->entries, WEIGHTS, &name) ||
+                                            count_ending(input->entries, OPTIMIZER, &name)
+                                      : ost_ends_with(input->path, WEIGHTS) || ost_ends_with(input->path, OPTIMIZER);
+    *bid = found ? OST_BID_YES : OST_BID_NO;
+    return OPTSTATE_OK;
+}
+
+/* The weights' file and the optimizer's, within `folder`. Either may be NULL. */
+typedef struct file_pair {
+    const char *folder;
+    const char *weights;
+    const char *optimizer;
+} file_pair;
+
+static optstate_status pair_in_folder(const ost_input *input, file_pair *pair, optstate_error *error) {
+    pair->folder = input->path;
+    if (count_ending(input->entries, WEIGHTS, &pair->weights) > 1 ||
+        count_ending(input->entries, OPTIMIZER, &pair->optimizer) > 1) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s holds several Paddle saves; give the " WEIGHTS " file of one",
+                        input->path);
+    }
+    return OPTSTATE_OK;
+}
+
+/* A file brings its namesake along. An optimizer's file needs the weights' for its names, so the only one will do. */
+static optstate_status pair_of_file(ost_arena *arena, const char *path, file_pair *pair, optstate_error *error) {
+    const bool is_optimizer = ost_ends_with(path, OPTIMIZER);
+    const char *name = ost_path_name(arena, path);
+    pair->folder = ost_path_parent(arena, path);
+    OST_NEED(name && pair->folder, error);
+    const int stem_bytes = (int)(strlen(name) - strlen(is_optimizer ? OPTIMIZER : WEIGHTS));
+    const char *namesake = ost_arena_printf(arena, "%.*s%s", stem_bytes, name, is_optimizer ? WEIGHTS : OPTIMIZER);
+    OST_NEED(namesake, error);
+    ost_value *entries = NULL;
+    OST_TRY(ost_folder_list(arena, pair->folder, &entries, error));
+    const char *other = ost_map_get(entries, namesake) ? namesake : NULL;
+    const char *only = NULL;
+    if (!other && is_optimizer && count_ending(entries, OPTIMIZER, &only) == 1 &&
+        count_ending(entries, WEIGHTS, &only) == 1) {
+        other = only;
+    }
+    pair->weights = is_optimizer ? other : name;
+    pair->optimizer = is_optimizer ? name : other;
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_pair(ost_state *state, const ost_input *input, ost_paddle_entries *entries,
+                                 optstate_error *error) {
+    file_pair pair = {0};
+    OST_TRY(input->entries ? pair_in_folder(input, &pair, error)
+                           : pair_of_file(&state->arena, input->path, &pair, error));
+    const char *const names[] = {pair.weights, pair.optimizer};
+    for (size_t i = 0; i < OST_COUNT_OF(names); i++) {
+        if (names[i]) {
+            OST_TRY(ost_paddle_read_file(state, ost_path_join(&state->arena, pair.folder, names[i]), entries, error));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_checkpoint(ost_state *state, const ost_input *input, optstate_error *error) {
+    ost_paddle_entries entries = {0};
+    OST_TRY(ost_paddle_newest_id(input->entries) >= 0 ? ost_paddle_read_distributed(state, input, &entries, error)
+                                                      : read_pair(state, input, &entries, error));
+    const optstate_status status = ost_paddle_present(state, &entries, error);
+    if (status != OPTSTATE_OK) {
+        ost_error_prefix(error, "%s", input->path);
+        return status;
+    }
+    return ost_paddle_recover_steps(state, input->settings, error);
+}
+
+const ost_format ost_format_paddle = {
+    .name = "paddle", .probe = probe, .read = read_checkpoint, .write = ost_paddle_write};

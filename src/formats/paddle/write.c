@@ -1,0 +1,325 @@
+/* Writing a distributed checkpoint of whole tensors, which Paddle loads on any layout. */
+#include <math.h>
+#include <string.h>
+
+#include "base/checked.h"
+#include "base/text.h"
+#include "codecs/pickle.h"
+#include "formats/name_list.h"
+#include "formats/optimizer_tree.h"
+#include "formats/paddle/paddle.h"
+#include "state/attributes.h"
+#include "state/transfer.h"
+
+#define FLEX_MODULE "paddle.distributed.flex_checkpoint.dcp.metadata"
+#define MODULE_SETTING "trainer/framework/metadata_module"
+/* Paddle unpickles each file whole. */
+#define DEFAULT_FILE_BYTES (2 * OST_GIB)
+
+typedef struct power_cache {
+    double beta;
+    int64_t step;
+    optstate_dtype dtype;
+    double power;
+} power_cache;
+
+typedef struct writer {
+    ost_state *state;
+    ost_arena *arena;
+    ost_output *output;
+    optstate_error *error;
+    const char *module;
+    uint64_t file_limit;
+    bool keeps_keys;      /* that the tensors had in a Paddle source */
+    ost_value *flex_keys; /* of tied weights: Paddle files their optimizer state under the name that sorts first */
+    ost_value *written;   /* names in the source */
+    ost_value *fields;    /* of the Metadata */
+    ost_value *arrays;    /* of the data file at hand, as are the next three */
+    ost_value *names;
+    ost_value *file_name;
+    uint64_t file_bytes;
+    int file_count;
+    power_cache powers[2];
+} writer;
+
+static optstate_status flush_file(writer *at) {
+    if (!at->arrays) {
+        return OPTSTATE_OK;
+    }
+    ost_output_file *file = NULL;
+    OST_NEED(ost_map_set(at->arena, at->arrays, OST_PADDLE_NAME_TABLE, at->names), at->error);
+    OST_TRY(ost_output_add_file(at->output, at->file_name->text, &file, at->error));
+    OST_TRY(ost_pickle_write(file, at->arrays, at->error));
+    at->arrays = NULL;
+    return OPTSTATE_OK;
+}
+
+static optstate_status make_room(writer *at, uint64_t bytes) {
+    OST_TRY(at->file_bytes + bytes > at->file_limit ? flush_file(at) : OPTSTATE_OK);
+    if (!at->arrays) {
+        const char *name = ost_arena_printf(at->arena, "%d_0.distcp", at->file_count++);
+        at->arrays = ost_value_new(at->arena, OPTSTATE_MAP);
+        at->names = ost_value_new(at->arena, OPTSTATE_MAP);
+        at->file_name = name ? ost_value_string(at->arena, name) : NULL;
+        at->file_bytes = 0;
+        OST_NEED(at->arrays && at->names && at->file_name, at->error);
+    }
+    at->file_bytes += bytes;
+    return OPTSTATE_OK;
+}
+
+/* A LocalTensorIndex if `key` is given, or else a LocalTensorMetadata. */
+static ost_value *make_record(writer *at, const ost_tensor *tensor, ost_value *key) {
+    static const int64_t ORIGIN[OPTSTATE_MAX_DIMS];
+    ost_arena *arena = at->arena;
+    ost_value *fields = ost_value_new(arena, OPTSTATE_MAP);
+    ost_value *shape = ost_value_ints(arena, OPTSTATE_TUPLE, tensor->shape, (size_t)tensor->ndim);
+    ost_value *none = ost_value_new(arena, OPTSTATE_NONE);
+    const bool made =
+        (key ? ost_map_set(arena, fields, "tensor_key", key) && ost_map_set(arena, fields, "replica_id", none)
+             : ost_map_set(arena, fields, "dtype", ost_value_string(arena, optstate_dtype_torch_name(tensor->dtype))) &&
+                   ost_map_set(arena, fields, "global_shape", shape)) &&
+        ost_map_set(arena, fields, "global_offset",
+                    ost_value_ints(arena, OPTSTATE_TUPLE, ORIGIN, (size_t)tensor->ndim)) &&
+        ost_map_set(arena, fields, "local_shape", shape) &&
+        ost_map_set(arena, fields, "is_flattened", ost_value_bool(arena, false)) &&
+        ost_map_set(arena, fields, "flattened_range", none);
+    return made ? ost_object_instance(arena, at->module, key ? "LocalTensorIndex" : "LocalTensorMetadata", fields)
+                : NULL;
+}
+
+static ost_value *flat_key(ost_arena *arena, const ost_value *path) {
+    ost_buffer text = {0};
+    for (size_t i = 0; i < path->count; i++) {
+        ost_buffer_printf(&text, "%s%s", i ? "." : "", path->items[i]->text);
+    }
+    ost_value *key = text.failed ? NULL : ost_value_string(arena, ost_buffer_string(&text));
+    ost_buffer_release(&text);
+    return key;
+}
+
+static bool is_supported(optstate_dtype dtype) {
+    return dtype <= OPTSTATE_U8 || dtype == OPTSTATE_BOOL || dtype == OPTSTATE_C64 || dtype == OPTSTATE_C128;
+}
+
+static optstate_status add_tensor(writer *at, ost_value *path, ost_tensor *tensor, ost_value *generated_name) {
+    ost_arena *arena = at->arena;
+    ost_value *key = path ? flat_key(arena, path) : NULL;
+    ost_value *shards = ost_value_new(arena, OPTSTATE_LIST);
+    OST_NEED(key && ost_list_append(arena, shards, make_record(at, tensor, NULL)), at->error);
+    if (!is_supported(tensor->dtype)) {
+        return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
+                        "Paddle's files cannot hold %s, which is %s; use --dtype or --exclude", key->text,
+                        optstate_dtype_torch_name(tensor->dtype));
+    }
+    if (ost_map_find(ost_map_get(at->fields, "flat_mapping"), key)) {
+        return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT, "two tensors would have the Paddle key %s", key->text);
+    }
+    OST_TRY(make_room(at, ost_tensor_bytes(tensor)));
+    OST_NEED(ost_map_put(arena, at->arrays, key, ost_value_tensor(arena, tensor)) &&
+                 ost_map_put(arena, at->names, key, generated_name ? generated_name : key) &&
+                 ost_map_put(arena, ost_map_get(at->fields, "state_dict_metadata"), key, shards) &&
+                 ost_map_put(arena, ost_map_get(at->fields, "storage_metadata"), make_record(at, tensor, key),
+                             at->file_name) &&
+                 ost_map_put(arena, ost_map_get(at->fields, "flat_mapping"), key, path),
+             at->error);
+    return OPTSTATE_OK;
+}
+
+static ost_value *recorded_path(const ost_tensor *tensor) {
+    ost_value *path = ost_attribute(tensor, OST_ATTR_PADDLE_KEY);
+    bool valid = ost_value_is(path, OPTSTATE_TUPLE) && path->count > 0;
+    for (size_t i = 0; valid && i < path->count; i++) {
+        valid = path->items[i]->kind == OPTSTATE_STRING;
+    }
+    return valid ? path : NULL;
+}
+
+/* The key of `like` in a Paddle source, or else this one. */
+static ost_value *choose_path(writer *at, const ost_tensor *like, const char *key) {
+    ost_value *path = at->keeps_keys ? recorded_path(like) : NULL;
+    if (path || !key) {
+        return path;
+    }
+    path = ost_value_new(at->arena, OPTSTATE_TUPLE);
+    return ost_list_append(at->arena, path, ost_value_string(at->arena, key)) ? path : NULL;
+}
+
+static bool note_written(writer *at, const char *branch, const char *key) {
+    const char *name = branch ? ost_name_join(at->arena, branch, key) : NULL;
+    return name && ost_map_set(at->arena, at->written, name, ost_value_bool(at->arena, true));
+}
+
+static bool is_weight(const ost_value *model, size_t index) {
+    return model->keys[index]->kind == OPTSTATE_STRING && model->items[index]->kind == OPTSTATE_TENSOR;
+}
+
+/* Once a plan has renamed weights, the keys of the source no longer belong together. */
+static bool has_paddle_keys(const ost_value *model) {
+    for (size_t i = 0; i < ost_value_count(model); i++) {
+        const ost_value *path = is_weight(model, i) ? recorded_path(model->items[i]->tensor) : NULL;
+        if (!path || !ost_value_equal(path->items[path->count - 1], model->keys[i])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Tied weights share a generated name, which is how a reader knows them. */
+static optstate_status add_weight(writer *at, ost_value *key, ost_tensor *weight) {
+    const char *tied_to = ost_value_as_string(ost_attribute(weight, OST_ATTR_ALIAS_OF));
+    ost_value *name = at->keeps_keys ? ost_attribute(weight, OST_ATTR_PADDLE_NAME) : NULL;
+    if (tied_to && ost_starts_with(tied_to, "model/")) {
+        const char *first = tied_to + strlen("model/");
+        const char *earliest = ost_value_as_string(ost_map_get(at->flex_keys, first));
+        OST_NEED(
+            strcmp(key->text, earliest ? earliest : first) > 0 || ost_map_set(at->arena, at->flex_keys, first, key),
+            at->error);
+        name = name ? name : ost_value_string(at->arena, first);
+        OST_NEED(name, at->error);
+    }
+    OST_NEED(note_written(at, "model", key->text), at->error);
+    return add_tensor(at, choose_path(at, weight, key->text), weight, name);
+}
+
+static optstate_status compute_power(writer *at, const ost_value *states, double beta, int which, ost_tensor **power) {
+    double step = 0;
+    OST_TRY(ost_value_read_number(at->arena, ost_map_get(states, "step"), &step, at->error));
+    if (!(beta >= 0 && beta < 1 && step >= 0 && step <= UINT32_MAX)) {
+        return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT, "a beta of %g at step %g is out of range", beta, step);
+    }
+    const ost_tensor *moment = ost_value_as_tensor(ost_map_get(states, "exp_avg"));
+    const optstate_dtype dtype = moment && moment->dtype == OPTSTATE_F64 ? OPTSTATE_F64 : OPTSTATE_F32;
+    power_cache *cached = &at->powers[which];
+    if (cached->dtype != dtype || cached->beta != beta || cached->step != (int64_t)step) {
+        *cached = (power_cache){beta, (int64_t)step, dtype, ost_paddle_beta_power(beta, (int64_t)step, dtype)};
+    }
+    const float narrow = (float)cached->power;
+    return ost_tensor_literal(at->arena, dtype, 1, (const int64_t[]){1},
+                              dtype == OPTSTATE_F64 ? (const void *)&cached->power : &narrow, power, at->error);
+}
+
+/* A step and betas count for more than stored powers, which another trainer may have carried along unchanged. */
+static optstate_status add_power(writer *at, const ost_optimizer_entry *entry, const ost_value *group,
+                                 const char *owner, int which) {
+    const char *accumulator = which ? OST_PADDLE_BETA2_POWER : OST_PADDLE_BETA1_POWER;
+    ost_tensor *stored = ost_value_as_tensor(ost_map_get(entry->states, accumulator));
+    ost_tensor *power = stored;
+    const double beta = ost_value_number_or(ost_value_item(ost_map_get(group, "betas"), (size_t)which), NAN);
+    if (!isnan(beta) && ost_map_get(entry->states, "step")) {
+        OST_TRY(compute_power(at, entry->states, beta, which, &power));
+    }
+    if (!power) {
+        return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT,
+                        "Paddle needs the powers of Adam's betas, and the source has no %s for %s; use --set '%s'",
+                        isnan(beta) ? "betas" : "step", entry->name,
+                        isnan(beta) ? "optimizer/param_groups/*/betas=[0.9,0.999]" : "optimizer/state/*/step=N");
+    }
+    return add_tensor(at, choose_path(at, stored, ost_arena_printf(at->arena, "%s.%s_0", owner, accumulator)), power,
+                      NULL);
+}
+
+/* NAdam and RAdam have the same moments, but other accumulators for the count. */
+static bool counts_like_adam(const ost_value *states) {
+    return ost_map_get(states, "exp_avg") && ost_map_get(states, "exp_avg_sq") && !ost_map_get(states, "mu_product") &&
+           !ost_map_get(states, "rho");
+}
+
+static optstate_status add_states(writer *at, const ost_optimizer_entry *entry, const ost_value *group) {
+    const ost_value *states = entry->states;
+    const char *alias = ost_value_as_string(ost_map_get(at->flex_keys, entry->name));
+    const char *owner = alias ? alias : entry->name;
+    const char *branch = ost_name_join(at->arena, "optimizer/state", entry->name);
+    const bool is_adam = counts_like_adam(states);
+    for (size_t i = 0; i < states->count; i++) {
+        const char *name = is_weight(states, i) ? states->keys[i]->text : "";
+        const char *accumulator = strcmp(name, "master") == 0 ? "w" : ost_paddle_accumulator(name, states);
+        if (accumulator && !(is_adam && ost_ends_with(name, "_pow_acc"))) {
+            ost_tensor *tensor = states->items[i]->tensor;
+            OST_TRY(add_tensor(at, choose_path(at, tensor, ost_arena_printf(at->arena, "%s.%s_0", owner, accumulator)),
+                               tensor, NULL));
+        }
+        OST_NEED(!accumulator || note_written(at, branch, name), at->error);
+    }
+    for (int which = 0; is_adam && which < 2; which++) {
+        OST_TRY(add_power(at, entry, group, owner, which));
+        OST_NEED(note_written(at, branch, "step"), at->error);
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status add_optimizer(writer *at) {
+    ost_optimizer_view view;
+    OST_TRY(ost_optimizer_view_of(at->state, &view, at->error));
+    for (size_t group = 0; group < view.group_count; group++) {
+        for (size_t i = 0; i < view.groups[group].count; i++) {
+            const ost_optimizer_entry *entry = &view.groups[group].entries[i];
+            OST_TRY(entry->name && ost_value_has_keys(entry->states) ? add_states(at, entry, view.groups[group].fields)
+                                                                     : OPTSTATE_OK);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+/* Any other tensor keeps its place in the tree. Values have none: every leaf must be a tensor. */
+static optstate_status add_the_rest(writer *at) {
+    ost_value *leaves = NULL;
+    ost_name_list left_out = {0};
+    OST_TRY(ost_tree_leaves(at->arena, at->state->root, &leaves, at->error));
+    for (size_t i = 0; i < leaves->count; i++) {
+        const char *name = leaves->keys[i]->text;
+        ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
+        if (ost_map_get(at->written, name) || strcmp(name, MODULE_SETTING) == 0) {
+            continue;
+        }
+        if (!tensor || !is_supported(tensor->dtype) || ost_starts_with(name, "optimizer/")) {
+            ost_name_list_add(&left_out, name);
+            continue;
+        }
+        ost_value *path = choose_path(at, tensor, NULL);
+        path = path ? path : ost_name_split(at->arena, name);
+        OST_NEED(path, at->error);
+        path->kind = OPTSTATE_TUPLE;
+        OST_TRY(add_tensor(at, path, tensor, NULL));
+    }
+    return left_out.count ? ost_state_warn(at->state, at->error, "the paddle format has no place for %s",
+                                           ost_name_list_text(&left_out))
+                          : OPTSTATE_OK;
+}
+
+optstate_status ost_paddle_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
+                                 optstate_error *error) {
+    ost_arena *arena = &state->arena;
+    OST_TRY(ost_optimizer_require_names(state, "paddle", error));
+    const char *module = ost_value_as_string(ost_tree_find(state->root, MODULE_SETTING));
+    const ost_value *model = ost_map_get(state->root, "model");
+    model = ost_value_is(model, OPTSTATE_MAP) ? model : NULL;
+    writer at = {
+        .state = state,
+        .arena = arena,
+        .output = output,
+        .error = error,
+        .module = module ? module : FLEX_MODULE,
+        .file_limit = options->max_shard_bytes ? options->max_shard_bytes : DEFAULT_FILE_BYTES,
+        .keeps_keys = has_paddle_keys(model),
+        .flex_keys = ost_value_new(arena, OPTSTATE_MAP),
+        .written = ost_value_new(arena, OPTSTATE_MAP),
+        .fields = ost_value_new(arena, OPTSTATE_MAP),
+    };
+    OST_NEED(at.flex_keys && at.written && ost_map_branch(arena, at.fields, "state_dict_metadata") &&
+                 ost_map_branch(arena, at.fields, "storage_metadata") &&
+                 ost_map_branch(arena, at.fields, "flat_mapping"),
+             error);
+    for (size_t i = 0; i < ost_value_count(model); i++) {
+        OST_TRY(is_weight(model, i) ? add_weight(&at, model->keys[i], model->items[i]->tensor) : OPTSTATE_OK);
+    }
+    OST_TRY(add_optimizer(&at));
+    OST_TRY(add_the_rest(&at));
+    OST_TRY(flush_file(&at));
+    const ost_value *metadata = ost_object_instance(arena, at.module, "Metadata", at.fields);
+    ost_output_file *file = NULL;
+    OST_NEED(metadata, error);
+    OST_TRY(ost_output_add_file(output, "0.metadata", &file, error));
+    file->is_marker = true;
+    return ost_pickle_write(file, metadata, error);
+}

@@ -1,0 +1,193 @@
+#include "formats/pytorch_target.h"
+
+#include <string.h>
+
+#include "codecs/torch_file.h"
+#include "formats/optimizer_tree.h"
+#include "state/attributes.h"
+
+#define MAX_FIELDS 8
+
+/* The group fields of torch.optim's classes, beside `params`, `maximize`, `foreach` and `differentiable`. */
+typedef struct optimizer_class {
+    const char *kind;
+    bool counts_steps;
+    const char *settings[MAX_FIELDS]; /* the run's own, which are never made up */
+    const char *switches[MAX_FIELDS]; /* see switch_value */
+} optimizer_class;
+
+static const optimizer_class classes[] = {
+    {"adamw",
+     true,
+     {"lr", "betas", "eps", "weight_decay"},
+     {"amsgrad", "capturable", "fused", "decoupled_weight_decay"}},
+    {"adam",
+     true,
+     {"lr", "betas", "eps", "weight_decay"},
+     {"amsgrad", "capturable", "fused", "decoupled_weight_decay"}},
+    {"sgd", false, {"lr", "momentum", "weight_decay", "nesterov"}, {"dampening", "fused"}},
+    {"adagrad", true, {"lr", "eps", "weight_decay"}, {"lr_decay", "initial_accumulator_value", "fused"}},
+    {"rmsprop", true, {"lr", "momentum", "alpha", "eps", "centered", "weight_decay"}, {"capturable"}},
+    {"adamax", true, {"lr", "betas", "eps", "weight_decay"}, {"capturable"}},
+    {"adadelta", true, {"lr", "rho", "eps", "weight_decay"}, {"capturable"}},
+    {"nadam", true, {"lr", "betas", "eps", "weight_decay", "momentum_decay"}, {"capturable", "decoupled_weight_decay"}},
+    {"radam", true, {"lr", "betas", "eps", "weight_decay"}, {"capturable", "decoupled_weight_decay"}},
+};
+
+typedef struct optimizer_facts {
+    const optimizer_class *class;
+    bool is_certain;
+    const ost_value *states;
+} optimizer_facts;
+
+static size_t count_states(const ost_value *states, const char *name) {
+    size_t count = 0;
+    for (size_t i = 0; i < ost_value_count(states); i++) {
+        count += ost_map_get(states->items[i], name) != NULL;
+    }
+    return count;
+}
+
+/* An optimizer that lacks one of these fields lacks the feature, so its absence says what its value is. */
+static ost_value *switch_value(ost_arena *arena, const optimizer_facts *facts, const char *name) {
+    if (strcmp(name, "foreach") == 0 || strcmp(name, "fused") == 0) {
+        return ost_value_new(arena, OPTSTATE_NONE);
+    }
+    if (strcmp(name, "decoupled_weight_decay") == 0) {
+        /* Given None, Adam and AdamW each go on as themselves. */
+        return facts->is_certain ? ost_value_bool(arena, strcmp(facts->class->kind, "adamw") == 0)
+                                 : ost_value_new(arena, OPTSTATE_NONE);
+    }
+    if (strcmp(name, "dampening") == 0 || strcmp(name, "lr_decay") == 0 ||
+        strcmp(name, "initial_accumulator_value") == 0) {
+        return ost_value_int(arena, 0);
+    }
+    return ost_value_bool(arena, strcmp(name, "amsgrad") == 0 && count_states(facts->states, "max_exp_avg_sq"));
+}
+
+static optstate_status add_switches(ost_arena *arena, const optimizer_facts *facts, const char *const *names,
+                                    ost_value *group, optstate_error *error) {
+    for (; *names; names++) {
+        if (!ost_map_get(group, *names)) {
+            OST_NEED(ost_map_set(arena, group, *names, switch_value(arena, facts, *names)), error);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status complete_group(ost_state *state, const optimizer_facts *facts, ost_value *group,
+                                      optstate_error *error) {
+    static const char *const common[] = {"maximize", "foreach", "differentiable", NULL};
+    OST_TRY(add_switches(&state->arena, facts, common, group, error));
+    OST_TRY(add_switches(&state->arena, facts, facts->class->switches, group, error));
+    for (const char *const *name = facts->class->settings; *name; name++) {
+        if (!ost_map_get(group, *name)) {
+            OST_TRY(
+                ost_state_warn(state, error,
+                               "torch.optim needs each group's %s, which the source does not record. Supply it with "
+                               "--set 'optimizer/param_groups/*/%s=VALUE'",
+                               *name, *name));
+        }
+    }
+    if (!ost_value_int_or(ost_map_get(group, "bias_correction"), true)) {
+        return ost_state_warn(state, error, "the source ran without bias correction, which torch.optim always applies");
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status complete_optimizer(ost_state *state, optstate_error *error) {
+    const ost_value *optimizer = ost_map_get(state->root, "optimizer");
+    const ost_value *groups = ost_map_get(optimizer, "param_groups");
+    optimizer_facts facts = {.states = ost_map_get(optimizer, "state")};
+    if (count_states(facts.states, "master")) {
+        OST_TRY(
+            ost_state_warn(state, error,
+                           "the fp32 masters are kept as optimizer/state/*/master, which a stock optimizer does not "
+                           "use. To make them the weights, convert with --weights master"));
+    }
+    const char *kind = ost_optimizer_kind(state, &facts.is_certain);
+    for (size_t i = 0; kind && i < OST_COUNT_OF(classes); i++) {
+        facts.class = strcmp(kind, classes[i].kind) == 0 ? &classes[i] : facts.class;
+    }
+    if (!facts.class || !(groups || facts.states)) {
+        return OPTSTATE_OK;
+    }
+    if (!groups) {
+        OST_TRY(ost_state_warn(state, error,
+                               "torch.optim needs optimizer/param_groups, which the source does not record: take them "
+                               "from the live optimizer's state_dict() before loading"));
+    }
+    for (size_t i = 0; i < ost_value_count(groups); i++) {
+        if (ost_value_is(groups->items[i], OPTSTATE_MAP)) {
+            OST_TRY(complete_group(state, &facts, groups->items[i], error));
+        }
+    }
+    if (facts.class->counts_steps && ost_value_count(facts.states) && !count_states(facts.states, "step")) {
+        return ost_state_warn(state, error,
+                              "torch.optim needs each parameter's step, which the source does not record. Supply it "
+                              "with --set 'optimizer/state/*/step=COUNT'");
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status share_tied(void *context, const char *name, ost_value **leaf, optstate_error *error) {
+    (void)name;
+    (void)error;
+    const ost_state *state = context;
+    const ost_tensor *alias = ost_value_as_tensor(*leaf);
+    const char *first_name = ost_value_as_string(ost_attribute(alias, OST_ATTR_ALIAS_OF));
+    ost_value *first = first_name ? ost_map_get(state->leaves, first_name) : NULL;
+    if (ost_value_as_tensor(first) && first->tensor->dtype == alias->dtype &&
+        ost_tensor_has_shape(first->tensor, alias->ndim, alias->shape)) {
+        *leaf = first;
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status warn_of_attributes(ost_state *state, optstate_error *error) {
+    for (size_t i = 0; i < ost_value_count(state->leaves); i++) {
+        const ost_tensor *tensor = ost_value_as_tensor(state->leaves->items[i]);
+        if (ost_attribute(tensor, OST_ATTR_SPLIT_AXIS) || ost_attribute(tensor, OST_ATTR_STAGE) ||
+            ost_attribute(tensor, OST_ATTR_EXPERT) || ost_attribute(tensor, OST_ATTR_TABLE)) {
+            return ost_state_warn(state, error,
+                                  "PyTorch's files do not record how tensors such as %s were split over ranks or which "
+                                  "table they belong to. The native format does",
+                                  state->leaves->keys[i]->text);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_pytorch_prepare(ost_state *state, ost_value **root, optstate_error *error) {
+    OST_TRY(complete_optimizer(state, error));
+    OST_TRY(warn_of_attributes(state, error));
+    *root = state->root;
+    return ost_tree_rewrite(&state->arena, root, share_tied, state, error);
+}
+
+static const ost_value *find_unsafe_object(const ost_value *value, const ost_value *ignored) {
+    if (value == ignored) {
+        return NULL;
+    }
+    if (value->kind == OPTSTATE_OBJECT && !ost_torch_loads_safely(value)) {
+        return value;
+    }
+    const ost_value *found = NULL;
+    for (size_t i = 0; i < ost_value_count(value) && !found; i++) {
+        found = find_unsafe_object(value->items[i], ignored);
+    }
+    return found;
+}
+
+optstate_status ost_pytorch_warn_of_objects(ost_state *state, optstate_error *error) {
+    /* No PyTorch trainer looks at what only another framework understands. */
+    const ost_value *object = find_unsafe_object(state->root, ost_tree_find(state->root, "trainer/framework"));
+    const char *name = ost_value_as_string(ost_map_get(object, "name"));
+    if (!name) {
+        return OPTSTATE_OK;
+    }
+    return ost_state_warn(state, error,
+                          "Python objects, such as a %s, are written as dictionaries of their fields, so that loading "
+                          "them needs no class and runs no code",
+                          name);
+}
