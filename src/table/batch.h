@@ -1,0 +1,59 @@
+/* A batch from the inside, and the sums over it that both passes are made of. */
+#ifndef OST_TABLE_BATCH_H
+#define OST_TABLE_BATCH_H
+
+#include <stdatomic.h>
+
+#include "base/error.h"
+#include "optstate/batch.h"
+#include "table/buckets.h"
+
+/* Sum i is over the entries [starts[i], starts[i + 1]). */
+typedef struct ost_segments {
+    size_t count;
+    uint32_t *starts;
+    uint32_t *picks;
+    float *scales; /* or NULL */
+} ost_segments;
+
+struct optstate_batch {
+    atomic_int references;
+    size_t dim;
+    int threads;
+    ost_buckets buckets;
+    bool mean;
+    float gradient_scale;
+    float max_gradient;
+    int64_t *ids; /* distinct */
+    size_t id_count;
+    int64_t *rank_counts;
+    ost_segments outputs; /* picks are positions in `ids` */
+    ost_segments uses;    /* the transpose, made for the first backward pass: for each id, picks are outputs */
+};
+
+/* The gradient of a batch's outputs: scaled, clamped, and for a mean divided by the bag's length. Start from {0}. */
+typedef struct ost_gradient {
+    optstate_batch *batch; /* holds a reference; NULL if there is no gradient */
+    float *values;
+    size_t values_capacity;
+    uint8_t **rows;
+    size_t rows_capacity;
+} ost_gradient;
+
+OST_FALLIBLE ost_batch_transpose(optstate_batch *batch, optstate_error *error);
+/* `rows` has one row for each distinct id. */
+OST_FALLIBLE ost_batch_pool(const optstate_batch *batch, uint8_t *const *rows, optstate_dtype dtype, float *out,
+                            optstate_error *error);
+
+/* Copies the gradient into an empty `gradient`, reusing its memory. */
+OST_FALLIBLE ost_gradient_set(ost_gradient *gradient, optstate_batch *batch, const float *values,
+                              optstate_error *error);
+void ost_gradient_clear(ost_gradient *gradient);
+void ost_gradient_release(ost_gradient *gradient);
+
+/* Gets the summed gradients of the distinct ids [first, end), while they are still in the nearest cache. */
+typedef void (*ost_sums_fn)(void *context, size_t first, size_t end, const float *sums);
+/* Visits every distinct id once, on threads. It can fail only before the first visit. */
+OST_FALLIBLE ost_gradient_visit(const ost_gradient *gradient, ost_sums_fn visit, void *context, optstate_error *error);
+
+#endif
