@@ -1,0 +1,244 @@
+#include "arguments.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "print.h"
+
+#define MAX_RANKS 1000000
+
+typedef enum option_id {
+    TO,
+    DP,
+    TP,
+    STAGE,
+    CONFIG,
+    DTYPE,
+    WEIGHTS,
+    MAX_SHARD_SIZE,
+    FORCE,
+    DRY_RUN,
+    IGNORE_CRCS,
+    ATOL,
+    RTOL,
+    JSON,
+    STATS,
+    LAYOUT,
+    VERIFY,
+    INCLUDE,
+    EXCLUDE,
+    SET,
+    NAMES,
+    PLAN,
+    MEMORY,
+    HELP,
+    OPTION_COUNT,
+} option_id;
+
+/* getopt_long returns this plus the option's id, clear of every character. */
+#define FIRST_CODE 256
+
+static const struct {
+    const char *name;
+    const char *value;
+    unsigned set; /* 0 for every command */
+    const char *help;
+} options[OPTION_COUNT] = {
+    [TO] = {"to", "FORMAT", TAKES_CONVERT, "native (default), safetensors, hf, torch, dcp, deepspeed, neuron, paddle"},
+    [DP] = {"dp", "N", TAKES_CONVERT, "data-parallel ranks, for deepspeed and neuron (default: the source's)"},
+    [TP] = {"tp", "N", TAKES_CONVERT, "tensor-parallel ranks, for deepspeed and neuron (default: the source's)"},
+    [STAGE] = {"stage", "S", TAKES_CONVERT, "ZeRO stage 1, 2 or 3, for deepspeed (default: the source's)"},
+    [CONFIG] = {"config", "FILE", TAKES_CONVERT, "the DeepSpeed config of the run that will resume"},
+    [DTYPE] = {"dtype", "T", TAKES_CONVERT, "cast the floating tensors under model/: fp32, bf16, fp16, ..."},
+    [WEIGHTS] = {"weights", "master", TAKES_CONVERT, "write each fp32 master as its weight, for an fp32 trainer"},
+    [MAX_SHARD_SIZE] = {"max-shard-size", "SIZE", TAKES_CONVERT,
+                        "the largest file, for hf and paddle: 5GB, 500MiB, ..."},
+    [FORCE] = {"force", NULL, TAKES_CONVERT, "replace the checkpoint at DST, once the new one is whole"},
+    [DRY_RUN] = {"dry-run", NULL, TAKES_CONVERT, "print the files and their sizes, and write nothing"},
+    [IGNORE_CRCS] = {"ignore-crcs", NULL, TAKES_CONVERT, "convert zip entries that fail their CRC, as they are"},
+    [ATOL] = {"atol", "X", TAKES_DIFF, "floats agree where |a - b| <= atol + rtol * |b|"},
+    [RTOL] = {"rtol", "X", TAKES_DIFF, "see --atol; with neither, the comparison is bit for bit"},
+    [JSON] = {"json", NULL, TAKES_JSON, "print JSON, for scripts"},
+    [STATS] = {"stats", NULL, TAKES_INSPECT, "read every tensor: range, norm, NaN, infinity, impossible state"},
+    [LAYOUT] = {"layout", "NAME", TAKES_INSPECT, "draw which rank holds which part of that tensor"},
+    [VERIFY] = {"verify", NULL, TAKES_LATEST, "read and check every byte, not only the metadata and the files' sizes"},
+    [INCLUDE] = {"include", "GLOB", TAKES_READING, "keep only these names; * also matches / (repeatable)"},
+    [EXCLUDE] = {"exclude", "GLOB", TAKES_READING, "leave out these names (repeatable)"},
+    [SET] = {"set", "GLOB=VALUE", TAKES_READING, "replace or supply values, given in JSON (repeatable)"},
+    [NAMES] = {"names", "FILE", TAKES_READING, "a JSON list: the parameter's name for each optimizer index"},
+    [PLAN] = {"plan", "FILE", TAKES_READING, "rules for splits, ties and roles that the files do not record"},
+    [MEMORY] = {"memory", "SIZE", TAKES_READING, "memory for the data on its way through (default: 64MiB)"},
+    [HELP] = {"help", NULL, 0, "print this"},
+};
+
+static bool takes(const command *of, int id) {
+    return !options[id].set || (of->takes & options[id].set);
+}
+
+static bool refuse(option_id id, const char *expected, const char *text) {
+    print_error("--%s takes %s, not '%s'", options[id].name, expected, text);
+    return false;
+}
+
+static bool parse_count(option_id id, const char *text, int most, const char *expected, int *count) {
+    char *end = NULL;
+    const long number = strtol(text, &end, 10);
+    *count = (int)number;
+    return (!*end && number >= 1 && number <= most) || refuse(id, expected, text);
+}
+
+static bool parse_tolerance(option_id id, const char *text, double *tolerance) {
+    char *end = NULL;
+    *tolerance = strtod(text, &end);
+    return (end != text && !*end && isfinite(*tolerance) && *tolerance >= 0) ||
+           refuse(id, "a number that is zero or more, such as 1e-6", text);
+}
+
+/* As in coreutils and transformers: KB is 1000 bytes; K and KiB are 1024. */
+static bool parse_size(option_id id, const char *text, uint64_t *bytes) {
+    static const char prefixes[] = "kKmMgGtT";
+    char *unit = NULL;
+    double size = strtod(text, &unit);
+    unit += *unit == ' ';
+    const char *prefix = *unit ? strchr(prefixes, *unit) : NULL;
+    const char *rest = unit + (prefix != NULL);
+    const bool is_decimal = strcasecmp(rest, "B") == 0;
+    const bool is_binary = !*rest || (prefix && (strcasecmp(rest, "iB") == 0 || strcmp(rest, "i") == 0));
+    for (long power = prefix ? (prefix - prefixes) / 2 + 1 : 0; power > 0; power--) {
+        size *= is_decimal ? 1000 : 1024;
+    }
+    if (!(is_decimal || is_binary) || !(size >= 1 && size < 0x1p63)) {
+        return refuse(id, "a size, such as 500MB or 2GiB", text);
+    }
+    *bytes = (uint64_t)llround(size);
+    return true;
+}
+
+static void append(const char **list, const char *text) {
+    while (*list) {
+        list++;
+    }
+    *list = text;
+}
+
+static bool apply_option(option_id id, const char *text, size_t list_length, arguments *given) {
+    optstate_convert_options *convert = &given->convert;
+    const char **texts[OPTION_COUNT] = {[TO] = &convert->format,
+                                        [CONFIG] = &convert->config_file,
+                                        [LAYOUT] = &given->layout_of,
+                                        [NAMES] = &given->open.names_file,
+                                        [PLAN] = &given->open.plan_file};
+    bool *switches[OPTION_COUNT] = {
+        [FORCE] = &convert->force, [DRY_RUN] = &convert->dry_run, [IGNORE_CRCS] = &convert->ignore_crcs,
+        [JSON] = &given->json,     [STATS] = &given->stats,       [VERIFY] = &given->verify,
+        [HELP] = &given->help};
+    if (switches[id]) {
+        *switches[id] = true;
+        return true;
+    }
+    if (!text || !*text) {
+        return refuse(id, options[id].value, "");
+    }
+    if (texts[id]) {
+        *texts[id] = text;
+        return true;
+    }
+    switch (id) {
+    case DP:
+    case TP:
+        return parse_count(id, text, MAX_RANKS, "a number of ranks, 1 or more", id == DP ? &convert->dp : &convert->tp);
+    case STAGE:
+        return parse_count(id, text, 3, "1, 2 or 3", &convert->stage);
+    case DTYPE:
+        convert->dtype = optstate_dtype_parse(text);
+        return optstate_dtype_is_float(convert->dtype) ||
+               refuse(id, "a floating type, such as fp32, bf16 or fp16", text);
+    case WEIGHTS:
+        convert->weights_from_master = true;
+        return strcmp(text, "master") == 0 || refuse(id, "only 'master'", text);
+    case MAX_SHARD_SIZE:
+    case MEMORY:
+        return parse_size(id, text, id == MEMORY ? &given->memory_bytes : &convert->max_shard_bytes);
+    case ATOL:
+    case RTOL:
+        return parse_tolerance(id, text, id == ATOL ? &given->diff.atol : &given->diff.rtol);
+    default:
+        append(given->lists + (id - INCLUDE) * list_length, text);
+        return true;
+    }
+}
+
+static bool refuse_option(const command *of, int code, const char *word) {
+    if (optopt >= FIRST_CODE && code == ':') {
+        print_error("--%s needs a value: --%s %s", options[optopt - FIRST_CODE].name, options[optopt - FIRST_CODE].name,
+                    options[optopt - FIRST_CODE].value);
+    } else if (optopt >= FIRST_CODE) {
+        print_error("--%s takes no value", options[optopt - FIRST_CODE].name);
+    } else {
+        const char letter[] = {'-', (char)optopt, 0};
+        print_error("%s has no option %s; see `optstate %s --help`", of->name, optopt ? letter : word, of->name);
+    }
+    return false;
+}
+
+static bool take_operands(const command *of, int count, char **words, arguments *given) {
+    if (count != of->operand_count) {
+        const bool may_be_glob = count > of->operand_count && (*given->open.include || *given->open.exclude);
+        print_error("%s takes %s, but got %d path%s%s; see `optstate %s --help`", of->name,
+                    of->operand_count ? of->operands : "no path", count, count == 1 ? "" : "s",
+                    may_be_glob ? " (put each glob in quotes, after a flag of its own)" : "", of->name);
+        return false;
+    }
+    for (int i = 0; i < count; i++) {
+        given->paths[i] = words[i];
+    }
+    return true;
+}
+
+bool arguments_parse(const command *of, int argc, char **argv, arguments *given) {
+    const size_t list_length = (size_t)argc + 1;
+    given->lists = calloc(3 * list_length, sizeof *given->lists);
+    if (!given->lists) {
+        print_error("%s", strerror(ENOMEM));
+        return false;
+    }
+    given->open.include = given->lists;
+    given->open.exclude = given->lists + list_length;
+    given->open.set = given->lists + 2 * list_length;
+
+    struct option known[OPTION_COUNT + 1] = {0};
+    for (int id = 0, count = 0; id < OPTION_COUNT; id++) {
+        if (takes(of, id)) {
+            known[count++] = (struct option){options[id].name, options[id].value != NULL, NULL, FIRST_CODE + id};
+        }
+    }
+    for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
+        if (code == '?' || code == ':') {
+            return refuse_option(of, code, argv[optind - 1]);
+        }
+        if (!apply_option(code == 'h' ? HELP : code - FIRST_CODE, optarg, list_length, given)) {
+            return false;
+        }
+    }
+    return given->help || take_operands(of, argc - optind, argv + optind, given);
+}
+
+void arguments_release(arguments *given) {
+    free(given->lists);
+}
+
+void print_command_help(const command *of) {
+    printf("Usage: optstate %s%s%s%s\n\n%s\n%s\n\nOptions:\n", of->name, of->operand_count ? " " : "", of->operands,
+           of->takes ? " [options]" : "", of->summary, of->details);
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        if (takes(of, id)) {
+            const int width = printf("  --%s %s", options[id].name, options[id].value ? options[id].value : "");
+            printf("%*s%s\n", 25 - width, "", options[id].help);
+        }
+    }
+    printf("\nExample:\n%s\n", of->examples);
+}

@@ -1,0 +1,37 @@
+# Completion of optstate's commands and options, for bash.
+
+_optstate() {
+    local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]} choices=
+    local reading='--include --exclude --set --names --plan --memory'
+    # bash splits --to=hf into three words.
+    if [[ $word == = ]]; then
+        word=
+    elif [[ $previous == = ]]; then
+        previous=${COMP_WORDS[COMP_CWORD - 2]}
+    fi
+
+    if ((COMP_CWORD == 1)) || [[ $previous == help ]]; then
+        choices='inspect verify diff convert config latest info help --help --version'
+    elif [[ $word == -* ]]; then
+        case ${COMP_WORDS[1]} in
+        inspect) choices="--json --stats --layout $reading" ;;
+        verify) choices=$reading ;;
+        diff) choices="--atol --rtol $reading" ;;
+        convert) choices="--to --dp --tp --stage --config --dtype --weights --max-shard-size --force --dry-run --ignore-crcs $reading" ;;
+        config) choices=--json ;;
+        latest) choices=--verify ;;
+        esac
+        choices+=' --help'
+    else
+        case $previous in
+        --to) choices='native safetensors hf torch dcp deepspeed neuron paddle' ;;
+        --dtype) choices='fp32 bf16 fp16' ;;
+        --stage) choices='1 2 3' ;;
+        --weights) choices=master ;;
+        esac
+    fi
+    mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
+}
+
+# Where nothing is offered, paths are.
+complete -o default -F _optstate optstate

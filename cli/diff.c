@@ -1,0 +1,54 @@
+#include "checkpoint.h"
+#include "print.h"
+#include "progress.h"
+
+static int report(const optstate_state *a, const optstate_value *differences, const optstate_diff_options *options) {
+    const size_t count = optstate_value_count(differences);
+    for (size_t i = 0; i < count; i++) {
+        print_padded(optstate_value_bytes(optstate_value_key(differences, i), NULL), 0);
+        printf(": ");
+        print_padded(optstate_value_bytes(optstate_value_item(differences, i), NULL), 0);
+        printf("\n");
+    }
+    if (count) {
+        printf("%zu difference%s\n", count, PLURAL(count));
+        return EXIT_FOUND;
+    }
+    totals compared = {0};
+    for (size_t i = 0; i < leaf_count(a); i++) {
+        const leaf item = leaf_at(a, i);
+        *(item.tensor ? &compared.tensors : &compared.values) += !starts_with(item.name, "trainer/framework/");
+    }
+    printf("%s: %zu tensor%s and %zu value%s\n",
+           options->atol > 0 || options->rtol > 0 ? "equal within the tolerance" : "identical", compared.tensors,
+           PLURAL(compared.tensors), compared.values, PLURAL(compared.values));
+    return 0;
+}
+
+static int compare(optstate_state *a, const optstate_state *b, const arguments *given) {
+    print_warnings(optstate_state_warnings(a));
+    print_warnings(optstate_state_warnings(b));
+    if (has_filter(given) && !leaf_count(a) && !leaf_count(b)) {
+        print_error("--include and --exclude leave nothing to compare; `optstate inspect` lists the names");
+        return EXIT_TROUBLE;
+    }
+    optstate_diff_options options = given->diff;
+    options.work = progress_start("comparing", given->memory_bytes);
+    const optstate_value *differences = NULL;
+    optstate_error error;
+    const optstate_status status = optstate_diff(a, b, &options, &differences, &error);
+    progress_clear();
+    return status == OPTSTATE_OK ? report(a, differences, &options) : print_failure(&error);
+}
+
+int run_diff(const arguments *given) {
+    optstate_state *a = NULL;
+    optstate_state *b = NULL;
+    optstate_error error;
+    const bool opened = optstate_state_open(given->paths[0], &given->open, &a, &error) == OPTSTATE_OK &&
+                        optstate_state_open(given->paths[1], &given->open, &b, &error) == OPTSTATE_OK;
+    const int exit_status = opened ? compare(a, b, given) : print_failure(&error);
+    optstate_state_close(a);
+    optstate_state_close(b);
+    return exit_status;
+}

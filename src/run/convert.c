@@ -1,0 +1,258 @@
+#include "optstate/convert.h"
+
+#include <string.h>
+
+#include "base/checked.h"
+#include "base/text.h"
+#include "formats/registry.h"
+#include "io/folder.h"
+#include "optstate/formats.h"
+#include "optstate/save.h"
+#include "run/destination.h"
+#include "run/weights.h"
+#include "state/attributes.h"
+
+enum {
+    TAKES_RANKS = 1,  /* --dp and --tp */
+    TAKES_ZERO = 2,   /* --stage and --config */
+    TAKES_SHARDS = 4, /* --max-shard-size */
+    CASTS_ITSELF = 8, /* it needs the weights as they were, and applies --dtype after choosing among them */
+};
+
+typedef struct target {
+    const ost_format *format;
+    unsigned traits;
+} target;
+
+static const target targets[] = {
+    {&ost_format_native, 0},
+    {&ost_format_safetensors, 0},
+    {&ost_format_hf, TAKES_SHARDS | CASTS_ITSELF},
+    {&ost_format_torch, 0},
+    {&ost_format_dcp, 0},
+    {&ost_format_deepspeed, TAKES_RANKS | TAKES_ZERO | CASTS_ITSELF},
+    {&ost_format_neuron, TAKES_RANKS},
+    {&ost_format_paddle, TAKES_SHARDS},
+};
+
+static const target *target_named(const char *name) {
+    for (size_t i = 0; name && i < OST_COUNT_OF(targets); i++) {
+        if (strcmp(targets[i].format->name, name) == 0) {
+            return &targets[i];
+        }
+    }
+    return NULL;
+}
+
+bool optstate_format_is_written(const char *name) {
+    return target_named(name) != NULL;
+}
+
+static void append_targets(unsigned traits, optstate_error *error) {
+    const char *separator = "";
+    for (size_t i = 0; i < OST_COUNT_OF(targets); i++) {
+        if ((targets[i].traits & traits) == traits) {
+            ost_error_append(error, "%s%s", separator, targets[i].format->name);
+            separator = traits ? " or " : ", ";
+        }
+    }
+}
+
+static optstate_status check_options(const target *to, const optstate_convert_options *options, optstate_error *error) {
+    const struct {
+        const char *flag;
+        bool is_given;
+        unsigned trait;
+    } flags[] = {
+        {"--dp", options->dp != 0, TAKES_RANKS},
+        {"--tp", options->tp != 0, TAKES_RANKS},
+        {"--stage", options->stage != 0, TAKES_ZERO},
+        {"--config", options->config_file != NULL, TAKES_ZERO},
+        {"--max-shard-size", options->max_shard_bytes != 0, TAKES_SHARDS},
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(flags); i++) {
+        if (flags[i].is_given && !(to->traits & flags[i].trait)) {
+            ost_error_set(error, OPTSTATE_BAD_ARGUMENT,
+                          "%s means nothing to the format %s%s; leave it out, or pass --to ", flags[i].flag,
+                          to->format->name,
+                          flags[i].trait == TAKES_RANKS ? ", which loads on any number of ranks" : "");
+            append_targets(flags[i].trait, error);
+            return OPTSTATE_BAD_ARGUMENT;
+        }
+    }
+    if (options->dp < 0 || options->tp < 0 || options->stage < 0 || options->stage > 3) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--dp and --tp must be at least 1, and --stage 1, 2 or 3");
+    }
+    if (options->dtype != OPTSTATE_DTYPE_NONE && !optstate_dtype_is_float(options->dtype)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--dtype must be a floating type, such as fp32, bf16 or fp16");
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status choose_target(ost_state *state, const char *path, const optstate_convert_options *options,
+                                     const target **to, optstate_error *error) {
+    const char *implied = ost_ends_with(path, ".safetensors") ? "safetensors" : "native";
+    *to = target_named(options->format ? options->format : implied);
+    if (!*to) {
+        ost_error_set(error, OPTSTATE_BAD_ARGUMENT, "cannot write the format '%s'; --to takes ", options->format);
+        append_targets(0, error);
+        return OPTSTATE_BAD_ARGUMENT;
+    }
+    if (!options->format &&
+        (ost_ends_with(path, ".pt") || ost_ends_with(path, ".pth") || ost_ends_with(path, ".bin"))) {
+        OST_TRY(ost_state_warn(state, error,
+                               "%s is written as a folder in the native format; for a file that torch.load reads, pass "
+                               "--to torch",
+                               path));
+    }
+    return check_options(*to, options, error);
+}
+
+typedef struct conversion {
+    ost_state *state;
+    const optstate_convert_options *options;
+    ost_destination destination;
+    ost_output output; /* empty for the native format */
+    ost_value *files;
+} conversion;
+
+static optstate_status list_file(conversion *job, const char *name, uint64_t size, optstate_error *error) {
+    ost_arena *arena = &job->state->arena;
+    OST_NEED(ost_map_set(arena, job->files, name, ost_value_int(arena, (int64_t)size)), error);
+    return OPTSTATE_OK;
+}
+
+/* Syncing can take long, so the caller gets one more chance to cancel before the result counts. */
+static optstate_status publish(conversion *job, uint64_t bytes, optstate_error *error) {
+    const optstate_work_options *work = &job->options->work;
+    if (work->progress && !work->progress(work->progress_context, bytes, bytes)) {
+        return OST_FAIL(error, OPTSTATE_CANCELLED, "cancelled");
+    }
+    return ost_destination_publish(job->state, &job->destination, error);
+}
+
+/* Damage in the source must not be copied under fresh checksums. */
+static optstate_status watch_source(const conversion *job, optstate_error *error) {
+    return job->options->ignore_crcs ? OPTSTATE_OK : optstate_state_watch_crcs(job->state, false, error);
+}
+
+static optstate_status check_source(const conversion *job, optstate_error *error) {
+    const optstate_status status =
+        job->options->ignore_crcs ? OPTSTATE_OK : optstate_state_check_crcs(job->state, &job->options->work, error);
+    if (status == OPTSTATE_CORRUPT) {
+        ost_error_append(error, "\nNothing was written. To convert the damaged data as it is, pass --ignore-crcs");
+    }
+    return status;
+}
+
+static optstate_status write_foreign(conversion *job, const ost_format *format, optstate_error *error) {
+    ost_state *state = job->state;
+    if (format == &ost_format_deepspeed && state->format && strcmp(state->format, ost_format_trainer.name) == 0) {
+        format = &ost_format_trainer;
+    }
+    OST_TRY(format->write(state, job->options, &job->output, error));
+    for (const ost_output_file *file = job->output.first; file; file = file->next) {
+        OST_TRY(list_file(job, *file->name ? file->name : job->destination.name, file->size, error));
+    }
+    const uint64_t bytes = ost_output_size(&job->output);
+    OST_TRY(ost_destination_check_replaceable(&state->arena, &job->destination, &job->output, error));
+    OST_TRY(ost_destination_check_room(&state->arena, &job->destination, bytes, error));
+    if (job->options->dry_run) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(ost_destination_prepare(state, &job->destination, error));
+    OST_TRY(watch_source(job, error));
+    OST_TRY(ost_output_write(&job->output, job->destination.temporary, &job->options->work, error));
+    OST_TRY(check_source(job, error));
+    return publish(job, bytes, error);
+}
+
+static uint64_t tensor_bytes(const ost_value *leaves) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < leaves->count; i++) {
+        const ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
+        if (tensor && !OST_CHECKED_ADD(total, ost_tensor_bytes(tensor), &total)) {
+            return UINT64_MAX;
+        }
+    }
+    return total;
+}
+
+static optstate_status list_saved_files(conversion *job, const char *folder, optstate_error *error) {
+    ost_value *names = NULL;
+    OST_TRY(ost_folder_list(&job->state->arena, folder, &names, error));
+    for (size_t i = 0; i < names->count; i++) {
+        const char *path = ost_path_join(&job->state->arena, folder, names->keys[i]->text);
+        ost_file_info info;
+        OST_NEED(path, error);
+        OST_TRY(ost_path_info(path, &info, error));
+        OST_TRY(info.is_regular && info.size ? list_file(job, names->keys[i]->text, info.size, error) : OPTSTATE_OK);
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status save_checked(conversion *job, const char *folder, optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    optstate_save_options save = {.work = job->options->work};
+    OST_TRY(optstate_save_id_create(&save.id, error));
+    OST_TRY(watch_source(job, error));
+    OST_TRY(optstate_save_part(job->state, folder, &save, error));
+    OST_TRY_CLEANUP(check_source(job, error));
+    OST_TRY_CLEANUP(optstate_save_commit(folder, &save, error));
+    return list_saved_files(job, folder, error);
+cleanup:
+    optstate_save_discard(folder, &save);
+    return status;
+}
+
+static optstate_status write_native(conversion *job, optstate_error *error) {
+    ost_state *state = job->state;
+    ost_destination *destination = &job->destination;
+    const uint64_t bytes = tensor_bytes(state->leaves);
+    if (!destination->is_native) {
+        OST_TRY(ost_destination_check_replaceable(&state->arena, destination, &job->output, error));
+    }
+    OST_TRY(ost_destination_check_room(&state->arena, destination, bytes, error));
+    if (job->options->dry_run) {
+        return list_file(job, "*.safetensors", bytes, error);
+    }
+    if (destination->is_native) {
+        return save_checked(job, destination->path, error);
+    }
+    OST_TRY(ost_destination_prepare(state, destination, error));
+    OST_TRY(save_checked(job, destination->temporary, error));
+    return publish(job, bytes, error);
+}
+
+optstate_status optstate_convert(optstate_state *state, const char *destination,
+                                 const optstate_convert_options *options, const optstate_value **files,
+                                 optstate_error *error) {
+    if (!state || !destination || !*destination) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a conversion needs a state, and a path to write it to");
+    }
+    const optstate_convert_options defaults = {0};
+    options = options ? options : &defaults;
+    conversion job = {state, options, .output.arena = &state->arena,
+                      .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
+    OST_NEED(job.files, error);
+    const target *to = NULL;
+    OST_TRY(choose_target(state, destination, options, &to, error));
+    OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
+    OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
+    if (options->weights_from_master) {
+        OST_TRY(ost_weights_from_master(state, error));
+    } else if (to->format == &ost_format_hf) {
+        OST_TRY(ost_weights_warn_of_dropped_masters(state, error));
+    }
+    if (options->dtype != OPTSTATE_DTYPE_NONE && !(to->traits & CASTS_ITSELF)) {
+        OST_TRY(ost_weights_cast(state, options->dtype, error));
+    }
+    const optstate_status status =
+        to->format == &ost_format_native ? write_native(&job, error) : write_foreign(&job, to->format, error);
+    ost_destination_discard(&job.destination);
+    ost_state_unwatch_crcs(state);
+    if (files) {
+        *files = status == OPTSTATE_OK ? job.files : NULL;
+    }
+    return status;
+}

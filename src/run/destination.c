@@ -1,0 +1,369 @@
+#include "run/destination.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/checked.h"
+#include "base/text.h"
+#include "formats/native/files.h"
+#include "formats/registry.h"
+#include "io/access.h"
+#include "io/folder.h"
+#include "optstate/save.h"
+
+static bool lies_in(const char *path, const char *folder) {
+    const size_t size = strlen(folder);
+    return ost_starts_with(path, folder) && (path[size] == '/' || !path[size] || size == 1);
+}
+
+typedef struct source_files {
+    ost_arena *arena;
+    ost_value *paths;
+    const char *last;
+    bool failed;
+} source_files;
+
+static void note_file(void *context, const optstate_place *place) {
+    source_files *files = context;
+    if (place->file && place->file != files->last && !ost_map_get(files->paths, place->file)) {
+        files->failed |= !ost_map_set(files->arena, files->paths, place->file, ost_value_bool(files->arena, true));
+    }
+    files->last = place->file;
+}
+
+/* The source's files may be symbolic links into the destination. */
+static optstate_status check_source_files(ost_state *state, const ost_destination *destination, optstate_error *error) {
+    source_files files = {.arena = &state->arena, .paths = ost_value_new(&state->arena, OPTSTATE_MAP)};
+    for (size_t i = 0; i < state->leaves->count; i++) {
+        const ost_tensor *tensor = ost_value_as_tensor(state->leaves->items[i]);
+        OST_TRY(tensor ? optstate_tensor_places(tensor, note_file, &files, error) : OPTSTATE_OK);
+    }
+    OST_NEED(files.paths && !files.failed, error);
+    for (size_t i = 0; i < files.paths->count; i++) {
+        const char *file = NULL;
+        OST_TRY(ost_path_resolve(&state->arena, files.paths->keys[i]->text, &file, error));
+        if (lies_in(file, destination->path)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the source's file %s is kept in %s; write somewhere else",
+                            files.paths->keys[i]->text, destination->given);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status check_source(ost_state *state, const ost_destination *destination, optstate_error *error) {
+    const char *source = NULL;
+    ost_file_info info;
+    OST_TRY(ost_path_resolve(&state->arena, state->path, &source, error));
+    OST_TRY(ost_path_info(source, &info, error));
+    const ost_file_info *found = &destination->found;
+    const bool is_same = found->exists && found->device == info.device && found->inode == info.inode;
+    const char *relation = is_same                              ? "is"
+                           : lies_in(destination->path, source) ? "lies inside"
+                           : lies_in(source, destination->path) ? "holds"
+                                                                : NULL;
+    if (relation) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "the destination %s %s the source %s, which is never changed; write somewhere else",
+                        destination->given, relation, state->path);
+    }
+    return found->exists ? check_source_files(state, destination, error) : OPTSTATE_OK;
+}
+
+/* A checkpoint may be too damaged to recognise, and is then known by its name. */
+static bool has_checkpoint_ending(const char *path) {
+    static const char *const endings[] = {".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pdparams", ".pdopt"};
+    for (size_t i = 0; i < OST_COUNT_OF(endings); i++) {
+        if (ost_ends_with(path, endings[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+optstate_status ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
+                                     optstate_error *error) {
+    *destination = (ost_destination){.given = path};
+    if (strstr(path, "://")) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a local path; convert to one, then upload it", path);
+    }
+    OST_TRY(ost_path_resolve(&state->arena, path, &destination->path, error));
+    destination->name = ost_path_name(&state->arena, destination->path);
+    destination->parent = ost_path_parent(&state->arena, destination->path);
+    OST_NEED(destination->name && destination->parent, error);
+    OST_TRY(ost_path_info(destination->path, &destination->found, error));
+    OST_TRY(state->path ? check_source(state, destination, error) : OPTSTATE_OK);
+    if (!destination->found.exists) {
+        return OPTSTATE_OK;
+    }
+    if (!destination->found.is_folder && !destination->found.is_regular) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is a pipe or a device; write to a file or a folder", path);
+    }
+    if (!force) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s already exists; pass --force to replace it", path);
+    }
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    OST_TRY(ost_format_of_path(destination->path, &format, &bid, error));
+    if (destination->found.is_regular && destination->found.size && !format && !has_checkpoint_ending(path)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s is a file other than a checkpoint, and --force replaces only a checkpoint; write somewhere "
+                        "else, or remove the file yourself",
+                        path);
+    }
+    destination->is_native = destination->found.is_folder && format == &ost_format_native;
+    return OPTSTATE_OK;
+}
+
+/* What trainers and our writers put in a checkpoint's folder, by the path inside it. Anything else may be the user's
+ * only copy of something. */
+static const char *const checkpoint_files[] = {
+    /* native, beside the files of its saves */
+    OST_MANIFEST_NAME,
+    OST_LOCK_NAME,
+    ".managed-step-*",
+    /* DCP and Paddle */
+    "*.distcp",
+    "*.metadata",
+    "*.pdparams",
+    "*.pdopt",
+    /* Hugging Face and its Trainer */
+    "model*.safetensors",
+    "adapter_model*",
+    "pytorch_model*.bin",
+    "*.index.json",
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.j*",
+    "optimizer.pt",
+    "optimizer.bin",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*.pth",
+    "training_args.bin",
+    "trainer_state.json",
+    /* DeepSpeed */
+    "latest",
+    "latest_universal",
+    "zero_to_fp32.py",
+    "zero_to_torch.py",
+    "*_states.pt",
+    "zero/*.pt",
+    "*/zero/*.pt",
+    "*offloaded_tensors/*",
+    /* optimum-neuron */
+    "trn_config.json",
+    "*shards/*.pt",
+    "*shards/*.json",
+    "*p_rank_*.pt",
+    "done",
+    "*/done",
+    "checkpoint",
+    "*/checkpoint",
+};
+
+typedef struct folder_walk {
+    ost_arena *arena;
+    const ost_destination *destination;
+    const ost_output *output;
+    size_t file_count;
+    const char *tag; /* the subfolder with the model's files, where one was seen */
+} folder_walk;
+
+static bool belongs_to_checkpoint(const folder_walk *walk, const char *relative) {
+    for (size_t i = 0; i < OST_COUNT_OF(checkpoint_files); i++) {
+        if (ost_glob_match(checkpoint_files[i], relative)) {
+            return true;
+        }
+    }
+    const ost_output_file *file = walk->output->first;
+    while (file && strcmp(file->name, relative) != 0) {
+        file = file->next;
+    }
+    ost_id_text id;
+    int rank = 0;
+    return file || ost_parse_save_name(relative, &id, &rank);
+}
+
+static optstate_status refuse_folder(const folder_walk *walk, const char *what, const char *name,
+                                     optstate_error *error) {
+    return OST_FAIL(
+        error, OPTSTATE_BAD_ARGUMENT,
+        "%s holds %s%s, and --force replaces only one checkpoint and nothing else; write somewhere else, or "
+        "clear the folder yourself",
+        walk->destination->given, what, name);
+}
+
+/* A run's folder has a checkpoint in each of several subfolders, and DeepSpeed's `latest` makes it look like one. */
+static optstate_status check_subfolder(folder_walk *walk, const char *path, const char *name, optstate_error *error) {
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    OST_TRY(ost_format_of_path(path, &format, &bid, error));
+    const bool is_part = format == &ost_format_neuron || ost_starts_with(name, "pytorch_model_fsdp") ||
+                         ost_starts_with(name, "optimizer_");
+    if (bid < OST_BID_YES || is_part) {
+        return OPTSTATE_OK;
+    }
+    if (walk->tag || format != &ost_format_deepspeed) {
+        return refuse_folder(walk, "a further checkpoint, ", name, error);
+    }
+    walk->tag = name;
+    return OPTSTATE_OK;
+}
+
+static optstate_status walk_folder(folder_walk *walk, const char *folder, int depth, optstate_error *error) {
+    ost_value *entries = NULL;
+    OST_TRY(ost_folder_list(walk->arena, folder, &entries, error));
+    for (size_t i = 0; i < entries->count; i++) {
+        const char *path = ost_path_join(walk->arena, folder, entries->keys[i]->text);
+        OST_NEED(path, error);
+        const char *relative = path + strlen(walk->destination->path) + 1;
+        ost_file_info info;
+        OST_TRY(ost_path_info(path, &info, error));
+        if (info.is_folder && depth < 8) {
+            OST_TRY(depth == 0 ? check_subfolder(walk, path, relative, error) : OPTSTATE_OK);
+            OST_TRY(walk_folder(walk, path, depth + 1, error));
+        } else if (info.is_folder || !belongs_to_checkpoint(walk, relative)) {
+            return refuse_folder(walk, "something other than a checkpoint, ", relative, error);
+        } else {
+            walk->file_count++;
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_destination_check_replaceable(ost_arena *arena, const ost_destination *destination,
+                                                  const ost_output *output, optstate_error *error) {
+    if (!destination->found.is_folder) {
+        return OPTSTATE_OK;
+    }
+    folder_walk walk = {.arena = arena, .destination = destination, .output = output};
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    OST_TRY(walk_folder(&walk, destination->path, 0, error));
+    OST_TRY(ost_format_of_path(destination->path, &format, &bid, error));
+    if (walk.file_count && !format) {
+        return refuse_folder(&walk, "files that make up no checkpoint", "", error);
+    }
+    ost_file_info parent;
+    OST_TRY(ost_path_info(destination->parent, &parent, error));
+    if (parent.device != destination->found.device) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s is a mount point, which cannot be replaced; write to a new folder inside it",
+                        destination->given);
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_destination_check_room(ost_arena *arena, const ost_destination *destination, uint64_t bytes,
+                                           optstate_error *error) {
+    const char *folder = destination->found.is_folder ? destination->path : destination->parent;
+    ost_file_info info;
+    OST_TRY(ost_path_info(folder, &info, error));
+    while (!info.exists && strlen(folder) > 1) {
+        OST_NEED(folder = ost_path_parent(arena, folder), error);
+        OST_TRY(ost_path_info(folder, &info, error));
+    }
+    if (!info.is_folder) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "cannot write %s: %s is not a folder", destination->given,
+                        folder);
+    }
+    if (ost_folder_is_read_only(folder)) {
+        return OST_FAIL(error, OPTSTATE_IO,
+                        "cannot write %s: the folder %s is read-only for this user; write somewhere else, or change "
+                        "its permissions",
+                        destination->given, folder);
+    }
+    uint64_t free_bytes = 0;
+    OST_TRY(ost_folder_free_bytes(folder, &free_bytes, error));
+    if (bytes > free_bytes) {
+        return OST_FAIL(error, OPTSTATE_IO,
+                        "not enough free space for %s: it needs %" PRIu64 " MiB, and %s has %" PRIu64
+                        " MiB free%s; make room, or write to another disk",
+                        destination->given, OST_DIV_UP(bytes, OST_MIB), folder, free_bytes / OST_MIB,
+                        destination->found.exists ? " (the old one stays until the new one is whole)" : "");
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_destination_prepare(ost_state *state, ost_destination *destination, optstate_error *error) {
+    ost_arena *arena = &state->arena;
+    const char *prefix = ost_arena_printf(arena, ".%.100s.unfinished-", destination->name);
+    OST_NEED(prefix, error);
+    OST_TRY(ost_folder_create(destination->parent, error));
+    ost_value *siblings = NULL;
+    OST_TRY(ost_folder_list(arena, destination->parent, &siblings, error));
+    for (size_t i = 0; i < siblings->count; i++) {
+        if (ost_starts_with(siblings->keys[i]->text, prefix)) {
+            OST_TRY(ost_state_warn(state, error,
+                                   "%s/%s is left from a conversion that was killed, unless it still "
+                                   "runs; delete it to free its space",
+                                   destination->parent, siblings->keys[i]->text));
+        }
+    }
+    optstate_save_id id;
+    uint64_t random = 0;
+    OST_TRY(optstate_save_id_create(&id, error));
+    memcpy(&random, id.bytes, sizeof random);
+    const char *name = ost_arena_printf(arena, "%s%016" PRIx64, prefix, random);
+    OST_NEED(destination->temporary = ost_path_join(arena, destination->parent, name), error);
+    return OPTSTATE_OK;
+}
+
+/* Where the file system cannot swap two paths, there is a moment in which the old one has only its other name. */
+static optstate_status replace_in_two_steps(ost_arena *arena, const ost_destination *destination, const char **old,
+                                            optstate_error *error) {
+    const char *suffix = strrchr(destination->temporary, '-');
+    OST_NEED(*old = ost_arena_printf(arena, "%s/%.100s.replaced%s", destination->parent, destination->name, suffix),
+             error);
+    OST_TRY(ost_path_rename(destination->path, *old, error));
+    const optstate_status status = ost_path_rename(destination->temporary, destination->path, error);
+    if (status != OPTSTATE_OK && ost_path_rename(*old, destination->path, NULL) != OPTSTATE_OK) {
+        ost_error_append(error, "; what was there is now %s", *old);
+    }
+    return status;
+}
+
+optstate_status ost_destination_publish(ost_state *state, ost_destination *destination, optstate_error *error) {
+    ost_file_info now;
+    ost_file_info made;
+    OST_TRY(ost_path_info(destination->path, &now, error));
+    OST_TRY(ost_path_info(destination->temporary, &made, error));
+    if (now.exists && !destination->found.exists) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "something else made %s during the conversion; it was left as it is", destination->given);
+    }
+    const char *old = NULL;
+    if (!now.exists || (now.is_regular && made.is_regular)) {
+        OST_TRY(ost_path_rename(destination->temporary, destination->path, error));
+    } else {
+        old = destination->temporary;
+        const optstate_status status = ost_path_exchange(destination->temporary, destination->path, error);
+        OST_TRY(status == OPTSTATE_UNSUPPORTED ? replace_in_two_steps(&state->arena, destination, &old, error)
+                                               : status);
+    }
+    destination->temporary = NULL;
+    /* The old one goes only once the new name is on the disk. */
+    const optstate_status status = ost_folder_sync(destination->parent, error);
+    if (old && status != OPTSTATE_OK) {
+        ost_error_append(error, "; the checkpoint that was replaced is kept as %s", old);
+    } else if (old && ost_path_remove_tree(old, NULL) != OPTSTATE_OK) {
+        return ost_state_warn(state, error, "the checkpoint that was replaced is left as %s; delete it", old);
+    }
+    return status;
+}
+
+void ost_destination_discard(const ost_destination *destination) {
+    if (destination->temporary) {
+        OST_IGNORE(ost_path_remove_tree(destination->temporary, NULL));
+    }
+}

@@ -1,0 +1,34 @@
+/* Where a conversion goes: what may be replaced, and how the result is put there whole or not at all. */
+#ifndef OST_RUN_DESTINATION_H
+#define OST_RUN_DESTINATION_H
+
+#include "state/output.h"
+#include "state/state.h"
+
+typedef struct ost_destination {
+    const char *given; /* for messages */
+    const char *path;  /* absolute, without symbolic links */
+    const char *name;
+    const char *parent;
+    ost_file_info found;
+    bool is_native;        /* it holds a native checkpoint, which a save can replace in place */
+    const char *temporary; /* once prepared */
+} ost_destination;
+
+/* Refuses a path that overlaps the state's source, or that exists where `force` is not given. */
+OST_FALLIBLE ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
+                                  optstate_error *error);
+/* Refuses to replace a folder that holds more than one checkpoint's files, or than `output` will write again. */
+OST_FALLIBLE ost_destination_check_replaceable(ost_arena *arena, const ost_destination *destination,
+                                               const ost_output *output, optstate_error *error);
+/* That the folder may be written, and has `bytes` free. */
+OST_FALLIBLE ost_destination_check_room(ost_arena *arena, const ost_destination *destination, uint64_t bytes,
+                                        optstate_error *error);
+/* Makes the parent folder and picks `temporary`, a hidden path beside the destination. */
+OST_FALLIBLE ost_destination_prepare(ost_state *state, ost_destination *destination, optstate_error *error);
+/* Moves `temporary` into place, then removes what was there. */
+OST_FALLIBLE ost_destination_publish(ost_state *state, ost_destination *destination, optstate_error *error);
+/* Removes `temporary`, unless it was published. */
+void ost_destination_discard(const ost_destination *destination);
+
+#endif

@@ -1,0 +1,102 @@
+#include "run/scan.h"
+
+#include "base/alloc.h"
+#include "base/checked.h"
+#include "base/pool.h"
+#include "kernels/cast.h"
+#include "state/transfer.h"
+
+/* Large, since a tensor that is stored transposed is read across all of its rows for each chunk. */
+#define CHUNK_BYTES (2 * OST_MIB)
+#define SPAN_BYTES (16 * OST_MIB)
+#define MAX_SPANS_A_JOB 1024
+#define BYTES_A_THREAD (2 * CHUNK_BYTES + 2 * OST_MIB)
+
+typedef struct scan_worker {
+    ost_gatherer gatherer;
+    char *chunks;
+} scan_worker;
+
+typedef struct scan_run {
+    ost_scan *scan;
+    scan_worker *workers;
+    ost_progress *progress;
+} scan_run;
+
+optstate_dtype ost_real_dtype(optstate_dtype dtype) {
+    const optstate_dtype real = dtype == OPTSTATE_C32    ? OPTSTATE_F16
+                                : dtype == OPTSTATE_C64  ? OPTSTATE_F32
+                                : dtype == OPTSTATE_C128 ? OPTSTATE_F64
+                                                         : dtype;
+    return ost_cast_supported(OPTSTATE_F64, real) ? real : OPTSTATE_DTYPE_NONE;
+}
+
+optstate_status ost_scan_add(ost_scan *scan, const ost_tensor *first, const ost_tensor *second, const void *subject,
+                             optstate_error *error) {
+    const bool is_serial = ost_tensor_is_forward_only(first) || (second && ost_tensor_is_forward_only(second));
+    const int64_t usual = (int64_t)(SPAN_BYTES / optstate_dtype_bytes(first->dtype));
+    const int64_t length = is_serial ? first->elems : usual * OST_DIV_UP(first->elems, usual * MAX_SPANS_A_JOB);
+    for (int64_t begin = 0; begin < first->elems;) {
+        const int64_t end = begin + OST_MIN(length, first->elems - begin);
+        void *result = ost_arena_alloc(&scan->arena, 1, OST_MAX(scan->result_bytes, 1));
+        OST_NEED(result && OST_RESERVE(scan->spans, scan->capacity, scan->count + 1), error);
+        scan->spans[scan->count++] = (ost_span){{first, second}, subject, begin, end, result};
+        begin = end;
+    }
+    scan->total_bytes += ost_tensor_bytes(first);
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_span(const scan_run *run, const ost_span *span, scan_worker *worker,
+                                 optstate_error *error) {
+    const optstate_dtype dtype = span->tensors[0]->dtype;
+    const size_t elem_bytes = optstate_dtype_bytes(dtype);
+    const void *const data[2] = {worker->chunks, worker->chunks + CHUNK_BYTES};
+    for (int64_t at = span->begin; at < span->end;) {
+        const int64_t elems = OST_MIN((int64_t)(CHUNK_BYTES / elem_bytes), span->end - at);
+        for (int side = 0; side < 2 && span->tensors[side]; side++) {
+            OST_TRY(ost_gather_range(&worker->gatherer, span->tensors[side], NULL, at, at + elems, dtype,
+                                     worker->chunks + side * CHUNK_BYTES, error));
+        }
+        run->scan->visit(run->scan->context, span, data, at, (size_t)elems);
+        OST_TRY(ost_progress_add(run->progress, (uint64_t)elems * elem_bytes, error));
+        at += elems;
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status run_span(void *context, size_t task, int worker_number, optstate_error *error) {
+    const scan_run *run = context;
+    ost_span *span = &run->scan->spans[task];
+    scan_worker *worker = &run->workers[worker_number];
+    OST_NEED(worker->chunks = worker->chunks ? worker->chunks : ost_malloc(2 * CHUNK_BYTES), error);
+    optstate_error failure;
+    const optstate_status status = read_span(run, span, worker, &failure);
+    if (status == OPTSTATE_CORRUPT && run->scan->keep_going) {
+        OST_NEED(span->failure = ost_strdup(failure.message), error);
+        return OPTSTATE_OK;
+    }
+    return status == OPTSTATE_OK ? OPTSTATE_OK : OST_FAIL(error, status, "%s", failure.message);
+}
+
+optstate_status ost_scan_run(ost_scan *scan, const optstate_work_options *options, ost_progress *progress,
+                             optstate_error *error) {
+    const int threads = ost_work_threads(options, BYTES_A_THREAD);
+    scan_run run = {scan, ost_calloc((size_t)threads, sizeof *run.workers), progress};
+    OST_NEED(run.workers, error);
+    const optstate_status status = ost_pool_run(threads, scan->count, run_span, &run, error);
+    for (int i = 0; i < threads; i++) {
+        ost_gatherer_release(&run.workers[i].gatherer);
+        ost_free(run.workers[i].chunks);
+    }
+    ost_free(run.workers);
+    return status;
+}
+
+void ost_scan_release(ost_scan *scan) {
+    for (size_t i = 0; i < scan->count; i++) {
+        ost_free(scan->spans[i].failure);
+    }
+    ost_free(scan->spans);
+    ost_arena_release(&scan->arena);
+}
