@@ -1,0 +1,256 @@
+#include "optim_table.h"
+
+#include "optim_prefetch.h"
+
+#define TABLE "optstate.optim.Table"
+
+ost_py_table *ost_py_optim_table(PyObject *capsule) {
+    return PyCapsule_GetPointer(capsule, TABLE);
+}
+
+static void free_table(ost_py_table *rows) {
+    for (Py_ssize_t i = 0; i < rows->count; i++) {
+        PyMem_Free((void *)rows->params[i].box);
+    }
+    PyMem_Free(rows);
+}
+
+static void release_table(PyObject *capsule) {
+    free_table(ost_py_optim_table(capsule));
+}
+
+/* None, or (length, offset, extent) for each axis. */
+static int parse_box(PyObject *axes, void *pointer) {
+    if (axes == Py_None) {
+        return 1;
+    }
+    const Py_ssize_t ndim = PyTuple_Size(axes);
+    if (ndim < 0 || ndim > OPTSTATE_MAX_DIMS) {
+        PyErr_Format(PyExc_ValueError, "a box is a tuple of at most %d axes", OPTSTATE_MAX_DIMS);
+        return 0;
+    }
+    optstate_optim_box *box = PyMem_Calloc(1, sizeof *box);
+    if (!box) {
+        PyErr_NoMemory();
+        return 0;
+    }
+    *(const optstate_optim_box **)pointer = box;
+    for (; box->ndim < ndim; box->ndim++) {
+        const int axis = box->ndim;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(axes, axis), "LLL", &box->shape[axis], &box->offset[axis],
+                              &box->extent[axis])) {
+            return 0;
+        }
+    }
+    return 1;
+}
+
+/* For each role an address, an array of a store, or None. */
+static int parse_state(PyObject *roles, void *pointer) {
+    optstate_optim_param *param = pointer;
+    for (int role = 0; role < OPTSTATE_OPTIM_ROLES && !PyErr_Occurred(); role++) {
+        PyObject *item = PyTuple_GetItem(roles, role);
+        if (item && PyLong_Check(item)) {
+            param->state[role] = PyLong_AsVoidPtr(item);
+        } else if (item && item != Py_None) {
+            param->stored[role] = PyCapsule_GetPointer(item, OST_PY_ARRAY);
+        }
+    }
+    return !PyErr_Occurred();
+}
+
+static bool parse_row(PyObject *row, optstate_optim_param *param) {
+    int partial = 0;
+    const bool parsed =
+        PyArg_ParseTuple(row, "LO&O&O&iO&pO&LiKLO&", &param->elems, ost_py_parse_dtype, &param->weight_dtype,
+                         ost_py_parse_dtype, &param->grad_dtype, ost_py_parse_dtype, &param->state_dtype, &param->group,
+                         ost_py_parse_address, &param->step, &partial, parse_state, param, &param->stored_begin,
+                         &param->copies, &param->key, &param->begin, parse_box, &param->box);
+    param->partial = partial;
+    return parsed;
+}
+
+static PyObject *make_table(PyObject *Py_UNUSED(module), PyObject *list) {
+    const Py_ssize_t count = PyList_Size(list);
+    if (count < 0) {
+        return NULL;
+    }
+    ost_py_table *rows = PyMem_Calloc(1, sizeof *rows + (size_t)count * sizeof rows->params[0]);
+    if (!rows) {
+        return PyErr_NoMemory();
+    }
+    rows->count = count;
+    bool parsed = true;
+    for (Py_ssize_t i = 0; i < count && parsed; i++) {
+        parsed = parse_row(PyList_GetItem(list, i), &rows->params[i]);
+    }
+    PyObject *capsule = parsed ? PyCapsule_New(rows, TABLE, release_table) : NULL;
+    if (!capsule) {
+        free_table(rows);
+    }
+    return capsule;
+}
+
+static PyObject *set_addresses(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule, *weights, *grads;
+    ost_py_table *rows = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO!O!", &capsule, &PyList_Type, &weights, &PyList_Type, &grads) ||
+        !(rows = ost_py_optim_table(capsule))) {
+        return NULL;
+    }
+    if (PyList_Size(weights) != rows->count || PyList_Size(grads) != rows->count) {
+        return PyErr_Format(PyExc_ValueError, "a table of %zd rows needs as many addresses", rows->count);
+    }
+    for (Py_ssize_t i = 0; i < rows->count; i++) {
+        rows->params[i].weight = PyLong_AsVoidPtr(PyList_GetItem(weights, i));
+        rows->params[i].grad = PyLong_AsVoidPtr(PyList_GetItem(grads, i));
+    }
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* With thousands of small tensors, asking PyTorch about them costs more than the update, mostly in cache misses. So the
+ * questions about each tensor are asked together, of methods and properties that are looked up once. */
+typedef struct questions {
+    PyObject *data_ptr, *is_contiguous; /* methods */
+    PyObject *grad, *dtype, *nbytes;    /* properties */
+    descrgetfunc get;
+} questions;
+
+/* Takes over `answer`. A question that raises, as data_ptr does for a sparse tensor, counts as a difference. */
+static bool is(PyObject *answer, PyObject *expected) {
+    const bool same = answer && PyObject_RichCompareBool(answer, expected, Py_EQ) == 1;
+    Py_XDECREF(answer);
+    return same;
+}
+
+static PyObject *call(PyObject *method, PyObject *tensor) {
+    return PyObject_CallFunctionObjArgs(method, tensor, NULL);
+}
+
+/* Fills `grads`, which has a place for each row. `addresses` has None for a weight that had no gradient. */
+static bool collect_gradients(const questions *ask, PyObject *listed, PyObject *addresses, PyObject *grads) {
+    const size_t body_word = find_body_word(listed);
+    Py_ssize_t row = 0;
+    for (Py_ssize_t i = 0; i < PyList_Size(listed); i++) {
+        prefetch_tensors(listed, i, body_word);
+        PyObject *weight = PyList_GetItem(listed, i), *address = PyList_GetItem(addresses, i);
+        PyObject *grad = address ? ask->get(ask->grad, weight, NULL) : NULL;
+        if (grad == Py_None && address == Py_None) {
+            Py_DECREF(grad);
+            continue;
+        }
+        /* The list takes the reference over, even where it has no such place. */
+        if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None ||
+            !is(call(ask->data_ptr, weight), address) || !is(call(ask->is_contiguous, weight), Py_True)) {
+            return false;
+        }
+    }
+    return row == PyList_Size(grads);
+}
+
+/* `layouts` has each gradient's dtype and size in bytes. */
+static bool point_at_gradients(const questions *ask, ost_py_table *rows, PyObject *grads, PyObject *layouts) {
+    const size_t body_word = find_body_word(grads);
+    for (Py_ssize_t i = 0; i < rows->count; i++) {
+        prefetch_tensors(grads, i, body_word);
+        PyObject *grad = PyList_GetItem(grads, i), *layout = PyList_GetItem(layouts, i);
+        if (!layout || !is(ask->get(ask->dtype, grad, NULL), PyTuple_GetItem(layout, 0)) ||
+            !is(ask->get(ask->nbytes, grad, NULL), PyTuple_GetItem(layout, 1)) ||
+            !is(call(ask->is_contiguous, grad), Py_True)) {
+            return false;
+        }
+        PyObject *address = call(ask->data_ptr, grad);
+        if (!address) {
+            return false;
+        }
+        const char *data = PyLong_AsVoidPtr(address);
+        Py_DECREF(address);
+        optstate_optim_param *param = &rows->params[i];
+        param->grad = data ? data + param->begin * optstate_dtype_bytes(param->grad_dtype) : NULL;
+    }
+    return true;
+}
+
+static PyObject *bind_gradients(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule, *listed, *addresses, *layouts;
+    ost_py_table *rows = NULL;
+    questions ask;
+    if (!PyArg_ParseTuple(arguments, "OO!(O!O!)(OOO!O!O!)", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
+                          &PyList_Type, &layouts, &ask.data_ptr, &ask.is_contiguous, &PyGetSetDescr_Type, &ask.grad,
+                          &PyGetSetDescr_Type, &ask.dtype, &PyGetSetDescr_Type, &ask.nbytes) ||
+        !(rows = ost_py_optim_table(capsule))) {
+        return NULL;
+    }
+    ask.get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
+    PyObject *grads = PyList_New(rows->count);
+    if (!grads ||
+        (collect_gradients(&ask, listed, addresses, grads) && point_at_gradients(&ask, rows, grads, layouts))) {
+        return grads;
+    }
+    Py_DECREF(grads);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) {
+        return NULL;
+    }
+    PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+static PyObject *have_addresses(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *tensors, *addresses, *data_ptr;
+    if (!PyArg_ParseTuple(arguments, "O!O!O", &PyList_Type, &tensors, &PyList_Type, &addresses, &data_ptr)) {
+        return NULL;
+    }
+    const size_t body_word = find_body_word(tensors);
+    bool same = PyList_Size(tensors) == PyList_Size(addresses);
+    for (Py_ssize_t i = 0; same && i < PyList_Size(tensors); i++) {
+        prefetch_tensors(tensors, i, body_word);
+        same = is(call(data_ptr, PyList_GetItem(tensors, i)), PyList_GetItem(addresses, i));
+    }
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
+}
+
+/* Compares from `*at` on, and moves it past the container's items. */
+static bool holds_next(PyObject *container, PyObject *items, Py_ssize_t *at) {
+    const Py_ssize_t count = PyList_Size(items);
+    if (PyList_Check(container)) {
+        const Py_ssize_t length = PyList_Size(container);
+        bool same = length <= count - *at;
+        for (Py_ssize_t i = 0; same && i < length; i++) {
+            same = PyList_GetItem(container, i) == PyList_GetItem(items, (*at)++);
+        }
+        return same;
+    }
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value); *at += 2) {
+        if (count - *at < 2 || key != PyList_GetItem(items, *at) || value != PyList_GetItem(items, *at + 1)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static PyObject *hold_same_objects(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *containers, *items;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &containers, &PyList_Type, &items)) {
+        return NULL;
+    }
+    Py_ssize_t at = 0;
+    bool same = true;
+    for (Py_ssize_t i = 0; same && i < PyList_Size(containers); i++) {
+        same = holds_next(PyList_GetItem(containers, i), items, &at);
+    }
+    return PyBool_FromLong(same && at == PyList_Size(items));
+}
+
+static PyMethodDef methods[] = {
+    {"make_table", make_table, METH_O},
+    {"set_addresses", set_addresses, METH_VARARGS},
+    {"bind_gradients", bind_gradients, METH_VARARGS},
+    {"have_addresses", have_addresses, METH_VARARGS},
+    {"hold_same_objects", hold_same_objects, METH_VARARGS},
+    {NULL},
+};
+
+int ost_py_add_optim_table(PyObject *module) {
+    return PyModule_AddFunctions(module, methods);
+}

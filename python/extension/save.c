@@ -1,0 +1,201 @@
+/* Saving in the native format, at once or through a saver. */
+#include "binding.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "optstate/save.h"
+
+typedef struct save_request {
+    const char *path;
+    optstate_save_options options;
+} save_request;
+
+typedef struct saver_handle {
+    PyObject base;
+    optstate_saver *saver;
+    PyObject *state; /* the handle that the running save has borrowed */
+    pid_t process;
+} saver_handle;
+
+static PyObject *saver_type;
+
+/* An "O&" converter for (path, id, rank, ranks, timeout). The path is borrowed from the tuple. */
+static int parse_request(PyObject *tuple, void *parsed) {
+    save_request *request = parsed;
+    optstate_save_options *options = &request->options;
+    *request = (save_request){0};
+    const char *id;
+    Py_ssize_t id_size;
+    if (!PyArg_ParseTuple(tuple, "yy#iid", &request->path, &id, &id_size, &options->rank, &options->ranks,
+                          &options->timeout_seconds)) {
+        return 0;
+    }
+    if (id_size != sizeof options->id.bytes) {
+        PyErr_SetString(PyExc_ValueError, "a save id has 16 bytes");
+        return 0;
+    }
+    memcpy(options->id.bytes, id, sizeof options->id.bytes);
+    return 1;
+}
+
+static PyObject *save_part(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *handle;
+    save_request request;
+    if (!PyArg_ParseTuple(arguments, "OO&", &handle, parse_request, &request)) {
+        return NULL;
+    }
+    optstate_state *state = ost_py_state_borrow(handle);
+    if (!state) {
+        return NULL;
+    }
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_save_part(state, request.path, &request.options, &error);
+    PyEval_RestoreThread(thread);
+    ost_py_state_return(handle);
+    return ost_py_result(status, &error);
+}
+
+static PyObject *save_commit(PyObject *module, PyObject *tuple) {
+    (void)module;
+    save_request request;
+    if (!parse_request(tuple, &request)) {
+        return NULL;
+    }
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_save_commit(request.path, &request.options, &error);
+    PyEval_RestoreThread(thread);
+    return ost_py_result(status, &error);
+}
+
+static PyObject *save_discard(PyObject *module, PyObject *tuple) {
+    (void)module;
+    save_request request;
+    if (!parse_request(tuple, &request)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_save_discard(request.path, &request.options);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *create_saver(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    saver_handle *handle = (saver_handle *)PyType_GenericAlloc((PyTypeObject *)saver_type, 0);
+    if (!handle) {
+        return NULL;
+    }
+    handle->process = getpid();
+    optstate_error error;
+    if (optstate_saver_create(&handle->saver, &error) != OPTSTATE_OK) {
+        Py_DECREF(handle);
+        return ost_py_raise(&error);
+    }
+    return (PyObject *)handle;
+}
+
+static void return_state(saver_handle *handle) {
+    PyObject *state = handle->state;
+    handle->state = NULL;
+    if (state) {
+        ost_py_state_return(state);
+    }
+}
+
+static void saver_dealloc(PyObject *self) {
+    saver_handle *handle = (saver_handle *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    /* A forked child has none of the saver's threads, and would wait for them for ever. */
+    if (handle->process == getpid()) {
+        optstate_saver_destroy(handle->saver);
+        return_state(handle);
+    }
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *saver_start(PyObject *self, PyObject *arguments) {
+    saver_handle *handle = (saver_handle *)self;
+    PyObject *state_handle;
+    save_request request;
+    if (!PyArg_ParseTuple(arguments, "OO&", &state_handle, parse_request, &request)) {
+        return NULL;
+    }
+    if (handle->state) {
+        return ost_py_raise(&(optstate_error){OPTSTATE_BAD_ARGUMENT, "another thread is saving; save from one only"});
+    }
+    optstate_state *state = ost_py_state_borrow(state_handle);
+    if (!state) {
+        return NULL;
+    }
+    handle->state = state_handle;
+    request.options.hold = true;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_saver_start(handle->saver, state, request.path, &request.options, &error);
+    PyEval_RestoreThread(thread);
+    if (status != OPTSTATE_OK) {
+        return_state(handle);
+    }
+    return ost_py_result(status, &error);
+}
+
+static PyObject *saver_wait_copied(PyObject *self, PyObject *unused) {
+    (void)unused;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_saver_wait_copied(((saver_handle *)self)->saver);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *saver_release(PyObject *self, PyObject *arguments) {
+    const char *refusal;
+    if (!PyArg_ParseTuple(arguments, "z", &refusal)) {
+        return NULL;
+    }
+    optstate_saver_release(((saver_handle *)self)->saver, refusal);
+    Py_RETURN_NONE;
+}
+
+static PyObject *saver_wait(PyObject *self, PyObject *unused) {
+    (void)unused;
+    saver_handle *handle = (saver_handle *)self;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_saver_wait(handle->saver, &error);
+    PyEval_RestoreThread(thread);
+    return_state(handle);
+    return ost_py_result(status, &error);
+}
+
+static PyMethodDef saver_methods[] = {
+    {"start", saver_start, METH_VARARGS, NULL},
+    {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
+    {"release", saver_release, METH_VARARGS, NULL},
+    {"wait", saver_wait, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyMethodDef functions[] = {
+    {"save_part", save_part, METH_VARARGS, NULL},
+    {"save_commit", save_commit, METH_O, NULL},
+    {"save_discard", save_discard, METH_O, NULL},
+    {"create_saver", create_saver, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int ost_py_add_save(PyObject *module) {
+    static PyType_Slot slots[] = {{Py_tp_dealloc, saver_dealloc}, {Py_tp_methods, saver_methods}, {0}};
+    static PyType_Spec spec = {"optstate._native.Saver", sizeof(saver_handle), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    saver_type = PyType_FromSpec(&spec);
+    if (!saver_type || PyModule_AddObjectRef(module, "Saver", saver_type) < 0) {
+        return -1;
+    }
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,387 @@
+/* optstate._native.table: tables, batches and snapshots as capsules. Python has checked every array's size. */
+#include "optstate/table.h"
+#include "binding.h"
+
+#define TABLE "optstate.table"
+#define BATCH "optstate.batch"
+#define SNAPSHOT "optstate.snapshot"
+
+#define WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
+
+#define ADDRESS(pointer) ost_py_parse_address, &(pointer)
+#define ROWS_FORMAT "(LO&O&O&O&O&)"
+#define ROWS(rows)                                                                              \
+    &(rows).count, ADDRESS((rows).weight), ADDRESS((rows).weight_id), ADDRESS((rows).metadata), \
+        ADDRESS((rows).momentum1), ADDRESS((rows).momentum2)
+
+/* Declares `status` and `error`, which `call` may use, and makes the call without the GIL. */
+#define RUN(call)                                \
+    optstate_error error;                        \
+    PyThreadState *thread = PyEval_SaveThread(); \
+    const optstate_status status = (call);       \
+    PyEval_RestoreThread(thread)
+
+#define FUNCTION(name) static PyObject *name(PyObject *module __attribute__((unused)), PyObject *arguments)
+
+static int parse_table(PyObject *capsule, void *table) {
+    return (*(void **)table = PyCapsule_GetPointer(capsule, TABLE)) != NULL;
+}
+
+static int parse_batch(PyObject *capsule, void *batch) {
+    return (*(void **)batch = PyCapsule_GetPointer(capsule, BATCH)) != NULL;
+}
+
+static int parse_snapshot(PyObject *capsule, void *snapshot) {
+    return (*(void **)snapshot = PyCapsule_GetPointer(capsule, SNAPSHOT)) != NULL;
+}
+
+static void destroy(void *object, const char *kind) {
+    if (strcmp(kind, TABLE) == 0) {
+        optstate_table_destroy(object);
+    } else if (strcmp(kind, BATCH) == 0) {
+        optstate_batch_destroy(object);
+    } else if (strcmp(kind, SNAPSHOT) == 0) {
+        optstate_snapshot_destroy(object);
+    }
+}
+
+static void destroy_capsule(PyObject *capsule) {
+    destroy(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)), PyCapsule_GetName(capsule));
+}
+
+static PyObject *wrap(void *object, const char *kind) {
+    PyObject *capsule = PyCapsule_New(object, kind, destroy_capsule);
+    if (!capsule) {
+        destroy(object, kind);
+    }
+    return capsule;
+}
+
+/* The tuples are in the order of the classes in optstate/torch/_table_settings.py. */
+static int parse_hyper(PyObject *tuple, void *out) {
+    optstate_table_hyper *hyper = out;
+    int decoupled = 0;
+    int rowwise = 0;
+    const int parsed =
+        PyArg_ParseTuple(tuple, "dddddddpp", &hyper->lr, &hyper->eps, &hyper->beta1, &hyper->beta2,
+                         &hyper->weight_decay, &hyper->max_gradient, &hyper->max_norm, &decoupled, &rowwise);
+    hyper->decoupled_decay = decoupled;
+    hyper->rowwise_bias_correction = rowwise;
+    return parsed;
+}
+
+static int parse_settings(PyObject *tuple, void *out) {
+    optstate_table_settings *settings = out;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(tuple, "LsdLLLO&", &settings->seed, &name, &settings->init_range, &settings->buckets,
+                          &settings->bucket_size, &settings->step, parse_hyper, &settings->hyper)) {
+        return 0;
+    }
+    const size_t size = strlen(name) + 1; /* the library refuses a name that is cut off */
+    memcpy(settings->name, name, size < sizeof settings->name ? size : sizeof settings->name);
+    settings->zero_init = settings->init_range == 0;
+    return 1;
+}
+
+static PyObject *from_info(const optstate_table_info *info) {
+    const optstate_table_settings *s = &info->settings;
+    const optstate_table_hyper *h = &s->hyper;
+    return Py_BuildValue("((LsdLLL(dddddddNN))LLLLLNKKK)", s->seed, s->name, s->init_range, s->buckets, s->bucket_size,
+                         s->step, h->lr, h->eps, h->beta1, h->beta2, h->weight_decay, h->max_gradient, h->max_norm,
+                         PyBool_FromLong(h->decoupled_decay), PyBool_FromLong(h->rowwise_bias_correction), info->rows,
+                         info->first_bucket, info->end_bucket, info->momentum1_elems, info->momentum2_elems,
+                         PyBool_FromLong(info->is_staged), info->cache_bytes, info->store_reads, info->store_writes);
+}
+
+FUNCTION(create) {
+    optstate_table_options options = {0};
+    int in_memory = 0;
+    if (!PyArg_ParseTuple(arguments, "LO&iLiyLpiiiO&", &options.dim, ost_py_parse_dtype, &options.dtype,
+                          &options.optimizer, &options.dense_rows, &options.tier, &options.path, &options.cache_bytes,
+                          &in_memory, &options.rank, &options.ranks, &options.threads, parse_settings,
+                          &options.settings)) {
+        return NULL;
+    }
+    options.state_in_memory = in_memory;
+    optstate_table *table = NULL;
+    RUN(optstate_table_create(&options, &table, &error));
+    return status ? ost_py_raise(&error) : wrap(table, TABLE);
+}
+
+FUNCTION(describe) {
+    optstate_table *table = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&", parse_table, &table)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    const optstate_table_info info = optstate_table_describe(table);
+    PyEval_RestoreThread(thread);
+    return from_info(&info);
+}
+
+FUNCTION(set_hyper) {
+    optstate_table *table = NULL;
+    optstate_table_hyper hyper = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&", parse_table, &table, parse_hyper, &hyper)) {
+        return NULL;
+    }
+    RUN(optstate_table_set_hyper(table, &hyper, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(create_batch) {
+    optstate_table *table = NULL;
+    optstate_batch_input input = {0};
+    int forwarded = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&LiO&LO&dp", parse_table, &table, ADDRESS(input.ids), &input.count,
+                          &input.pooling, ADDRESS(input.offsets), &input.bags, ADDRESS(input.weights),
+                          &input.gradient_scale, &forwarded)) {
+        return NULL;
+    }
+    input.forwarded = forwarded;
+    optstate_batch *batch = NULL;
+    RUN(optstate_batch_create(table, &input, &batch, &error));
+    return status ? ost_py_raise(&error) : wrap(batch, BATCH);
+}
+
+static PyObject *from_integers(const int64_t *integers, int64_t count) {
+    return PyByteArray_FromStringAndSize((const char *)integers, count * (int64_t)sizeof *integers);
+}
+
+FUNCTION(route) {
+    optstate_batch *batch = NULL;
+    int ranks = 0;
+    if (!PyArg_ParseTuple(arguments, "O&i", parse_batch, &batch, &ranks)) {
+        return NULL;
+    }
+    int64_t count = 0;
+    const int64_t *ids = optstate_batch_ids(batch, &count);
+    return Py_BuildValue("(NN)", from_integers(ids, count), from_integers(optstate_batch_rank_counts(batch), ranks));
+}
+
+FUNCTION(pool) {
+    optstate_batch *batch = NULL;
+    float *rows = NULL, *out = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", parse_batch, &batch, ADDRESS(rows), ADDRESS(out))) {
+        return NULL;
+    }
+    RUN(optstate_batch_pool(batch, rows, out, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(sum_gradients) {
+    optstate_batch *batch = NULL;
+    float *gradient = NULL, *out = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", parse_batch, &batch, ADDRESS(gradient), ADDRESS(out))) {
+        return NULL;
+    }
+    RUN(optstate_batch_sum_gradients(batch, gradient, out, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(weight_gradients) {
+    optstate_batch *batch = NULL;
+    float *rows = NULL, *gradient = NULL, *out = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", parse_batch, &batch, ADDRESS(rows), ADDRESS(gradient), ADDRESS(out))) {
+        return NULL;
+    }
+    RUN(optstate_batch_weight_gradients(batch, rows, gradient, out, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(lookup) {
+    optstate_table *table = NULL;
+    optstate_batch *batch = NULL;
+    int training = 0;
+    float *out = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&pO&", parse_table, &table, parse_batch, &batch, &training, ADDRESS(out))) {
+        return NULL;
+    }
+    RUN(optstate_table_lookup(table, batch, training, out, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(backward) {
+    optstate_table *table = NULL;
+    optstate_batch *batch = NULL;
+    float *gradient = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", parse_table, &table, parse_batch, &batch, ADDRESS(gradient))) {
+        return NULL;
+    }
+    RUN(optstate_table_backward(table, batch, gradient, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(prefetch) {
+    optstate_table *table = NULL;
+    optstate_batch *batch = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&", parse_table, &table, parse_batch, &batch)) {
+        return NULL;
+    }
+    RUN(optstate_table_prefetch(table, batch, &error));
+    return ost_py_result(status, &error);
+}
+
+/* Ends a step or a staged load: by carrying it out, or else by dropping it. */
+static PyObject *settle(PyObject *arguments, optstate_status (*carry_out)(optstate_table *, optstate_error *),
+                        void (*drop)(optstate_table *)) {
+    optstate_table *table = NULL;
+    int wanted = 0;
+    if (!PyArg_ParseTuple(arguments, "O&p", parse_table, &table, &wanted)) {
+        return NULL;
+    }
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    const optstate_status status = wanted ? carry_out(table, &error) : OPTSTATE_OK;
+    drop(table);
+    PyEval_RestoreThread(thread);
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(settle_gradients) {
+    return settle(arguments, optstate_table_step, optstate_table_discard_gradients);
+}
+
+FUNCTION(settle_load) {
+    return settle(arguments, optstate_table_apply, optstate_table_unstage);
+}
+
+static optstate_status call_sum(void *function, int64_t *counts, size_t count, optstate_error *error) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *view = PyMemoryView_FromMemory((char *)counts, (Py_ssize_t)(count * sizeof *counts), WRITABLE);
+    PyObject *result = view ? PyObject_CallFunctionObjArgs(function, view, NULL) : NULL;
+    const optstate_status status = error->status = result ? OPTSTATE_OK : OPTSTATE_CANCELLED;
+    Py_XDECREF(result);
+    Py_XDECREF(view);
+    PyGILState_Release(gil);
+    return status;
+}
+
+FUNCTION(evict) {
+    optstate_table *table = NULL;
+    optstate_eviction rules = {0};
+    int by_age = 0, by_rows = 0;
+    if (!PyArg_ParseTuple(arguments, "O&pLLpLO", parse_table, &table, &by_age, &rules.max_age, &rules.min_count,
+                          &by_rows, &rules.max_rows, &rules.context)) {
+        return NULL;
+    }
+    rules.by_age = by_age;
+    rules.by_rows = by_rows;
+    rules.sum_over_ranks = rules.context == Py_None ? NULL : call_sum;
+    int64_t evicted = 0;
+    RUN(optstate_table_evict(table, &rules, &evicted, &error));
+    return PyErr_Occurred() ? NULL : status ? ost_py_raise(&error) : PyLong_FromLongLong(evicted);
+}
+
+static PyObject *move_rows(PyObject *arguments,
+                           optstate_status (*move)(optstate_table *, const optstate_table_rows *, optstate_error *)) {
+    optstate_table *table = NULL;
+    optstate_table_rows rows = {0};
+    if (!PyArg_ParseTuple(arguments, "O&" ROWS_FORMAT, parse_table, &table, ROWS(rows))) {
+        return NULL;
+    }
+    RUN(move(table, &rows, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(fetch) {
+    return move_rows(arguments, optstate_table_fetch);
+}
+
+FUNCTION(import_rows) {
+    return move_rows(arguments, optstate_table_import);
+}
+
+FUNCTION(stage) {
+    optstate_table *table = NULL;
+    optstate_table_settings settings = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&", parse_table, &table, parse_settings, &settings)) {
+        return NULL;
+    }
+    RUN(optstate_table_stage(table, &settings, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(stage_state) {
+    optstate_table *table = NULL;
+    PyObject *handle = NULL;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&Os", parse_table, &table, &handle, &name)) {
+        return NULL;
+    }
+    const optstate_state *state = ost_py_state_borrow(handle);
+    if (!state) {
+        return NULL;
+    }
+    RUN(optstate_table_stage_state(table, state, name, NULL, &error));
+    const optstate_value *weight = status ? NULL : optstate_value_get(optstate_state_find(state, name), "weight");
+    const optstate_dtype dtype = weight ? optstate_tensor_dtype(optstate_value_tensor(weight)) : OPTSTATE_F32;
+    ost_py_state_return(handle);
+    return status ? ost_py_raise(&error) : PyUnicode_FromString(optstate_dtype_torch_name(dtype));
+}
+
+FUNCTION(snapshot) {
+    optstate_table *table = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&", parse_table, &table)) {
+        return NULL;
+    }
+    optstate_snapshot *taken = NULL;
+    RUN(optstate_snapshot_create(table, &taken, &error));
+    PyObject *capsule = status ? ost_py_raise(&error) : wrap(taken, SNAPSHOT);
+    if (!capsule) {
+        return NULL;
+    }
+    const optstate_table_info info = optstate_snapshot_describe(taken);
+    return Py_BuildValue("(NNN)", capsule, from_info(&info),
+                         from_integers(optstate_snapshot_buckets(taken), info.end_bucket - info.first_bucket));
+}
+
+FUNCTION(read_snapshot) {
+    optstate_snapshot *taken = NULL;
+    int64_t first_row = 0;
+    optstate_table_rows rows = {0};
+    if (!PyArg_ParseTuple(arguments, "O&L" ROWS_FORMAT, parse_snapshot, &taken, &first_row, ROWS(rows))) {
+        return NULL;
+    }
+    RUN(optstate_snapshot_read(taken, first_row, &rows, &error));
+    return ost_py_result(status, &error);
+}
+
+FUNCTION(put_snapshot) {
+    PyObject *capsule = NULL, *handle = NULL;
+    const char *name = NULL;
+    int64_t first_row = 0, total_rows = 0;
+    if (!PyArg_ParseTuple(arguments, "OOsLL", &capsule, &handle, &name, &first_row, &total_rows)) {
+        return NULL;
+    }
+    optstate_state *state = ost_py_state(handle);
+    optstate_snapshot *taken = state ? PyCapsule_GetPointer(capsule, SNAPSHOT) : NULL;
+    if (!taken || PyCapsule_SetName(capsule, "optstate.snapshot.handed_over") < 0) {
+        return NULL;
+    }
+    optstate_error error;
+    optstate_value *value = NULL;
+    const optstate_status status = optstate_snapshot_to_value(taken, state, first_row, total_rows, &value, &error);
+    return ost_py_result(status ? status : optstate_state_put(state, name, value, &error), &error);
+}
+
+#define METHOD(name) \
+    { #name, name, METH_VARARGS, NULL }
+
+static PyMethodDef methods[] = {
+    METHOD(create),        METHOD(describe),
+    METHOD(set_hyper),     METHOD(create_batch),
+    METHOD(route),         METHOD(pool),
+    METHOD(sum_gradients), METHOD(weight_gradients),
+    METHOD(lookup),        METHOD(backward),
+    METHOD(prefetch),      METHOD(settle_gradients),
+    METHOD(settle_load),   METHOD(evict),
+    METHOD(fetch),         METHOD(import_rows),
+    METHOD(stage),         METHOD(stage_state),
+    METHOD(snapshot),      METHOD(read_snapshot),
+    METHOD(put_snapshot),  {0},
+};
+
+int ost_py_add_table(PyObject *module) {
+    return PyModule_AddFunctions(module, methods);
+}

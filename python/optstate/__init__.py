@@ -1,0 +1,31 @@
+"""Reads a training checkpoint of any format into NumPy. `optstate.torch` saves, loads and steps PyTorch's state."""
+
+from optstate._checkpoint import Checkpoint, Tensor, open
+from optstate._errors import (
+    ArgumentError,
+    CheckpointWarning,
+    CorruptError,
+    Error,
+    MismatchError,
+    OutOfMemoryError,
+    StorageError,
+    UnsupportedError,
+)
+from optstate._native import VERSION
+from optstate._values import InertObject
+
+__version__ = VERSION
+__all__ = [
+    "ArgumentError",
+    "Checkpoint",
+    "CheckpointWarning",
+    "CorruptError",
+    "Error",
+    "InertObject",
+    "MismatchError",
+    "OutOfMemoryError",
+    "StorageError",
+    "Tensor",
+    "UnsupportedError",
+    "open",
+]

@@ -1,0 +1,3 @@
+from typing import Any
+
+def choose(name: bytes, text: bytes = ..., /) -> dict[str, Any]: ...

@@ -1,0 +1,48 @@
+"""Saves, loads and steps a PyTorch run's state. The usual import is `import optstate.torch as ost`."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "optstate.torch needs PyTorch: run `pip install torch`. "
+        "optstate.open and the optstate command work without it.",
+        name="torch",
+    ) from None
+
+from optstate.torch._background import PendingSave
+from optstate.torch._config import ConfigWarning, optimizer_from_config
+from optstate.torch._dcp_reader import StorageReader
+from optstate.torch._dcp_writer import StorageWriter
+from optstate.torch._load import load
+from optstate.torch._manager import CheckpointManager
+from optstate.torch._objects import PerRank
+from optstate.torch._optim import SGD, Adagrad, Adam, AdamW, Lion
+from optstate.torch._pieces import mark_shard
+from optstate.torch._reading import LoadReport
+from optstate.torch._save import async_save, save
+from optstate.torch._table_modules import KVEmbedding, KVEmbeddingBag, KVTables
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CheckpointManager",
+    "ConfigWarning",
+    "KVEmbedding",
+    "KVEmbeddingBag",
+    "KVTables",
+    "Lion",
+    "LoadReport",
+    "PendingSave",
+    "PerRank",
+    "StorageReader",
+    "StorageWriter",
+    "async_save",
+    "load",
+    "mark_shard",
+    "optimizer_from_config",
+    "save",
+]
