@@ -1,0 +1,122 @@
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "formats/deepspeed/read/names.h"
+#include "formats/deepspeed/read/pattern.h"
+#include "io/hook.h"
+#include "support/testing.h"
+
+static void patterns_match_as_pythons_do(UNUSED void **state) {
+    static const struct {
+        const char *pattern;
+        const char *name;
+        bool matches;
+    } cases[] = {
+        {"\\d+.input_layernorm.weight", "12.input_layernorm.weight", true},
+        {"\\d+.input_layernorm.weight", "x12.input_layernorm.weight", false},
+        {"\\d+.weight", "3.weight_scale", true},
+        {"\\d+.weight$", "3.weight_scale", false},
+        {"\\d+.weight", "3.mlp.weight", false},
+        {".*\\.experts\\.w[123]$", "a.experts.w2", true},
+        {".*\\.experts\\.w[123]$", "a.experts.w4", false},
+        {"[^.]+\\.(q|kv)_proj", "attn.kv_proj.bias", true},
+        {"[^.]+\\.(q|kv)_proj", "a.attn.q_proj", false},
+        {"(?:[a-c]\\w)+?x", "a1b_x", true},
+        {"ab?c*$", "a", true},
+        {"a|b", "b", true},
+        {"(a*)*b", "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", false},
+        {"", "", true},
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(cases); i++) {
+        bool matches = !cases[i].matches;
+        assert_ok(ost_dsr_pattern_matches(cases[i].pattern, cases[i].name, &matches, &test_error));
+        assert_int_equal(matches, cases[i].matches);
+    }
+}
+
+static void other_patterns_are_refused(UNUSED void **state) {
+    static const char *const patterns[] = {
+        "a{2}", "(?!a)", "(a", "a)", "[a", "[a-", "a\\", "\\1", "*a", "a**", "((((((((((a))))))))))",
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(patterns); i++) {
+        bool matches = false;
+        assert_fails(ost_dsr_pattern_matches(patterns[i], "aa", &matches, &test_error), OPTSTATE_UNSUPPORTED,
+                     patterns[i]);
+    }
+}
+
+static void round_robin_positions_follow_the_deal(UNUSED void **state) {
+    for (size_t count = 0; count < 20; count++) {
+        for (size_t ranks = 1; ranks < 25; ranks++) {
+            size_t position = 0;
+            for (size_t hand = 0; hand < ranks; hand++) {
+                for (size_t index = hand; index < count; index += ranks) {
+                    assert_int_equal(ost_dsr_round_robin_position(index, count, ranks), position++);
+                }
+            }
+        }
+    }
+}
+
+static _Atomic long calls_left;
+
+static bool refuse_one_allocation(void) {
+    return calls_left-- == 0;
+}
+
+static int fail_one_call(UNUSED ost_io_call *call) {
+    return calls_left-- == 0 ? EIO : 0;
+}
+
+/* Fails the Nth call for rising N. Opening must then fail, or give all that it gives otherwise. */
+static void open_with_each_failure(void) {
+    static const char *const cases[] = {
+        "zero3-nvme-dp2",   "autotp-fused-tp2", "pipe-tied-pp2-dp2",       "moe-ep2-dp4",
+        "v0.3.2-zero1-dp3", "zero0-fp32-dp2",   "v0.2.0-fp16-unfused-dp2", "universal-from-zero3",
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(cases); i++) {
+        char path[4096];
+        optstate_state *state = NULL;
+        assert_true(snprintf(path, sizeof path, OST_SOURCE_DIR "/tests/corpus/deepspeed-%s/checkpoint", cases[i]) > 0);
+        calls_left = -1;
+        assert_ok(optstate_state_open(path, NULL, &state, &test_error));
+        const long calls = -1 - calls_left;
+        const size_t leaves = optstate_value_count(optstate_state_leaves(state));
+        size_t failures = 0;
+        optstate_state_close(state);
+        for (long n = 0; n < calls; n += 1 + calls / 150) {
+            state = NULL;
+            calls_left = n;
+            const optstate_status status = optstate_state_open(path, NULL, &state, &test_error);
+            assert_true(status != OPTSTATE_OK || optstate_value_count(optstate_state_leaves(state)) == leaves);
+            failures += status != OPTSTATE_OK;
+            optstate_state_close(state);
+        }
+        assert_true(failures > 0);
+    }
+}
+
+static void opening_survives_a_lack_of_memory(UNUSED void **state) {
+    ost_alloc_set_hook(refuse_one_allocation);
+    open_with_each_failure();
+    ost_alloc_set_hook(NULL);
+}
+
+static void opening_survives_io_errors(UNUSED void **state) {
+    ost_io_set_hook(fail_one_call);
+    open_with_each_failure();
+    ost_io_set_hook(NULL);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(patterns_match_as_pythons_do),
+        cmocka_unit_test(other_patterns_are_refused),
+        cmocka_unit_test(round_robin_positions_follow_the_deal),
+        cmocka_unit_test(opening_survives_a_lack_of_memory),
+        cmocka_unit_test(opening_survives_io_errors),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,76 @@
+#include <string.h>
+
+#include "codecs/json.h"
+#include "support/testing.h"
+
+static void assert_rewritten(const char *text, int indent, const char *expected) {
+    ost_arena arena = {0};
+    ost_buffer out = {0};
+    ost_value *value = NULL;
+    assert_ok(ost_json_parse(&arena, text, strlen(text), &value, &test_error));
+    ost_json_write(&out, value, indent);
+    assert_string_equal(ost_buffer_string(&out), expected);
+    ost_buffer_release(&out);
+    ost_arena_release(&arena);
+}
+
+static void values_survive(UNUSED void **unused) {
+    static const char *const TEXTS[] = {
+        "7",
+        "null",
+        "[NaN,Infinity,-Infinity,-0.0,1.0,1e-08,0.1,5e-324]",
+        "[9223372036854775807,-9223372036854775808,18446744073709551615]",
+        "{\"b\":[],\"a\":{},\"\":true}",
+        "\"a\\u0000b\\n\\\"\\\\\\u001b\\u009b \xc3\xa9 99999999999999999999999 '\"",
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(TEXTS); i++) {
+        assert_rewritten(TEXTS[i], 0, TEXTS[i]);
+    }
+    assert_rewritten("\xef\xbb\xbf \"\\ud83d\\ude00\" \n", 0, "\"\xf0\x9f\x98\x80\"");
+    assert_rewritten("100000000000000000000000.0", 0, "1e+23");
+    assert_rewritten("{\"a\":[1,{}]}", 2, "{\n  \"a\": [\n    1,\n    {}\n  ]\n}");
+}
+
+static void bad_and_inexact_text_is_refused(UNUSED void **unused) {
+    static const char *const CASES[][2] = {
+        {"", "line 1"},
+        {"[1,\n 2,]", "line 2"},
+        {"{'a': 1}", "double quotes"},
+        {"[1] 2", "column"},
+        {"\"open\\", "line 1"},
+        {"18446744073709551616", "64 bits"},
+        {"[-9223372036854775809]", "64 bits"},
+        {"{\"a\\u0000b\" : 1}", "zero byte"},
+    };
+    ost_arena arena = {0};
+    ost_value *value = NULL;
+    for (size_t i = 0; i < OST_COUNT_OF(CASES); i++) {
+        assert_fails(ost_json_parse(&arena, CASES[i][0], strlen(CASES[i][0]), &value, &test_error), OPTSTATE_CORRUPT,
+                     CASES[i][1]);
+    }
+    assert_fails(ost_json_parse(&arena, "1\0 2", 4, &value, &test_error), OPTSTATE_CORRUPT, "line 1");
+    char nested[4096];
+    memset(nested, '[', sizeof nested);
+    assert_fails(ost_json_parse(&arena, nested, sizeof nested, &value, &test_error), OPTSTATE_CORRUPT, "deep");
+    ost_arena_release(&arena);
+}
+
+static void bytes_that_are_not_text_become_valid_json(UNUSED void **unused) {
+    static const char *const BAD[] = {"\xff", "\xc3", "\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80"};
+    for (size_t i = 0; i < OST_COUNT_OF(BAD); i++) {
+        ost_buffer out = {0};
+        ost_json_write_string(&out, BAD[i], strlen(BAD[i]));
+        assert_false(ost_json_is_text(BAD[i], strlen(BAD[i])));
+        assert_int_equal(out.size, 2 + strlen("\\ufffd") * strlen(BAD[i]));
+        ost_buffer_release(&out);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(values_survive),
+        cmocka_unit_test(bad_and_inexact_text_is_refused),
+        cmocka_unit_test(bytes_that_are_not_text_become_valid_json),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,69 @@
+"""Installs the Python package in each way that a user would, into a new environment outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.commands import run
+from support.paths import ROOT, case_path
+from support.tensors import assert_holds_case
+
+CASE = "deepspeed-zero3-bf16-dp4"
+CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT, env=CLEAN)
+    return next(folder.glob("*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(ROOT / "scripts/build-wheel", folder, env=CLEAN)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def git():
+    return f"git+file://{ROOT}"
+
+
+def test_the_wheel_is_stable_abi_and_brings_its_libraries(wheel):
+    version = re.search(r'OPTSTATE_VERSION "(.*)"', (ROOT / "include/optstate/base.h").read_text())[1]
+    assert wheel.name.startswith(f"optstate-{version}-cp310-abi3-manylinux")
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    for library in ("json-c", "yaml", "xxhash", "deflate", "uring", "rocksdb"):
+        assert any(name.startswith(f"optstate.libs/lib{library}") for name in names), library
+    assert "optstate/py.typed" in names
+
+
+@pytest.mark.parametrize("origin", ["wheel", "sdist", "git"])
+def test_an_installation_converts_and_resumes(origin, request, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python, tool = tmp_path / "venv/bin/python", tmp_path / "venv/bin/optstate"
+    here = {"cwd": tmp_path, "env": CLEAN}
+    run(python, "-m", "pip", "install", "--no-compile", request.getfixturevalue(origin), **here)
+
+    run(tool, "convert", case_path(CASE), "native", **here)
+    run(tool, "convert", "native", "whole.safetensors", **here)
+    assert_holds_case(tmp_path / "whole.safetensors", CASE)
+    reading = "import optstate; print(optstate.__file__, optstate.open('native')['trainer/global_steps'])"
+    file, steps = run(python, "-c", reading, **here).split()
+    assert (Path(file).is_relative_to(tmp_path), steps) == (True, "3")
+    without_torch = subprocess.run([python, "-c", "import optstate.torch"], capture_output=True, text=True, **here)
+    assert "optstate.torch needs PyTorch: run `pip install" in without_torch.stderr
+
+    pinned = next(line for line in (ROOT / "requirements/dev.txt").read_text().split() if line.startswith("torch=="))
+    run(python, "-m", "pip", "install", "--no-compile", pinned, **here)
+    assert run(python, ROOT / "tests/install/resume.py", **here) == "resumed\n"
+    shutil.rmtree(tmp_path / "venv")

@@ -1,0 +1,89 @@
+"""Conversions and loads check the CRCs of the zip entries that they use, however they go through them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+import optstate.torch as ost
+from optstate import CorruptError
+from support.cli import optstate
+from support.ranks import run_ranks
+from support.tensors import assert_same_bits
+
+MARK = b"\x7f\x7f\x7f\x7f"
+
+
+def state_with_mark():
+    weight = torch.zeros(1500, 2000, dtype=torch.int32)
+    weight[1000, 1000] = int.from_bytes(MARK, "little")
+    return weight
+
+
+def damage(path):
+    content = bytearray(path.read_bytes())
+    content[content.index(MARK)] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("target", ["native", "safetensors"])
+@pytest.mark.parametrize(
+    "views",
+    [lambda w: [w], lambda w: [w.t()], lambda w: [w[:, 900:1100]], lambda w: [w[:1200], w[800:], w]],
+    ids=["whole", "transposed", "columns", "overlapping"],
+)
+def test_a_flipped_bit_stops_it(views, target, tmp_path):
+    source = tmp_path / "state.pt"
+    torch.save({"views": views(state_with_mark())}, source)
+    optstate("convert", source, tmp_path / "good", "--to", target)
+    damage(source)
+    for destination in ("good", "new"):
+        complaint = optstate("convert", source, tmp_path / destination, "--to", target, "--force", status=2).stderr
+        assert "state.pt" in complaint
+        assert "CRC" in complaint
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["good", "state.pt"]
+    assert "views/0" in optstate("diff", source, tmp_path / "good", status=1).stdout  # the old result stayed
+
+
+def test_the_rest_of_a_damaged_file_can_be_rescued(tmp_path):
+    source = tmp_path / "state.pt"
+    torch.save({"bad": state_with_mark(), "good": torch.arange(9)}, source)
+    damage(source)
+    optstate("convert", source, tmp_path / "rest.safetensors", "--exclude", "bad")
+    assert_same_bits(load_file(tmp_path / "rest.safetensors")["good"], torch.arange(9))
+    optstate("convert", source, tmp_path / "all.safetensors", "--ignore-crcs")
+    assert_same_bits(load_file(tmp_path / "all.safetensors")["bad"], torch.load(source)["bad"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_load_notices_a_flipped_bit_in_what_it_takes(tmp_path):
+    source = tmp_path / "state.pt"
+    torch.save({"bad": state_with_mark(), "good": torch.arange(9)}, source)
+    damage(source)
+    state = {"good": torch.zeros(9, dtype=torch.int64)}
+    ost.load(state, source)
+    assert_same_bits(state["good"], torch.arange(9))
+    state["bad"] = state_with_mark()
+    with pytest.raises(CorruptError, match=r"(?s)state\.pt.*CRC.*--ignore-crcs"):
+        ost.load(state, source)
+    with pytest.raises(dcp.CheckpointException, match="CRC"):
+        dcp.load(state, storage_reader=ost.StorageReader(source))
+
+
+def load_shards(good, bad, axis):
+    extent, offset = [1500, 2000], [0, 0]
+    extent[axis] //= dist.get_world_size()
+    offset[axis] = extent[axis] * dist.get_rank()
+    state = {"weight": ost.mark_shard(torch.zeros(extent, dtype=torch.int32), (1500, 2000), offset)}
+    ost.load(state, good)
+    with pytest.raises(CorruptError, match=r"bad\.pt.*CRC"):
+        ost.load(state, bad)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_ranks_that_each_read_a_part_of_an_entry_all_hear_of_its_damage(axis, tmp_path):
+    for name in ("good.pt", "bad.pt"):
+        torch.save({"weight": state_with_mark()}, tmp_path / name)
+    damage(tmp_path / "bad.pt")
+    run_ranks(4, load_shards, tmp_path / "good.pt", tmp_path / "bad.pt", axis)
