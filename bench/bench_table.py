@@ -1,0 +1,70 @@
+"""Key-value tables: training beside torch's sparse EmbeddingBag and FBGEMM's dense CPU table, and a reshard's memory.
+
+Every row exists before the clock starts, and the SSD tier's cache is full. Its files may be in the page cache.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from measure import ROOT, Result, main, scratch
+
+ROWS = 4_000_000
+ROUNDS = 3
+RESHARD_ROWS = 20_000_000
+RESHARD_CACHE_MIB = 128
+FBGEMM_PYTHON = ROOT / ".venv-fbgemm" / "bin" / "python"
+
+
+def start(*arguments: object, python: object = sys.executable) -> subprocess.Popen[bytes]:
+    command = [python, Path(__file__).with_name("table_jobs.py"), *arguments]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, env=environment)
+
+
+def figures(job: subprocess.Popen[bytes]):
+    output, _ = job.communicate()
+    if job.returncode:
+        raise subprocess.CalledProcessError(job.returncode, job.args)
+    return json.loads(output.splitlines()[-1])
+
+
+def one_round() -> list[float]:
+    with scratch("disk") as folder:
+        return [
+            figures(start("train_torch", ROWS, 10, 60)),
+            figures(start("train_fbgemm", ROWS, 50, 300, python=FBGEMM_PYTHON)),
+            figures(start("train_optstate", ROWS, 50, 300, "ram", folder)),
+            figures(start("train_optstate", ROWS, 50, 200, "ssd", folder)),
+        ]
+
+
+def training() -> list[Result]:
+    rounds = [one_round() for _ in range(ROUNDS)]
+    torch, fbgemm, ram, ssd = (1000 * min(means) for means in zip(*rounds, strict=True))
+    job, sparse = "Table step of 81,920 ids", "torch sparse EmbeddingBag with Adagrad, in RAM"
+    return [
+        Result(f"{job}, RAM tier", ram, sparse, torch, "ms", 5, headline=True),
+        Result(f"{job}, RAM tier", ram, "FBGEMM's dense CPU table", fbgemm, "ms", 0.7),
+        Result(f"{job}, SSD tier, cache of 10% of the rows", ssd, sparse, torch, "ms", 0.5),
+    ]
+
+
+def resharding() -> list[Result]:
+    """Onto one rank, which then holds the most. Its memory is counted from after the imports."""
+    with scratch("disk") as folder:
+        for job in [start("write_table", RESHARD_ROWS, folder, rank, 2) for rank in range(2)]:
+            figures(job)
+        above = figures(start("reshard", RESHARD_ROWS, RESHARD_CACHE_MIB << 20, folder)) - RESHARD_CACHE_MIB
+    job = "Reshard 20 million rows from 2 ranks to 1 and save them: memory above the cache budget"
+    return [Result(job, above, "bound", 256, "MiB", 1)]
+
+
+def run() -> list[Result]:
+    return training() + resharding()
+
+
+if __name__ == "__main__":
+    main(run)

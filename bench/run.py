@@ -1,0 +1,86 @@
+"""Usage: run.py [--publish] [TOPIC...]
+
+Runs the benchmarks, each in a process of its own, prints every result beside its peer and its target, and draws the
+chart. With --publish the tables and the chart replace those in docs/; otherwise they go to build/bench.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from measure import BUILD, ROOT, Result, table
+
+TOPICS = sorted(path.stem.removeprefix("bench_") for path in (ROOT / "bench").glob("bench_*.py"))
+RESULTS = BUILD / "bench"
+
+
+def measure_here(topic: str) -> None:
+    sys.argv[1:] = []
+    results = importlib.import_module(f"bench_{topic}").run()
+    (RESULTS / f"{topic}.json").write_text(json.dumps([dataclasses.asdict(result) for result in results]))
+
+
+def results_of(topic: str) -> list[Result]:
+    return [Result(**fields) for fields in json.loads((RESULTS / f"{topic}.json").read_text())]
+
+
+def draw(results: list[Result], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    shown = sorted((result for result in results if result.headline), key=lambda result: result.ratio)
+    figure = Figure(figsize=(9, 1 + 0.5 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        [f"{result.job}\nbeside {result.peer}" for result in shown],
+        [result.ratio for result in shown],
+        color=["#c2571a" if result.verdict == "MISSED" else "#2a6fb0" for result in shown],
+    )
+    missed = {"MISSED": ", target missed"}
+    axes.bar_label(bars, [f"{result.ratio:.1f} x{missed.get(result.verdict, '')}" for result in shown], padding=4)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("the peer's time / optstate's time (right of the line, optstate is faster)")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.margins(x=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "optstate"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def publish(topic: str) -> None:
+    page = ROOT / "docs/benchmarks.md"
+    place = rf"(<!-- {topic} -->\n)(?:\|.*\n)*"
+    page.write_text(re.sub(place, lambda found: f"{found[1]}{table(results_of(topic))}\n", page.read_text()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("topics", nargs="*", help=", ".join(TOPICS))
+    parser.add_argument("--publish", action="store_true")
+    parser.add_argument("--here", choices=TOPICS, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.here:
+        measure_here(arguments.here)
+        return
+    if unknown := set(arguments.topics) - set(TOPICS):
+        parser.error(f"no benchmark is named {', '.join(unknown)}; there are {', '.join(TOPICS)}")
+    for topic in arguments.topics or TOPICS:
+        print(f"\n## {topic}\n", flush=True)
+        subprocess.run([sys.executable, __file__, "--here", topic], check=True)
+        print(table(results_of(topic)), flush=True)
+        if arguments.publish:
+            publish(topic)
+    chart = (ROOT / "docs" if arguments.publish else RESULTS) / "benchmarks.svg"
+    draw([result for topic in TOPICS if (RESULTS / f"{topic}.json").exists() for result in results_of(topic)], chart)
+    print(f"\nThe chart is {chart.relative_to(ROOT)}")
+
+
+if __name__ == "__main__":
+    main()

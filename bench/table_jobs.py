@@ -1,0 +1,129 @@
+"""The processes that bench_table.py starts: `table_jobs.py JOB ARGUMENT...` prints the job's figures as JSON.
+
+FBGEMM's job runs in a venv without optstate, so each job imports what it needs.
+"""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+DIM, BAGS, BAG_IDS, ZIPF, LR, THREADS = 64, 4096, 20, 1.05, 0.01, 2
+ROW_BYTES = 4 * DIM + 4
+WINDOW_ROWS = 16384
+
+
+def raw_ids(rows):
+    """Spreads row numbers over all of int64, one to one."""
+    return rows * 0x5851F42D4C957F2D
+
+
+def zipf_batches(rows, count):
+    generator = torch.Generator().manual_seed(0)
+    cumulative = torch.arange(1, rows + 1, dtype=torch.float64).pow(-ZIPF).cumsum(0)
+    draws = torch.rand(count, BAGS * BAG_IDS, dtype=torch.float64, generator=generator) * cumulative[-1]
+    return torch.randperm(rows, generator=generator)[torch.searchsorted(cumulative, draws).clamp_(max=rows - 1)]
+
+
+def seconds_per_step(step, batches, warm_up):
+    """The mean, so that stalls for compaction count. `step` also gets the next batch."""
+    gradient = torch.randn(BAGS, DIM)
+    for number in range(len(batches) - 1):
+        if number == warm_up:
+            start = time.perf_counter()
+        step(batches[number], batches[number + 1], gradient)
+    return (time.perf_counter() - start) / (len(batches) - 1 - warm_up)
+
+
+def train_torch(rows, warm_up, steps):
+    bag = torch.nn.EmbeddingBag(rows, DIM, mode="sum", sparse=True, _weight=torch.full((rows, DIM), 0.01))
+    optimizer, offsets = torch.optim.Adagrad(bag.parameters(), lr=LR), torch.arange(BAGS) * BAG_IDS
+    torch.sparse.check_sparse_tensor_invariants.disable()
+
+    def step(ids, _, gradient):
+        optimizer.zero_grad()
+        bag(ids, offsets).backward(gradient)
+        optimizer.step()
+
+    return seconds_per_step(step, zipf_batches(rows, warm_up + steps + 1), warm_up)
+
+
+def train_fbgemm(rows, warm_up, steps):
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    table = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, DIM, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
+        optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=LR,
+        stochastic_rounding=False,
+        bounds_check_mode=tbe.BoundsCheckMode.NONE,
+    )
+    offsets, batches = torch.arange(BAGS + 1) * BAG_IDS, zipf_batches(rows, warm_up + steps + 1)
+    return seconds_per_step(lambda ids, _, gradient: table(ids, offsets).backward(gradient), batches, warm_up)
+
+
+def make_bag(tier, folder, cache_bytes):
+    import optstate.torch as ost
+
+    return ost.KVEmbeddingBag(DIM, "rowwise_adagrad", LR, tier=tier, path=folder, cache_bytes=cache_bytes)
+
+
+def fill(bag, rows):
+    """Imports every row. A narrow table sorts the ids first, since an import is fastest in an export's order."""
+    import optstate.torch as ost
+
+    sorter = ost.KVEmbedding(1, "sgd")
+    for first in range(0, rows, 1 << 20):
+        sorter(raw_ids(torch.arange(first, min(first + (1 << 20), rows))))
+    weight, state = torch.rand(WINDOW_ROWS, DIM) / 100, torch.rand(WINDOW_ROWS)
+    windows = (window["weight_id"] for window in sorter.export_windows(WINDOW_ROWS))
+    bag.stage_load({"weight_id": ids, "weight": weight[: len(ids)], "momentum1": state[: len(ids)]} for ids in windows)
+    bag.apply_load()
+    return bag
+
+
+def train_optstate(rows, warm_up, steps, tier, folder):
+    bag, offsets = fill(make_bag(tier, folder, rows // 10 * ROW_BYTES), rows), torch.arange(BAGS) * BAG_IDS
+
+    def step(ids, next_ids, gradient):
+        if tier == "ssd":
+            bag.prefetch(next_ids)
+        bag(ids, offsets).backward(gradient)
+
+    seconds = seconds_per_step(step, raw_ids(zipf_batches(rows, warm_up + steps + 1)), warm_up)
+    assert bag.num_rows == rows
+    return seconds
+
+
+def resident_mib(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def write_table(rows, folder, rank, ranks):
+    import optstate.torch as ost
+
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    ost.save({"bag": fill(make_bag("ram", None, None), rows)}, Path(folder, "checkpoint"))
+    torch.distributed.destroy_process_group()
+
+
+def reshard(rows, cache_bytes, folder):
+    """Loads every row into the SSD tier, fills the cache with dirty rows and saves. Gives the growth in memory."""
+    import optstate.torch as ost
+
+    before = resident_mib("VmRSS")
+    state = {"bag": make_bag("ssd", folder, cache_bytes)}
+    ost.load(state, Path(folder, "checkpoint"))
+    for ids in raw_ids(torch.arange(2 * cache_bytes // ROW_BYTES)).split(WINDOW_ROWS):
+        state["bag"].lookup(ids).sum().backward()
+    ost.save(state, Path(folder, "checkpoint"))
+    assert state["bag"].num_rows == rows
+    return resident_mib("VmHWM") - before
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(THREADS)
+    print(json.dumps(globals()[sys.argv[1]](*(int(word) if word.isdigit() else word for word in sys.argv[2:]))))
