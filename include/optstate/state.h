@@ -49,11 +49,15 @@ OPTSTATE_API const optstate_value *optstate_state_leaves(const optstate_state *s
 
 /* The native format's checksums are checked by every read. A zip entry has one CRC for all its bytes, so zip-based
  * formats need these two calls around the reads, while no read is running. The second checks each entry that was read
- * from, and reads only what was left of it. Pass `shared` where several ranks each read a part of the same tensors:
- * an entry is then checked by the ranks that read one chosen byte of it, and not by all. */
-OPTSTATE_FALLIBLE optstate_state_watch_crcs(optstate_state *state, bool shared, optstate_error *error);
+ * from, and reads only what was left of it. */
+OPTSTATE_FALLIBLE optstate_state_watch_crcs(optstate_state *state, optstate_error *error);
 OPTSTATE_FALLIBLE optstate_state_check_crcs(optstate_state *state, const optstate_work_options *options,
                                             optstate_error *error);
+/* Spares ranks that each read a part of an entry from all reading the rest. After its reads, every rank calls this and
+ * replaces each bid by the largest among the ranks, as MPI_Allreduce with MPI_MAX does in place. Its check then leaves
+ * out what another rank has won, so a failure on any rank counts for all. `bids` is lent until that check. */
+OPTSTATE_FALLIBLE optstate_state_bid_for_crcs(optstate_state *state, int rank, int64_t **bids, size_t *count,
+                                              optstate_error *error);
 
 /* Puts `value` under `name`, making the maps on the way. */
 OPTSTATE_FALLIBLE optstate_state_put(optstate_state *state, const char *name, optstate_value *value,

@@ -8,6 +8,8 @@
 
 #include "optstate/state.h"
 
+#define OST_PY_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
+
 /* Each fills a module, and returns 0, or -1 once it has raised. The last three get a submodule of their own, as in
  * `from optstate._native import optim`, whose stub is python/optstate/_native/optim.pyi. */
 int ost_py_add_state(PyObject *module);

@@ -141,10 +141,28 @@ static PyObject *state_describe(PyObject *self, PyObject *arguments, PyObject *k
     return ost_py_result(optimizer ? optstate_state_set_optimizer(state, optimizer, &error) : OPTSTATE_OK, &error);
 }
 
-static PyObject *state_watch_crcs(PyObject *self, PyObject *shared) {
+static PyObject *state_watch_crcs(PyObject *self, PyObject *unused) {
+    (void)unused;
     optstate_state *state = ost_py_state(self);
     optstate_error error;
-    return state ? ost_py_result(optstate_state_watch_crcs(state, shared == Py_True, &error), &error) : NULL;
+    return state ? ost_py_result(optstate_state_watch_crcs(state, &error), &error) : NULL;
+}
+
+static PyObject *state_bid_for_crcs(PyObject *self, PyObject *arguments) {
+    int rank;
+    optstate_state *state = PyArg_ParseTuple(arguments, "i", &rank) ? ost_py_state_borrow(self) : NULL;
+    if (!state) {
+        return NULL;
+    }
+    optstate_error error;
+    int64_t *bids;
+    size_t count;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_state_bid_for_crcs(state, rank, &bids, &count, &error);
+    PyEval_RestoreThread(thread);
+    ost_py_state_return(self);
+    return status == OPTSTATE_OK ? PyMemoryView_FromMemory((char *)bids, (Py_ssize_t)(count * sizeof *bids), OST_PY_WRITABLE)
+                                 : ost_py_raise(&error);
 }
 
 static PyObject *state_check_crcs(PyObject *self, PyObject *unused) {
@@ -219,7 +237,8 @@ static PyMethodDef handle_methods[] = {
     {"leaves", state_leaves, METH_NOARGS, NULL},
     {"attributes", state_attributes, METH_O, NULL},
     {"read", ost_py_read, METH_VARARGS, NULL},
-    {"watch_crcs", state_watch_crcs, METH_O, NULL},
+    {"watch_crcs", state_watch_crcs, METH_NOARGS, NULL},
+    {"bid_for_crcs", state_bid_for_crcs, METH_VARARGS, NULL},
     {"check_crcs", state_check_crcs, METH_NOARGS, NULL},
     {"put", state_put, METH_VARARGS, NULL},
     {"describe", (PyCFunction)(void (*)(void))state_describe, METH_VARARGS | METH_KEYWORDS, NULL},

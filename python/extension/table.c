@@ -6,8 +6,6 @@
 #define BATCH "optstate.batch"
 #define SNAPSHOT "optstate.snapshot"
 
-#define WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
-
 #define ADDRESS(pointer) ost_py_parse_address, &(pointer)
 #define ROWS_FORMAT "(LO&O&O&O&O&)"
 #define ROWS(rows)                                                                              \
@@ -248,7 +246,7 @@ FUNCTION(settle_load) {
 
 static optstate_status call_sum(void *function, int64_t *counts, size_t count, optstate_error *error) {
     const PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *view = PyMemoryView_FromMemory((char *)counts, (Py_ssize_t)(count * sizeof *counts), WRITABLE);
+    PyObject *view = PyMemoryView_FromMemory((char *)counts, (Py_ssize_t)(count * sizeof *counts), OST_PY_WRITABLE);
     PyObject *result = view ? PyObject_CallFunctionObjArgs(function, view, NULL) : NULL;
     const optstate_status status = error->status = result ? OPTSTATE_OK : OPTSTATE_CANCELLED;
     Py_XDECREF(result);

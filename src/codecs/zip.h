@@ -54,7 +54,7 @@ const ost_zip_entry *ost_zip_find(const ost_zip *zip, const char *name);
 /* Where the entry's bytes are: in the archive's own source or, if deflated, in a stream made in `lasting`. */
 OST_FALLIBLE ost_zip_locate(const ost_zip *zip, ost_arena *lasting, const ost_zip_entry *entry,
                             const ost_source **source, uint64_t *offset, optstate_error *error);
-/* Compares the entry's CRC; where the source has a log, only if the entry was read. `progress` may be NULL. */
+/* Compares the entry's CRC, without reading again what the source's log has seen. `progress` may be NULL. */
 OST_FALLIBLE ost_zip_check_entry(const ost_zip *zip, const ost_zip_entry *entry, ost_progress *progress,
                                  optstate_error *error);
 /* A list of checks, in `lasting`, that do so for all entries. It is empty if they have no CRCs. */

@@ -244,12 +244,6 @@ optstate_status ost_zip_check_entry(const ost_zip *zip, const ost_zip_entry *ent
     uint64_t offset = 0;
     uint32_t crc = 0;
     optstate_status status = OPTSTATE_OK;
-    if (zip->source->log) {
-        OST_TRY(find_data(zip, entry, &offset, error));
-        if (!ost_read_log_answers_for(zip->source->log, offset, offset + entry->stored_bytes)) {
-            return OPTSTATE_OK;
-        }
-    }
     OST_TRY_CLEANUP(ost_zip_locate(zip, &scratch, entry, &source, &offset, error));
     OST_TRY_CLEANUP(crc_of(zip, source, offset, offset + entry->bytes, progress, &crc, error));
     if (zip->has_crcs && crc != entry->crc) {
@@ -263,45 +257,71 @@ cleanup:
 
 /* A check reads the directory anew, so that thousands of open archives cost no memory for their entries. */
 typedef struct crc_check {
+    ost_crc_group group;
     ost_check check;
-    const ost_source *source;
     uint64_t offset;
     uint64_t size;
     size_t first;
-    size_t end;
 } crc_check;
 
-static optstate_status run_check(const void *context, ost_progress *progress, optstate_error *error) {
-    const crc_check *check = context;
+/* What to do with a check's entries: weigh them if there is a place for the shares, or else test them. */
+typedef struct entry_work {
+    int64_t *shares;
+    const int64_t *chosen; /* NULL for all */
+    ost_progress *progress;
+} entry_work;
+
+static optstate_status visit_entries(const crc_check *check, entry_work work, optstate_error *error) {
     ost_arena arena = {0};
     ost_source_reader reader = {0};
-    ost_zip zip = {&arena, &reader, check->source, check->offset, check->size};
-    optstate_status status = ost_zip_open(&zip, error);
-    for (size_t i = check->first; status == OPTSTATE_OK && i < OST_MIN(check->end, zip.count); i++) {
-        status = ost_zip_check_entry(&zip, &zip.entries[i], progress, error);
+    ost_zip zip = {&arena, &reader, check->group.source, check->offset, check->size};
+    optstate_status status;
+    OST_TRY_CLEANUP(ost_zip_open(&zip, error));
+    for (size_t i = 0; i < check->group.count && check->first + i < zip.count; i++) {
+        const ost_zip_entry *entry = &zip.entries[check->first + i];
+        if (work.shares) {
+            uint64_t offset;
+            OST_TRY_CLEANUP(find_data(&zip, entry, &offset, error));
+            work.shares[i] = ost_read_log_share(zip.source->log, offset, offset + entry->stored_bytes);
+        } else if (!work.chosen || work.chosen[i]) {
+            OST_TRY_CLEANUP(ost_zip_check_entry(&zip, entry, work.progress, error));
+        }
     }
+cleanup:
     ost_source_reader_close(&reader);
     ost_arena_release(&arena);
     return status;
 }
 
+static optstate_status test_all(const void *context, ost_progress *progress, optstate_error *error) {
+    return visit_entries(context, (entry_work){.progress = progress}, error);
+}
+
+static optstate_status test_chosen(const ost_crc_group *group, const int64_t *chosen, optstate_error *error) {
+    return visit_entries((const crc_check *)group, (entry_work){.chosen = chosen}, error);
+}
+
+static optstate_status weigh(const ost_crc_group *group, int64_t *shares, optstate_error *error) {
+    const crc_check *check = (const crc_check *)group;
+    const bool was_read = ost_read_log_share(group->source->log, check->offset, check->offset + check->size) > 0;
+    return was_read ? visit_entries(check, (entry_work){.shares = shares}, error) : OPTSTATE_OK;
+}
+
 optstate_status ost_zip_checks(const ost_zip *zip, ost_arena *lasting, ost_check **checks, optstate_error *error) {
     *checks = NULL;
-    for (size_t first = 0; zip->has_crcs && first < zip->count;) {
+    for (size_t next = 0; zip->has_crcs && next < zip->count;) {
         crc_check *check = OST_NEW(lasting, crc_check, 1);
         OST_NEED(check, error);
-        *check =
-            (crc_check){{.run = run_check, .context = check, .next = *checks, .crcs_of = (ost_source *)zip->source},
-                        zip->source,
-                        zip->offset,
-                        zip->size,
-                        first,
-                        first};
-        while (check->end < zip->count && check->check.bytes < BYTES_PER_CHECK) {
-            const ost_zip_entry *entry = &zip->entries[check->end++];
+        const uint64_t position = zip->offset + zip->entries[next].header_offset;
+        *check = (crc_check){{(ost_source *)zip->source, position, 0, weigh, test_chosen},
+                             {.run = test_all, .context = check, .next = *checks, .crcs = &check->group},
+                             zip->offset,
+                             zip->size,
+                             next};
+        for (; next < zip->count && check->check.bytes < BYTES_PER_CHECK; next++, check->group.count++) {
+            const ost_zip_entry *entry = &zip->entries[next];
             check->check.bytes += OST_MIN(entry->bytes, entry->stored_bytes * MAX_DEFLATE_RATIO);
         }
-        first = check->end;
         *checks = &check->check;
     }
     return OPTSTATE_OK;

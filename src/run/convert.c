@@ -133,7 +133,7 @@ static optstate_status publish(conversion *job, uint64_t bytes, optstate_error *
 
 /* Damage in the source must not be copied under fresh checksums. */
 static optstate_status watch_source(const conversion *job, optstate_error *error) {
-    return job->options->ignore_crcs ? OPTSTATE_OK : optstate_state_watch_crcs(job->state, false, error);
+    return job->options->ignore_crcs ? OPTSTATE_OK : optstate_state_watch_crcs(job->state, error);
 }
 
 static optstate_status check_source(const conversion *job, optstate_error *error) {

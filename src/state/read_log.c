@@ -7,7 +7,6 @@
 
 #include "base/alloc.h"
 #include "base/checked.h"
-#include "base/hash.h"
 
 /* A read that continues one of this many newest runs joins it: there is about one such run for each thread. */
 #define OPEN_RUNS 16
@@ -15,7 +14,6 @@
 struct ost_read_log {
     pthread_mutex_t lock;
     atomic_long *runs_left;
-    bool shared;
     ost_read_run *runs;
     size_t count;
     size_t capacity;
@@ -27,12 +25,12 @@ static void free_runs(void *log) {
     ost_free(((ost_read_log *)log)->runs);
 }
 
-ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left, bool shared) {
+ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left) {
     ost_read_log *log = OST_NEW(arena, ost_read_log, 1);
     if (!log) {
         return NULL;
     }
-    *log = (ost_read_log){PTHREAD_MUTEX_INITIALIZER, runs_left, shared};
+    *log = (ost_read_log){PTHREAD_MUTEX_INITIALIZER, runs_left};
     return ost_arena_defer(arena, free_runs, log) ? log : NULL;
 }
 
@@ -91,14 +89,20 @@ static size_t first_from(const ost_read_log *log, uint64_t offset) {
     return low;
 }
 
-bool ost_read_log_answers_for(const ost_read_log *log, uint64_t begin, uint64_t end) {
-    /* Every rank picks the same byte. It is not the first, which would leave nearly all entries to rank 0. */
-    if (log->shared && begin < end) {
-        begin += ost_hash(&begin, sizeof begin, end) % (end - begin);
-        end = begin + 1;
+int ost_read_log_share(const ost_read_log *log, uint64_t begin, uint64_t end) {
+    size_t i = first_from(log, begin);
+    uint64_t at = OST_MIN(OST_MAX(i > 0 ? log->runs[i - 1].reach : 0, begin), end);
+    uint64_t read_bytes = at - begin;
+    for (; i < log->count && log->runs[i].begin < end; i++) {
+        const uint64_t reach = OST_MIN(log->runs[i].reach, end);
+        read_bytes += reach - OST_MAX(log->runs[i].begin, at);
+        at = reach;
     }
-    const size_t earlier = first_from(log, end);
-    return log->incomplete || (earlier > 0 && log->runs[earlier - 1].reach > begin);
+    if (read_bytes == 0) {
+        return log->incomplete;
+    }
+    const double fraction = (double)read_bytes / (double)(end - begin);
+    return read_bytes == end - begin ? OST_ALL_READ : 1 + (int)(fraction * (OST_ALL_READ - 2));
 }
 
 ost_read_run ost_read_log_next(const ost_read_log *log, uint64_t begin, uint64_t end) {

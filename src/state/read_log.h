@@ -7,6 +7,8 @@
 
 #include "base/arena.h"
 
+#define OST_ALL_READ 16
+
 typedef struct ost_read_log ost_read_log;
 
 typedef struct ost_read_run {
@@ -16,16 +18,15 @@ typedef struct ost_read_run {
     uint64_t reach; /* the furthest end of this run and those that begin before it */
 } ost_read_run;
 
-/* Logs that share `runs_left` keep no more runs than that between them. `shared` is as in optstate_state_watch_crcs.
- * NULL when memory runs out. */
-ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left, bool shared);
+/* Logs that share `runs_left` keep no more runs than that between them. NULL when memory runs out. */
+ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left);
 /* From any thread. */
 void ost_read_log_add(ost_read_log *log, uint64_t offset, const void *data, size_t size);
 /* Ends the logging, and allows the look-ups. */
 void ost_read_log_close(ost_read_log *log);
 
-/* Whether it falls to this reader to check these bytes. */
-bool ost_read_log_answers_for(const ost_read_log *log, uint64_t begin, uint64_t end);
+/* How much of [begin, end) was read, in coarse steps: 0 only if surely none, OST_ALL_READ only if surely all. */
+int ost_read_log_share(const ost_read_log *log, uint64_t begin, uint64_t end);
 /* The first run inside [begin, end), or an empty one at `end`. `log` may be NULL. */
 ost_read_run ost_read_log_next(const ost_read_log *log, uint64_t begin, uint64_t end);
 

@@ -7,13 +7,24 @@
 #include "state/progress.h"
 #include "state/tensor.h"
 
+/* Entries of a file that have a CRC each. */
+typedef struct ost_crc_group {
+    ost_source *source;
+    uint64_t position; /* in the file; it orders the groups alike in every process */
+    size_t count;
+    /* Tells how much of each entry the source's log has seen, as ost_read_log_share does. */
+    optstate_status (*weigh)(const struct ost_crc_group *group, int64_t *shares, optstate_error *error);
+    /* Tests the entries whose number in `chosen` is not 0. */
+    optstate_status (*test)(const struct ost_crc_group *group, const int64_t *chosen, optstate_error *error);
+} ost_crc_group;
+
 /* A test of the files that is too slow for opening, such as a zip entry's CRC. `verify` runs them on threads. */
 typedef struct ost_check {
     optstate_status (*run)(const void *context, ost_progress *progress, optstate_error *error);
     const void *context;
     uint64_t bytes; /* what it adds to the progress */
     struct ost_check *next;
-    ost_source *crcs_of; /* the file whose CRCs it tests. While that has a log, it tests only what was read */
+    const ost_crc_group *crcs; /* if it tests CRCs */
 } ost_check;
 
 typedef struct optstate_state {

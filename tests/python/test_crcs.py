@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.tensor import DeviceMesh, Shard, zeros
 
 import optstate.torch as ost
 from optstate import CorruptError
@@ -87,3 +88,38 @@ def test_ranks_that_each_read_a_part_of_an_entry_all_hear_of_its_damage(axis, tm
         torch.save({"weight": state_with_mark()}, tmp_path / name)
     damage(tmp_path / "bad.pt")
     run_ranks(4, load_shards, tmp_path / "good.pt", tmp_path / "bad.pt", axis)
+
+
+def load_a_few_rows(sources):
+    for source in sources:
+        rows = ost.mark_shard(torch.zeros(2, 2000, dtype=torch.int32), (1500, 2000), (999 + 2 * dist.get_rank(), 0))
+        with pytest.raises(CorruptError, match=rf"{source.name}.*CRC"):
+            ost.load({"weight": rows}, source)
+
+
+def test_an_entry_of_which_the_ranks_load_only_a_little_is_checked(tmp_path):
+    sources = [tmp_path / f"{'x' * length}.pt" for length in (1, 70, 140)]  # the name moves the entry in its file
+    for source in sources:
+        torch.save({"weight": state_with_mark()}, source)
+        damage(source)
+    run_ranks(3, load_a_few_rows, sources)
+
+
+def load_through_dcp(good, bad, in_pairs):
+    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    group = pairs[dist.get_rank() // 2] if in_pairs else dist.group.WORLD
+    mesh = DeviceMesh.from_group(group, "cpu")
+    state = {"weight": zeros(1500, 2000, dtype=torch.int32, device_mesh=mesh, placements=[Shard(0)])}
+    dcp.load(state, storage_reader=ost.StorageReader(good), process_group=group)
+    assert_same_bits(state["weight"].to_local(), state_with_mark().chunk(mesh.size())[mesh.get_local_rank()])
+    if not in_pairs or dist.get_rank() < 2:  # the other pair must not be needed
+        with pytest.raises(dcp.CheckpointException, match="CRC"):
+            dcp.load(state, storage_reader=ost.StorageReader(bad), process_group=group)
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_dcp_load_checks_on_all_ranks_or_on_a_group(in_pairs, tmp_path):
+    for name in ("good.pt", "bad.pt"):
+        torch.save({"weight": state_with_mark()}, tmp_path / name)
+    damage(tmp_path / "bad.pt")
+    run_ranks(4, load_through_dcp, tmp_path / "good.pt", tmp_path / "bad.pt", in_pairs)

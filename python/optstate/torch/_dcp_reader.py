@@ -25,9 +25,11 @@ from optstate._checkpoint import Path, open_state
 from optstate._errors import ArgumentError, CheckpointWarning, Error
 from optstate._values import InertObject, Piece, StoredTensor
 from optstate.torch import _memory
+from optstate.torch._crcs import read_and_check
 from optstate.torch._dcp_writer import PICKLED
 from optstate.torch._pieces import box_place, tensor_pieces
-from optstate.torch._reading import Reading, check_crcs, torch_dtype
+from optstate.torch._ranks import Ranks
+from optstate.torch._reading import Reading, torch_dtype
 
 _STAGING_BYTES = 256 << 20
 # Fields of a group that only choose PyTorch's code path or turn an option on; other frameworks have no such fields.
@@ -119,7 +121,7 @@ class StorageReader(storage.StorageReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if len({plan.storage_data for plan in plans}) > 1:
             raise Error(f"{self.path}: the ranks opened different saves; load again once no save is running")
-        return [dataclasses.replace(plan, storage_data=len(plans) > 1) for plan in plans]  # whether ranks share it
+        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def _pickled(self, item: ReadItem) -> io.BytesIO:
         value = self._leaves[item.storage_index.fqn]
@@ -156,19 +158,24 @@ class StorageReader(storage.StorageReader):
                 torch.autograd.graph.increment_version(target)
             planner.commit_tensor(item, target)
 
+    def _read_items(self, plan: LoadPlan, planner: LoadPlanner) -> None:
+        self._handle.watch_crcs()
+        tensors = [item for item in reversed(plan.items) if item.type == LoadItemType.TENSOR]
+        while tensors:
+            self._read_batch(tensors, planner)
+        for item in plan.items:
+            name = item.storage_index.fqn
+            if name in self._leaves and item.type == LoadItemType.BYTE_IO:
+                planner.load_bytes(item, self._pickled(item))
+            elif name not in self._leaves and name.rpartition(".")[2] not in _SWITCHES:
+                warnings.warn(f"{self.path} has no {name}; the live value stays", CheckpointWarning, stacklevel=2)
+
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        # A reader is not told its group, so ranks can share the checks only where all of the job's take part.
+        foreign = self._handle.facts()["format"] != "native"
+        ranks = Ranks(collective=foreign and plan.storage_data == Ranks().count)
         try:
-            self._handle.watch_crcs(plan.storage_data is True)
-            tensors = [item for item in reversed(plan.items) if item.type == LoadItemType.TENSOR]
-            while tensors:
-                self._read_batch(tensors, planner)
-            for item in plan.items:
-                name = item.storage_index.fqn
-                if name in self._leaves and item.type == LoadItemType.BYTE_IO:
-                    planner.load_bytes(item, self._pickled(item))
-                elif name not in self._leaves and name.rpartition(".")[2] not in _SWITCHES:
-                    warnings.warn(f"{self.path} has no {name}; the live value stays", CheckpointWarning, stacklevel=2)
-            check_crcs(self._handle)
+            read_and_check(self._handle, ranks, lambda: self._read_items(plan, planner))
         finally:
             self._handle.close()
         done: Future[None] = Future()

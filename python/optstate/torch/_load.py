@@ -11,11 +11,12 @@ from optstate import _native
 from optstate._checkpoint import Globs, Path, Settings, open_state
 from optstate._errors import CheckpointWarning, StorageError
 from optstate.torch import _background
+from optstate.torch._crcs import read_and_check
 from optstate.torch._load_tree import TreeLoad
 from optstate.torch._objects import as_state
 from optstate.torch._protocols import SubtreeModule
 from optstate.torch._ranks import Group, Ranks
-from optstate.torch._reading import LoadReport, check_crcs
+from optstate.torch._reading import LoadReport
 
 
 def _warn_of_surplus(load: TreeLoad, surplus_by_rank: list[list[str]]) -> None:
@@ -40,7 +41,7 @@ def run_load(
         _background.wait_for_pending()
         live = as_state(state)
         handles.append(open_state(path, **options))
-        handles[0].watch_crcs(ranks.count > 1)
+        handles[0].watch_crcs()
         load = TreeLoad(handles[0], live, ranks)
         loads.append(load)
         load.plan(live, optional, bool(options.get("include") or options.get("exclude")))
@@ -53,7 +54,6 @@ def run_load(
 
     def read() -> list[str]:
         loads[0].reading.read()
-        check_crcs(handles[0])
         return loads[0].surplus_weights() if strict else []
 
     def assign() -> None:
@@ -68,7 +68,7 @@ def run_load(
                 f"{os.fspath(path)}: the ranks see different saves. Nothing was loaded. Check that all name one "
                 "folder on a shared file system, and that no job is saving there; then load again."
             )
-        _warn_of_surplus(loads[0], ranks.agree(read))
+        _warn_of_surplus(loads[0], read_and_check(handles[0], ranks, read))
         ranks.agree(assign)
     finally:
         for subtree in staged:

@@ -58,12 +58,17 @@ class Ranks:
             dist.all_gather_object(items, item, self.group)
         return items
 
+    def maximize(self, numbers: torch.Tensor) -> None:
+        """Replaces each by the largest among the ranks."""
+        if self.count > 1:
+            moved = numbers.to(self._device())
+            with _in_contact():
+                dist.all_reduce(moved, dist.ReduceOp.MAX, self.group)
+            numbers.copy_(moved)
+
     def any(self, flag: bool) -> bool:
-        if self.count == 1:
-            return flag
-        flags = torch.tensor([int(flag)], device=self._device())
-        with _in_contact():
-            dist.all_reduce(flags, group=self.group)
+        flags = torch.tensor([int(flag)], device="cpu")
+        self.maximize(flags)
         return bool(flags.item())
 
     def agree(self, work: Callable[[], T]) -> list[T]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optstate import _native
-from optstate._errors import ArgumentError, CorruptError, UnsupportedError
+from optstate._errors import ArgumentError, UnsupportedError
 from optstate._values import InertObject, Piece, Shape, StoredTensor, join_name
 from optstate.torch import _memory
 from optstate.torch._describe import NUMPY
@@ -56,16 +56,6 @@ def children(saved: Any) -> dict[str, Any]:
     if isinstance(saved, dict):
         return {str(key): item for key, item in saved.items()}
     return {str(i): item for i, item in enumerate(saved)} if isinstance(saved, (list, tuple)) else {}
-
-
-def check_crcs(handle: _native.State) -> None:
-    try:
-        handle.check_crcs()
-    except CorruptError as error:
-        raise CorruptError(
-            f"{error}\nThe damaged data has been loaded, so load another checkpoint. If there is none, "
-            "`optstate convert --ignore-crcs` makes a copy that loads as it is."
-        ) from None
 
 
 class Reading:
