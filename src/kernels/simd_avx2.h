@@ -42,4 +42,50 @@ OST_INLINE vh vh_to_f16(vf value) {
     return (vh)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 }
 
+/* AVX2 widens and narrows cheaply only inside each half of a register. A pair holds 16 elements in the order that this
+ * gives, which vu_pair_numbers tells. */
+#define OST_HAS_PAIRS
+
+typedef struct vf_pair {
+    vf low, high;
+} vf_pair;
+
+OST_INLINE vu vu_pair_numbers(bool high) {
+    return (vu){0, 1, 2, 3, 8, 9, 10, 11} + (high ? 4u : 0u);
+}
+
+OST_INLINE vf_pair vf_pair_load(const float *from) {
+    return (vf_pair){_mm256_loadu2_m128(from + 8, from), _mm256_loadu2_m128(from + 12, from + 4)};
+}
+
+OST_INLINE void vf_pair_store(float *to, vf_pair pair) {
+    _mm256_storeu_ps(to, _mm256_insertf128_ps(pair.low, _mm256_castps256_ps128(pair.high), 1));
+    _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(pair.low, pair.high, 0x31));
+}
+
+OST_INLINE vf_pair vf_pair_load_bf16(const uint16_t *from) {
+    const __m256i halves = _mm256_loadu_si256((const void *)from), zero = _mm256_setzero_si256();
+    return (vf_pair){(vf)_mm256_unpacklo_epi16(zero, halves), (vf)_mm256_unpackhi_epi16(zero, halves)};
+}
+
+/* Adds the biases to the bits, of a NaN too, and stores the upper halves. */
+OST_INLINE void vf_pair_store_bf16(uint16_t *to, vf_pair pair, vu low_bias, vu high_bias) {
+    const vu low = ((vu)pair.low + low_bias) >> 16, high = ((vu)pair.high + high_bias) >> 16;
+    _mm256_storeu_si256((void *)to, _mm256_packus_epi32((__m256i)low, (__m256i)high));
+}
+
+/* All ones where either has a NaN. */
+OST_INLINE vu vf_pair_is_nan(vf_pair pair) {
+    return (vu)_mm256_cmp_ps(pair.low, pair.high, _CMP_UNORD_Q);
+}
+
+/* The distance of the two bit patterns. */
+OST_INLINE vu vf_places_apart(vf a, vf b) {
+    return (vu)_mm256_abs_epi32((__m256i)((vu)a - (vu)b));
+}
+
+OST_INLINE bool vu_any_of(vu value, uint32_t bits) {
+    return !_mm256_testz_si256((__m256i)value, _mm256_set1_epi32((int)bits));
+}
+
 #endif

@@ -14,9 +14,9 @@ typedef struct lanes {
 
 /* The key is new at each step, which makes an element's noise uniform and independent. The mixing only has to set
  * neighbours apart. */
-OST_INLINE vu noise_at(const ost_update_run *run, size_t at) {
+OST_INLINE vu noise_at(const ost_update_run *run, size_t at, vu lane_numbers) {
     const uint32_t golden = 0x9e3779b9u;
-    vu bits = vu_lane_numbers() * golden + ((run->noise_counter + (uint32_t)at) * golden + run->noise_key);
+    vu bits = lane_numbers * golden + ((run->noise_counter + (uint32_t)at) * golden + run->noise_key);
     bits = (bits ^ bits >> 16) * 0x7feb352du;
     return bits ^ bits >> 16;
 }
@@ -44,7 +44,7 @@ OST_INLINE lanes load_lanes(const ost_update_run *run, size_t at, size_t count) 
                    load_moment(run, run->first, at, count),
                    load_moment(run, run->second, at, count),
                    load_moment(run, run->second_max, at, count),
-                   run->state_dtype == OPTSTATE_F32 ? vu_set(0) : noise_at(run, at)};
+                   run->state_dtype == OPTSTATE_F32 ? vu_set(0) : noise_at(run, at, vu_lane_numbers())};
 }
 
 /* Rounds by `bias`, as vu_round_upper_half does, and returns what was stored. */
@@ -126,17 +126,22 @@ OST_INLINE vf direction(const ost_update_factors *factors, const ost_update_run 
     return factors->lookahead != 0 ? vf_fma(vf_set(factors->lookahead), first, grad) : first;
 }
 
+/* Advances the moments, and returns the new weight. */
+OST_INLINE vf advance(const ost_update_factors *factors, const ost_update_run *run, lanes *here) {
+    vf grad = factors->grad_factor * here->grad;
+    if (factors->l2 != 0) {
+        grad = vf_fma(vf_set(factors->l2), here->weight, grad);
+    }
+    return vf_fma(vf_set(-factors->step_size), direction(factors, run, here, grad), factors->shrink * here->weight);
+}
+
 /* Stores the moments, and returns the new weight. All loads come first: the arrays often start at the same place in
  * their pages, and a load then waits for an earlier store to another one. */
 OST_INLINE vf update_lanes(const ost_update_factors *factors, const ost_update_run *run, size_t at, size_t count) {
     lanes here = load_lanes(run, at, count);
-    vf grad = factors->grad_factor * here.grad;
-    if (factors->l2 != 0) {
-        grad = vf_fma(vf_set(factors->l2), here.weight, grad);
-    }
-    const vf against = direction(factors, run, &here, grad);
+    const vf weight = advance(factors, run, &here);
     store_moments(run, &here, at, count);
-    return vf_fma(vf_set(-factors->step_size), against, factors->shrink * here.weight);
+    return weight;
 }
 
 /* A CPU's own prefetcher starts anew at each page of each array. A hint may lie past the end. */
@@ -177,6 +182,62 @@ OST_INLINE void update_vectors(ost_update_factors factors, ost_update_run run) {
     store_weight(&run, at - OST_LANES, OST_LANES, earlier);
 }
 
+#ifdef OST_HAS_PAIRS
+/* Whether each master is a number that is nearer to its weight than to any other. Then no weight was changed from
+ * outside, and any NaN to come has an empty lower half, as its source had, so rounding needs no guard against a carry. */
+OST_INLINE bool are_plain(vf_pair masters, vf_pair weights) {
+    const vu distances = vf_places_apart(masters.low, weights.low) | vf_places_apart(masters.high, weights.high);
+    return !vu_any_of(distances | vf_pair_is_nan(masters), 0xffff8000u);
+}
+
+OST_INLINE void store_weights(const ost_update_run *run, size_t at, vf_pair weights) {
+    vf_pair_store(run->master + at, weights);
+    vf_pair_store_bf16((uint16_t *)run->weight + at, weights, vu_nearest_even_bias(weights.low),
+                       vu_nearest_even_bias(weights.high));
+}
+
+/* As update_lanes. Returns false, and changes nothing, unless the masters are plain. */
+OST_INLINE bool update_pair(const ost_update_factors *factors, const ost_update_run *run, size_t at, vf_pair *weights) {
+    const vf_pair master = vf_pair_load(run->master + at);
+    if (__builtin_expect(!are_plain(master, vf_pair_load_bf16((const uint16_t *)run->weight + at)), 0)) {
+        return false;
+    }
+    uint16_t *firsts = (uint16_t *)run->first + at, *seconds = (uint16_t *)run->second + at;
+    const vf_pair grad = vf_pair_load_bf16((const uint16_t *)run->grad + at);
+    const vf_pair first = vf_pair_load_bf16(firsts), second = vf_pair_load_bf16(seconds);
+    lanes low = {master.low, grad.low, first.low, second.low, .noise = noise_at(run, at, vu_pair_numbers(false))};
+    lanes high = {master.high, grad.high, first.high, second.high, .noise = noise_at(run, at, vu_pair_numbers(true))};
+    *weights = (vf_pair){advance(factors, run, &low), advance(factors, run, &high)};
+    vf_pair_store_bf16(firsts, (vf_pair){low.first, high.first}, low.noise & 0xffff, high.noise & 0xffff);
+    vf_pair_store_bf16(seconds, (vf_pair){low.second, high.second}, low.noise >> 16, high.noise >> 16);
+    return true;
+}
+
+/* Adam with everything but the master in bf16, where conversions are most of the work. Returns where it had to stop. */
+OST_INLINE size_t update_plain_pairs(const ost_update_factors *factors, const ost_update_run *run, size_t at) {
+    const size_t step = 2 * OST_LANES;
+    vf_pair earlier, weights;
+    if (at + step > run->elems || !update_pair(factors, run, at, &earlier)) {
+        return at;
+    }
+    for (at += step; at + step <= run->elems && update_pair(factors, run, at, &weights); at += step) {
+        prefetch_run(run, at);
+        store_weights(run, at - step, earlier);
+        earlier = weights;
+    }
+    store_weights(run, at - step, earlier);
+    return at;
+}
+
+OST_INLINE void update_pairs(ost_update_factors factors, ost_update_run run) {
+    for (size_t at = 0; (at = update_plain_pairs(&factors, &run, at)) + OST_LANES <= run.elems; at += OST_LANES) {
+        store_weight(&run, at, OST_LANES, update_lanes(&factors, &run, at, OST_LANES));
+    }
+}
+#else
+#define update_pairs update_vectors
+#endif
+
 /* The common cases get a loop without branches. */
 OST_INLINE bool update_adam_as(ost_update_factors factors, ost_update_run run, optstate_dtype weight_dtype,
                                optstate_dtype state_dtype) {
@@ -184,7 +245,11 @@ OST_INLINE bool update_adam_as(ost_update_factors factors, ost_update_run run, o
         run.weight_dtype != weight_dtype || run.grad_dtype != weight_dtype || run.state_dtype != state_dtype) {
         return false;
     }
-    update_vectors(factors, run);
+    if (state_dtype == OPTSTATE_BF16) {
+        update_pairs(factors, run);
+    } else {
+        update_vectors(factors, run);
+    }
     return true;
 }
 

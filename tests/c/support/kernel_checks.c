@@ -276,10 +276,57 @@ static const char *check_update(trial *test, optstate_optim_param param, uint64_
     return fault;
 }
 
+/* Long stretches of ordinary elements, which a set may take through a shorter path, with a rare odd one among them. */
+static const char *check_rare_elements(const optstate_optim_group *group, uint64_t *seed, uint64_t *digest) {
+    enum { ELEMS = 20003, ONE_IN = 100 };
+    static const uint32_t odd[] = {0x3f808000, 0x3f818000, 0xbf807fff, 0x7fbf8001, 0x7fffffff,
+                                   0xffff8001, 0x7f7f8001, 0xff800000, 0x80000000, 0x00008000};
+    static float masters[ELEMS];
+    static uint16_t weights[ELEMS], grads[ELEMS], firsts[ELEMS], seconds[ELEMS];
+    uint16_t *halves[] = {weights, grads, firsts, seconds};
+    for (size_t i = 0; i < ELEMS; i++) {
+        uint32_t bits = 0x3c000000 + (next_random(seed) & 0x83ffffff);
+        bits = next_random(seed) % ONE_IN == 0 ? odd[next_random(seed) % OST_COUNT_OF(odd)] : bits;
+        memcpy(&masters[i], &bits, sizeof bits);
+        weights[i] = (uint16_t)((bits + 0x7fff + next_random(seed) % 2) >> 16); /* a tie goes either way */
+        for (size_t array = 0; array < OST_COUNT_OF(halves); array++) {
+            if (next_random(seed) % (4 * ONE_IN) == 0) {
+                halves[array][i] = (uint16_t)(odd[next_random(seed) % OST_COUNT_OF(odd)] >> 16);
+            } else if (array > 0) {
+                halves[array][i] = (uint16_t)(0x3c00 + next_random(seed) % 0x400);
+            }
+        }
+    }
+    float step = 3;
+    const optstate_optim_param param = {.elems = ELEMS,
+                                        .weight = weights,
+                                        .grad = grads,
+                                        .state = {masters, firsts, seconds},
+                                        .step = &step,
+                                        .weight_dtype = OPTSTATE_BF16,
+                                        .grad_dtype = OPTSTATE_BF16,
+                                        .state_dtype = OPTSTATE_BF16};
+    if (optstate_optim_step(&(optstate_optim_batch){group, 1, &param, 1, .threads = 1}, NULL, NULL) != OPTSTATE_OK) {
+        return FAULT("%d elements were not stepped", ELEMS);
+    }
+    for (size_t i = 0; i < ELEMS; i++) {
+        const double master = value_at(masters, OPTSTATE_F32, i);
+        if (!identical(value_at(weights, OPTSTATE_BF16, i), nearest(master, OPTSTATE_BF16))) {
+            return FAULT("weight %zu of %d is not its master's rounding", i, ELEMS);
+        }
+        fold(digest, master);
+        fold(digest, value_at(firsts, OPTSTATE_BF16, i));
+        fold(digest, value_at(seconds, OPTSTATE_BF16, i));
+    }
+    return NULL;
+}
+
 const char *check_updates(uint64_t *digest) {
     static trial test;
     uint64_t seed = 1;
-    const char *fault = NULL;
+    const optstate_optim_group with_l2 = {OPTSTATE_OPTIM_ADAM, .lr = 0.01, 0.1, 0.9, 0.999, 0};
+    const char *fault = check_rare_elements(&groups[0], &seed, digest);
+    fault = fault ? fault : check_rare_elements(&with_l2, &seed, digest);
     for (size_t variant = 0; variant < 18 * OST_COUNT_OF(groups); variant++) {
         for (int64_t elems = 0; elems <= MAX_ELEMS && !fault; elems++) {
             test.group = &groups[variant / 18];
