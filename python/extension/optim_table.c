@@ -1,5 +1,6 @@
 #include "optim_table.h"
 
+#include "dlpack.h"
 #include "optim_prefetch.h"
 
 #define TABLE "optstate.optim.Table"
@@ -114,6 +115,7 @@ typedef struct questions {
     PyObject *data_ptr, *is_contiguous; /* methods */
     PyObject *grad, *dtype, *nbytes;    /* properties */
     descrgetfunc get;
+    dlpack_look look; /* answers all but `grad` in one call; NULL with an older PyTorch */
 } questions;
 
 /* Takes over `answer`. A question that raises, as data_ptr does for a sparse tensor, counts as a difference. */
@@ -125,6 +127,34 @@ static bool is(PyObject *answer, PyObject *expected) {
 
 static PyObject *call(PyObject *method, PyObject *tensor) {
     return PyObject_CallFunctionObjArgs(method, tensor, NULL);
+}
+
+static bool is_dense_at(const questions *ask, PyObject *tensor, PyObject *address) {
+    if (!ask->look) {
+        return is(call(ask->data_ptr, tensor), address) && is(call(ask->is_contiguous, tensor), Py_True);
+    }
+    dlpack_tensor found;
+    return address != Py_None && ask->look(tensor, &found) == 0 && dlpack_dense_bytes(&found) >= 0 &&
+           found.data + found.byte_offset == PyLong_AsVoidPtr(address);
+}
+
+/* Finds the data of a dense tensor. `layout` has the dtype, which is `dtype`, and the size in bytes that it must have. */
+static bool find_data(const questions *ask, PyObject *tensor, PyObject *layout, optstate_dtype dtype,
+                      const char **data) {
+    if (ask->look) {
+        dlpack_tensor found = {0};
+        const bool fits = ask->look(tensor, &found) == 0 && dlpack_float_dtype(&found) == dtype &&
+                          dlpack_dense_bytes(&found) == PyLong_AsLongLong(PyTuple_GetItem(layout, 1));
+        *data = found.data + found.byte_offset;
+        return fits;
+    }
+    const bool fits = is(ask->get(ask->dtype, tensor, NULL), PyTuple_GetItem(layout, 0)) &&
+                      is(ask->get(ask->nbytes, tensor, NULL), PyTuple_GetItem(layout, 1)) &&
+                      is(call(ask->is_contiguous, tensor), Py_True);
+    PyObject *address = fits ? call(ask->data_ptr, tensor) : NULL;
+    *data = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    return address != NULL;
 }
 
 /* Fills `grads`, which has a place for each row. `addresses` has None for a weight that had no gradient. */
@@ -141,7 +171,7 @@ static bool collect_gradients(const questions *ask, PyObject *listed, PyObject *
         }
         /* The list takes the reference over, even where it has no such place. */
         if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None ||
-            !is(call(ask->data_ptr, weight), address) || !is(call(ask->is_contiguous, weight), Py_True)) {
+            !is_dense_at(ask, weight, address)) {
             return false;
         }
     }
@@ -154,34 +184,28 @@ static bool point_at_gradients(const questions *ask, ost_py_table *rows, PyObjec
     for (Py_ssize_t i = 0; i < rows->count; i++) {
         prefetch_tensors(grads, i, body_word);
         PyObject *grad = PyList_GetItem(grads, i), *layout = PyList_GetItem(layouts, i);
-        if (!layout || !is(ask->get(ask->dtype, grad, NULL), PyTuple_GetItem(layout, 0)) ||
-            !is(ask->get(ask->nbytes, grad, NULL), PyTuple_GetItem(layout, 1)) ||
-            !is(call(ask->is_contiguous, grad), Py_True)) {
-            return false;
-        }
-        PyObject *address = call(ask->data_ptr, grad);
-        if (!address) {
-            return false;
-        }
-        const char *data = PyLong_AsVoidPtr(address);
-        Py_DECREF(address);
         optstate_optim_param *param = &rows->params[i];
+        const char *data;
+        if (!layout || !find_data(ask, grad, layout, param->grad_dtype, &data)) {
+            return false;
+        }
         param->grad = data ? data + param->begin * optstate_dtype_bytes(param->grad_dtype) : NULL;
     }
     return true;
 }
 
 static PyObject *bind_gradients(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *capsule, *listed, *addresses, *layouts;
+    PyObject *capsule, *listed, *addresses, *layouts, *exchange;
     ost_py_table *rows = NULL;
     questions ask;
-    if (!PyArg_ParseTuple(arguments, "OO!(O!O!)(OOO!O!O!)", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
+    if (!PyArg_ParseTuple(arguments, "OO!(O!O!)(OOO!O!O!O)", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
                           &PyList_Type, &layouts, &ask.data_ptr, &ask.is_contiguous, &PyGetSetDescr_Type, &ask.grad,
-                          &PyGetSetDescr_Type, &ask.dtype, &PyGetSetDescr_Type, &ask.nbytes) ||
+                          &PyGetSetDescr_Type, &ask.dtype, &PyGetSetDescr_Type, &ask.nbytes, &exchange) ||
         !(rows = ost_py_optim_table(capsule))) {
         return NULL;
     }
     ask.get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
+    ask.look = dlpack_look_of(exchange);
     PyObject *grads = PyList_New(rows->count);
     if (!grads ||
         (collect_gradients(&ask, listed, addresses, grads) && point_at_gradients(&ask, rows, grads, layouts))) {

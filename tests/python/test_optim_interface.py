@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import optstate
 import optstate.torch as ost
+from optstate.torch import _optim_plan
 from support.stepping import assert_same_snapshots, make_parameters, parameters_of, set_gradients, snapshot, train
 from support.tensors import assert_same_bits
 
@@ -17,6 +18,13 @@ from support.tensors import assert_same_bits
 @pytest.fixture(params=["cpu", "nvme"])
 def tier(request, tmp_path):
     return {"offload": request.param, "offload_dir": tmp_path if request.param == "nvme" else None}
+
+
+@pytest.fixture(params=["dlpack", "methods"])
+def each_way_to_ask(request, monkeypatch):
+    """A PyTorch without DLPack's exchange interface is asked about its tensors through their methods."""
+    if request.param == "methods":
+        monkeypatch.setattr(_optim_plan, "_QUESTIONS", (*_optim_plan._QUESTIONS[:-1], None))
 
 
 def test_groups_schedulers_missing_gradients_and_added_groups(tier):
@@ -101,6 +109,7 @@ def test_a_weight_changed_from_outside_replaces_its_master(dtype, tier):
     assert_same_bits(snapshot(optimizer)["0/master"], expected)
 
 
+@pytest.mark.usefixtures("each_way_to_ask")
 def test_strided_and_channels_last_tensors():
     results = []
     for kind in (ost.AdamW, torch.optim.AdamW):
@@ -119,6 +128,7 @@ def test_strided_and_channels_last_tensors():
     assert_close(*results)
 
 
+@pytest.mark.usefixtures("each_way_to_ask")
 def test_follows_tensors_that_are_replaced_between_steps():
     changes = [
         lambda optimizer, weight: optimizer.state[weight].update(exp_avg=torch.ones(37, 5)),
@@ -225,6 +235,7 @@ def test_refuses_what_it_cannot_step_and_changes_nothing():
     assert_same_snapshots(snapshot(optimizer), before)
 
 
+@pytest.mark.usefixtures("each_way_to_ask")
 def test_gradients_that_change_their_dtype_size_or_layout_are_noticed():
     (weight,) = make_parameters(shapes=[(4, 4)])
     expected = weight.detach().clone()
@@ -240,6 +251,16 @@ def test_gradients_that_change_their_dtype_size_or_layout_are_noticed():
     weight.grad.data = torch.ones(3)
     with pytest.raises(optstate.ArgumentError, match=r"has a gradient of shape \[3\]"):
         optimizer.step()
+
+
+@pytest.mark.usefixtures("each_way_to_ask")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_new_gradients_alone_need_no_new_plan(dtype):
+    parameters = [torch.nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in [(), (3, 1, 4), (0, 2), (7,)]]
+    optimizer = train(ost.AdamW(parameters), 1)
+    set_gradients(parameters, 1)
+    bound = optimizer._plan.bind_as_before()
+    assert [id(grad) for grad in bound.grads] == [id(parameter.grad) for parameter in parameters]
 
 
 def test_each_array_of_state_has_a_storage_of_its_own_size():

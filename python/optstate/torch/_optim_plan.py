@@ -10,7 +10,10 @@ from optstate._native import optim
 from optstate.torch._optim_runners import DirectRunner, Entry, StagedRunner, needs_staging
 from optstate.torch._pieces import PLAIN, is_dtensor, local_tensor
 
-_QUESTIONS = tuple(getattr(torch.Tensor, name) for name in ("data_ptr", "is_contiguous", "grad", "dtype", "nbytes"))
+_QUESTIONS = (
+    *(getattr(torch.Tensor, name) for name in ("data_ptr", "is_contiguous", "grad", "dtype", "nbytes")),
+    getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+)
 
 
 class Tensors(NamedTuple):
