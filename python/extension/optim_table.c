@@ -138,7 +138,8 @@ static bool is_dense_at(const questions *ask, PyObject *tensor, PyObject *addres
            found.data + found.byte_offset == PyLong_AsVoidPtr(address);
 }
 
-/* Finds the data of a dense tensor. `layout` has the dtype, which is `dtype`, and the size in bytes that it must have. */
+/* Finds the data of a dense tensor. `layout` has the dtype, which is `dtype`, and the size in bytes that it must have.
+ */
 static bool find_data(const questions *ask, PyObject *tensor, PyObject *layout, optstate_dtype dtype,
                       const char **data) {
     if (ask->look) {
@@ -170,8 +171,7 @@ static bool collect_gradients(const questions *ask, PyObject *listed, PyObject *
             continue;
         }
         /* The list takes the reference over, even where it has no such place. */
-        if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None ||
-            !is_dense_at(ask, weight, address)) {
+        if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None || !is_dense_at(ask, weight, address)) {
             return false;
         }
     }

@@ -161,8 +161,9 @@ static PyObject *state_bid_for_crcs(PyObject *self, PyObject *arguments) {
     optstate_status status = optstate_state_bid_for_crcs(state, rank, &bids, &count, &error);
     PyEval_RestoreThread(thread);
     ost_py_state_return(self);
-    return status == OPTSTATE_OK ? PyMemoryView_FromMemory((char *)bids, (Py_ssize_t)(count * sizeof *bids), OST_PY_WRITABLE)
-                                 : ost_py_raise(&error);
+    return status == OPTSTATE_OK
+               ? PyMemoryView_FromMemory((char *)bids, (Py_ssize_t)(count * sizeof *bids), OST_PY_WRITABLE)
+               : ost_py_raise(&error);
 }
 
 static PyObject *state_check_crcs(PyObject *self, PyObject *unused) {

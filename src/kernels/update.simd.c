@@ -184,7 +184,8 @@ OST_INLINE void update_vectors(ost_update_factors factors, ost_update_run run) {
 
 #ifdef OST_HAS_PAIRS
 /* Whether each master is a number that is nearer to its weight than to any other. Then no weight was changed from
- * outside, and any NaN to come has an empty lower half, as its source had, so rounding needs no guard against a carry. */
+ * outside, and any NaN to come has an empty lower half, as its source had, so rounding needs no guard against a carry.
+ */
 OST_INLINE bool are_plain(vf_pair masters, vf_pair weights) {
     const vu distances = vf_places_apart(masters.low, weights.low) | vf_places_apart(masters.high, weights.high);
     return !vu_any_of(distances | vf_pair_is_nan(masters), 0xffff8000u);

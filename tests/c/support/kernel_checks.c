@@ -278,7 +278,10 @@ static const char *check_update(trial *test, optstate_optim_param param, uint64_
 
 /* Long stretches of ordinary elements, which a set may take through a shorter path, with a rare odd one among them. */
 static const char *check_rare_elements(const optstate_optim_group *group, uint64_t *seed, uint64_t *digest) {
-    enum { ELEMS = 20003, ONE_IN = 100 };
+    enum {
+        ELEMS = 20003,
+        ONE_IN = 100
+    };
     static const uint32_t odd[] = {0x3f808000, 0x3f818000, 0xbf807fff, 0x7fbf8001, 0x7fffffff,
                                    0xffff8001, 0x7f7f8001, 0xff800000, 0x80000000, 0x00008000};
     static float masters[ELEMS];
