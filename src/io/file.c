@@ -55,6 +55,10 @@ optstate_status ost_file_open_read(const char *path, ost_file *file, ost_file_in
     return status;
 }
 
+void ost_file_expect_long_reads(const ost_file *file) {
+    (void)posix_fadvise(file->fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+}
+
 void ost_file_close(ost_file *file) {
     if (file->is_open) {
         close(file->fd);

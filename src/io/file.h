@@ -26,6 +26,8 @@ OST_FALLIBLE ost_file_open(const char *path, int flags, ost_file *file, optstate
 /* Opens a regular file read-only. One that is missing, or is something else, is OPTSTATE_CORRUPT. */
 OST_FALLIBLE ost_file_open_read(const char *path, ost_file *file, ost_file_info *info, optstate_error *error);
 void ost_file_close(ost_file *file);
+/* Doubles the kernel's read-ahead. Reads that fit a core's cache are too short to keep a drive busy without it. */
+void ost_file_expect_long_reads(const ost_file *file);
 
 /* Reads all `size` bytes. A file that ends sooner is OPTSTATE_CORRUPT. */
 OST_FALLIBLE ost_file_read(const ost_file *file, uint64_t offset, void *data, size_t size, optstate_error *error);

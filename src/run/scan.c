@@ -2,8 +2,8 @@
 
 #include "base/alloc.h"
 #include "base/checked.h"
-#include "base/pool.h"
 #include "kernels/cast.h"
+#include "state/stretches.h"
 #include "state/transfer.h"
 
 /* Large, since a tensor that is stored transposed is read across all of its rows for each chunk. */
@@ -79,12 +79,17 @@ static optstate_status run_span(void *context, size_t task, int worker_number, o
     return status == OPTSTATE_OK ? OPTSTATE_OK : OST_FAIL(error, status, "%s", failure.message);
 }
 
+static uint64_t span_bytes(const void *context, size_t task) {
+    const ost_span *span = &((const scan_run *)context)->scan->spans[task];
+    return (uint64_t)(span->end - span->begin) * optstate_dtype_bytes(span->tensors[0]->dtype);
+}
+
 optstate_status ost_scan_run(ost_scan *scan, const optstate_work_options *options, ost_progress *progress,
                              optstate_error *error) {
     const int threads = ost_work_threads(options, BYTES_A_THREAD);
     scan_run run = {scan, ost_calloc((size_t)threads, sizeof *run.workers), progress};
     OST_NEED(run.workers, error);
-    const optstate_status status = ost_pool_run(threads, scan->count, run_span, &run, error);
+    const optstate_status status = ost_run_in_stretches(threads, scan->count, span_bytes, run_span, &run, error);
     for (int i = 0; i < threads; i++) {
         ost_gatherer_release(&run.workers[i].gatherer);
         ost_free(run.workers[i].chunks);

@@ -1,8 +1,8 @@
 /* optstate_tensors_read: the transfer engine from any source into the caller's memory and streams. */
 #include "base/alloc.h"
-#include "base/pool.h"
 #include "state/held.h"
 #include "state/progress.h"
+#include "state/stretches.h"
 #include "state/transfer.h"
 
 #define TASK_BYTES (8 * OST_MIB)
@@ -15,6 +15,7 @@ typedef struct load_task {
     const optstate_read *read;
     int64_t begin;
     int64_t end;
+    uint64_t bytes;
 } load_task;
 
 typedef struct load_worker {
@@ -40,7 +41,8 @@ static optstate_status add_tasks(load *work, const optstate_read *read, optstate
     const int64_t step = in_order ? region.end - region.begin : (int64_t)(TASK_BYTES / elem_bytes);
     for (int64_t begin = region.begin; begin < region.end; begin += step) {
         OST_NEED(OST_RESERVE(work->tasks, work->capacity, work->count + 1), error);
-        work->tasks[work->count++] = (load_task){read, begin, OST_MIN(begin + step, region.end)};
+        const int64_t end = OST_MIN(begin + step, region.end);
+        work->tasks[work->count++] = (load_task){read, begin, end, (uint64_t)(end - begin) * elem_bytes};
     }
     work->total_bytes += (uint64_t)(region.end - region.begin) * elem_bytes;
     return OPTSTATE_OK;
@@ -84,8 +86,11 @@ static optstate_status run_task(void *context, size_t index, int worker, optstat
     OST_TRY(ost_region_of(task->read->tensor, &task->read->into, true, &region, error));
     work->workers[worker].gatherer.past_cache = task->read->into.data && work->total_bytes > CACHE_BYTES;
     OST_TRY((task->read->into.data ? fill_memory : fill_stream)(&work->workers[worker], task, &region, error));
-    return ost_progress_add(&work->progress, (uint64_t)(task->end - task->begin) * optstate_dtype_bytes(region.dtype),
-                            error);
+    return ost_progress_add(&work->progress, task->bytes, error);
+}
+
+static uint64_t task_bytes(const void *context, size_t index) {
+    return ((const load *)context)->tasks[index].bytes;
 }
 
 optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
@@ -102,7 +107,7 @@ optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, 
     work.progress = ost_progress_start(options, work.total_bytes);
     work.workers = ost_calloc((size_t)threads, sizeof *work.workers);
     OST_NEED_CLEANUP(work.workers, error);
-    status = ost_pool_run(threads, work.count, run_task, &work, error);
+    status = ost_run_in_stretches(threads, work.count, task_bytes, run_task, &work, error);
 cleanup:
     for (int i = 0; work.workers && i < threads; i++) {
         ost_gatherer_release(&work.workers[i].gatherer);

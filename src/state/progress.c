@@ -18,7 +18,9 @@ optstate_status ost_progress_add(ost_progress *progress, uint64_t bytes, optstat
     }
     pthread_mutex_lock(&progress->lock);
     progress->done_bytes += bytes;
-    const bool go_on = progress->report(progress->context, progress->done_bytes, progress->total_bytes);
+    const bool go_on =
+        !progress->cancelled && progress->report(progress->context, progress->done_bytes, progress->total_bytes);
+    progress->cancelled = !go_on;
     pthread_mutex_unlock(&progress->lock);
     return go_on ? OPTSTATE_OK : OST_FAIL(error, OPTSTATE_CANCELLED, "cancelled");
 }

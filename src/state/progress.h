@@ -12,11 +12,12 @@ typedef struct ost_progress {
     uint64_t done_bytes;
     uint64_t total_bytes;
     pthread_mutex_t lock;
+    bool cancelled;
 } ost_progress;
 
 /* `options` may be NULL. */
 ost_progress ost_progress_start(const optstate_work_options *options, uint64_t total_bytes);
-/* OPTSTATE_CANCELLED if the caller wants to stop. */
+/* OPTSTATE_CANCELLED if the caller wants to stop, and from then on for every thread. */
 OST_FALLIBLE ost_progress_add(ost_progress *progress, uint64_t bytes, optstate_error *error);
 uint64_t ost_work_memory(const optstate_work_options *options);
 /* The threads that fit the options' memory budget when each needs `bytes_per_thread`; at least one. */

@@ -84,6 +84,7 @@ static optstate_status read_file(ost_source_reader *reader, const ost_source *so
         reader->sources[slot] = NULL;
         ost_file_close(&reader->files[slot]);
         OST_TRY(open_file(source, &reader->files[slot], error));
+        ost_file_expect_long_reads(&reader->files[slot]);
         reader->sources[slot] = source;
     }
     OST_TRY(ost_file_read(&reader->files[slot], offset, data, size, error));
