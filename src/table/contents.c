@@ -50,10 +50,10 @@ static optstate_status open_stores(ost_contents *contents, const optstate_table_
     contents->bucket_rows = ost_calloc((size_t)(contents->buckets.end - contents->buckets.first), sizeof(int64_t));
     OST_NEED(contents->bucket_rows, error);
     if (beside_bytes) {
-        OST_TRY(ost_ram_store_create(&contents->buckets, beside_bytes, &contents->beside, error));
+        OST_TRY(ost_ram_store_create(&contents->buckets, beside_bytes, options->threads, &contents->beside, error));
     }
     if (options->tier == OPTSTATE_TABLE_RAM) {
-        return ost_ram_store_create(&contents->buckets, record_bytes, &contents->store, error);
+        return ost_ram_store_create(&contents->buckets, record_bytes, options->threads, &contents->store, error);
     }
     return ost_ssd_store_create(&contents->buckets, record_bytes, options->path, options->cache_bytes, options->threads,
                                 &contents->store, error);

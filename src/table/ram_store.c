@@ -5,15 +5,18 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/pool.h"
 #include "table/index.h"
 #include "table/slab.h"
 #include "table/store.h"
 
 #define MAX_FROZEN (UINT8_MAX - 1)
 #define ROWS_AHEAD 12
+#define FINDS_PER_TASK 4096
 
 typedef struct ram_store {
     ost_store base;
+    int threads;
     ost_index index;
     ost_slab slab;
     uint8_t *shares; /* for each slot: one for the index, and one for each frozen store that holds it */
@@ -32,6 +35,11 @@ typedef struct ram_frozen {
     atomic_bool needs_sort; /* left to the first reader, so that training does not wait for it */
     pthread_mutex_t sort_lock;
 } ram_frozen;
+
+typedef struct find_job {
+    const ost_index *index;
+    const ost_row_request *request;
+} find_job;
 
 static uint32_t take_slot(ram_store *ram) {
     uint32_t slot = ram->first_free;
@@ -77,11 +85,21 @@ static void copy_shared(ram_store *ram, ost_row_request *request) {
     }
 }
 
+static optstate_status find_task(void *context, size_t task, int worker, optstate_error *error) {
+    (void)worker, (void)error;
+    const find_job *job = context;
+    const size_t first = task * FINDS_PER_TASK;
+    ost_index_find(job->index, job->request->ids + first, OST_MIN(job->request->count - first, FINDS_PER_TASK),
+                   job->request->slots + first);
+    return OPTSTATE_OK;
+}
+
 static optstate_status acquire(ost_store *store, ost_row_request *request, optstate_error *error) {
     ram_store *ram = (ram_store *)store;
     const ost_slab slab = ram->slab;
     size_t missing = 0;
-    ost_index_find(&ram->index, request->ids, request->count, request->slots);
+    OST_TRY(ost_pool_run(ram->threads, OST_DIV_UP(request->count, FINDS_PER_TASK), find_task,
+                         &(find_job){&ram->index, request}, error));
     for (size_t i = 0; i < request->count; i++) {
         if (request->slots[i] == OST_NO_SLOT) {
             request->records[i] = NULL;
@@ -221,12 +239,13 @@ static void destroy(ost_store *store) {
     ost_free(ram);
 }
 
-optstate_status ost_ram_store_create(const ost_buckets *buckets, size_t record_bytes, ost_store **store,
+optstate_status ost_ram_store_create(const ost_buckets *buckets, size_t record_bytes, int threads, ost_store **store,
                                      optstate_error *error) {
     static const ost_store_ops ops = {acquire, NULL, remove_ids, freeze, thaw, move_cursor, close_cursor, destroy};
     ram_store *ram = ost_calloc(1, sizeof *ram);
     OST_NEED(ram, error);
     ram->base = (ost_store){.ops = &ops, .buckets = *buckets, .record_bytes = record_bytes};
+    ram->threads = threads;
     ram->slab = ost_slab_start(record_bytes, UINT64_MAX);
     *store = &ram->base;
     return OPTSTATE_OK;

@@ -63,7 +63,7 @@ struct ost_store {
     uint64_t writes;
 };
 
-OST_FALLIBLE ost_ram_store_create(const ost_buckets *buckets, size_t record_bytes, ost_store **store,
+OST_FALLIBLE ost_ram_store_create(const ost_buckets *buckets, size_t record_bytes, int threads, ost_store **store,
                                   optstate_error *error);
 /* After this, acquiring `count` ids cannot fail. Removing never does. */
 OST_FALLIBLE ost_ram_store_reserve(ost_store *store, size_t count, optstate_error *error);
