@@ -235,8 +235,6 @@ OST_INLINE void update_pairs(ost_update_factors factors, ost_update_run run) {
         store_weight(&run, at, OST_LANES, update_lanes(&factors, &run, at, OST_LANES));
     }
 }
-#else
-#define update_pairs update_vectors
 #endif
 
 /* The common cases get a loop without branches. */
@@ -246,11 +244,13 @@ OST_INLINE bool update_adam_as(ost_update_factors factors, ost_update_run run, o
         run.weight_dtype != weight_dtype || run.grad_dtype != weight_dtype || run.state_dtype != state_dtype) {
         return false;
     }
+#ifdef OST_HAS_PAIRS
     if (state_dtype == OPTSTATE_BF16) {
         update_pairs(factors, run);
-    } else {
-        update_vectors(factors, run);
+        return true;
     }
+#endif
+    update_vectors(factors, run);
     return true;
 }
 
