@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ["base", "kernels", "io", "state", "codecs", "config", "formats", "optim", "table", "run"]
+LAYERS = ["base", "kernels", "io", "state", "codecs", "training", "config", "formats", "optim", "table", "run"]
 FORMATS_USED_BY = {"trainer": {"hf", "deepspeed"}}
 CLIENTS = ["include", "cli", "python", "examples"]
 

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "codecs/latin1.h"
+#include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 #include "kernels/cast.h"
 
@@ -49,8 +49,8 @@ static optstate_status copy_bytes(ost_pickle_builder *builder, const ost_node *t
     size_t found = text->size;
     OST_TRY(ost_pickle_spend(builder, text->size, error));
     OST_NEED(*bytes = ost_arena_copy(builder->lasting, text->text, text->size), error);
-    return (!is_latin1 || ost_latin1_decode(*bytes, &found)) && found == size ? OPTSTATE_OK
-                                                                              : WRONG_SIZE(builder, error);
+    return (!is_latin1 || ost_pickle_bytes_decode(*bytes, &found)) && found == size ? OPTSTATE_OK
+                                                                                    : WRONG_SIZE(builder, error);
 }
 
 static ost_value *number_of(ost_arena *arena, optstate_dtype dtype, const char *bytes) {
@@ -102,7 +102,7 @@ static optstate_status locate_data(ost_pickle_builder *builder, const ost_node *
         piece->source = ost_source_memory(builder->lasting, source->path, bytes, size);
     } else if (is_latin1) {
         OST_TRY(ost_pickle_spend(builder, size / OST_KIB / 2, error));
-        piece->source = ost_latin1_source(builder->lasting, source, text->offset, text->size, size);
+        piece->source = ost_pickle_bytes_source(builder->lasting, source, text->offset, text->size, size);
     } else {
         piece->source = source;
         piece->byte_offset = text->offset;

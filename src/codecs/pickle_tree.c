@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "codecs/latin1.h"
+#include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 
 /* Roughly what a value with its place in a container, and an object's own keys, take. */
@@ -65,7 +65,7 @@ static optstate_status build_bytes(ost_pickle_builder *builder, ost_node *text, 
     char *bytes = ost_arena_copy(builder->graph->arena, text->text, text->size);
     size_t size = text->size;
     OST_NEED(bytes, error);
-    if (is_latin1 && !ost_latin1_decode(bytes, &size)) {
+    if (is_latin1 && !ost_pickle_bytes_decode(bytes, &size)) {
         return DAMAGED(builder, error, "bytes are spelled with characters that are no bytes");
     }
     OST_NEED(*value = ost_value_bytes(builder->arena, OPTSTATE_BYTES, bytes, size), error);

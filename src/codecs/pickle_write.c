@@ -1,7 +1,7 @@
 /* Writes only opcodes that PyTorch's weights-only loader knows, where the protocol is 2. */
 #include <string.h>
 
-#include "codecs/latin1.h"
+#include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 #include "codecs/pickle_opcodes.h"
 #include "codecs/pickle_writer.h"
@@ -71,7 +71,7 @@ static void put_bytes(ost_pickler *pickler, const void *data, size_t size) {
         return;
     }
     ost_buffer text = {0};
-    ost_latin1_encode(&text, data, size);
+    ost_pickle_bytes_encode(&text, data, size);
     ost_pickler_global(pickler, "_codecs", "encode");
     put_sized(pickler, PICKLE_BINUNICODE, 4, ost_buffer_string(&text), text.size);
     ost_pickler_string(pickler, "latin1");

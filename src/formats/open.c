@@ -5,11 +5,11 @@
 #include "codecs/json.h"
 #include "codecs/text_file.h"
 #include "formats/input.h"
-#include "formats/open_edits.h"
-#include "formats/optimizer_tree.h"
 #include "formats/registry.h"
 #include "io/folder.h"
-#include "state/rules.h"
+#include "training/edit/edits.h"
+#include "training/optimizer_tree.h"
+#include "training/rules.h"
 
 #define MAX_PROBED_CHILDREN 200
 

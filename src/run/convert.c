@@ -9,8 +9,8 @@
 #include "optstate/formats.h"
 #include "optstate/save.h"
 #include "run/destination.h"
-#include "run/weights.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
+#include "training/edit/masters.h"
 
 enum {
     TAKES_RANKS = 1,  /* --dp and --tp */

@@ -1,5 +1,4 @@
 /* What optstate/tensor.h says about a tensor. held.c and load.c have its pieces. */
-#include "state/attributes.h"
 #include "state/planner.h"
 #include "state/state.h"
 

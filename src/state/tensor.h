@@ -29,7 +29,7 @@ struct optstate_tensor {
     int ndim;
     const int64_t *shape;
     int64_t elems;
-    ost_value *attributes;          /* a map, or NULL; state/attributes.h has the keys */
+    ost_value *attributes;          /* a map, or NULL; training/attributes.h has the keys */
     struct ost_piece_table *pieces; /* reached through state/planner.h */
     struct ost_held *held;          /* what optstate_tensor_add_piece was given, for a save */
     struct ost_held *last_held;
@@ -75,5 +75,18 @@ static inline uint64_t ost_tensor_bytes(const ost_tensor *tensor) {
 }
 bool ost_tensor_has_shape(const ost_tensor *tensor, int ndim, const int64_t *shape);
 bool ost_tensor_has_pieces(const ost_tensor *tensor);
+
+static inline ost_value *ost_attribute(const ost_tensor *tensor, const char *key) {
+    return tensor ? ost_map_get(tensor->attributes, key) : NULL;
+}
+
+/* False when memory runs out. */
+static inline OPTSTATE_MUST_USE bool ost_attribute_set(ost_arena *arena, ost_tensor *tensor, const char *key,
+                                                       ost_value *value) {
+    if (!tensor->attributes) {
+        tensor->attributes = ost_value_new(arena, OPTSTATE_MAP);
+    }
+    return ost_map_set(arena, tensor->attributes, key, value);
+}
 
 #endif

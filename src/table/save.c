@@ -1,10 +1,10 @@
 /* A snapshot as a subtree of a state. Each tensor's piece is a stream over one field of the rows. */
 #include <inttypes.h>
 
-#include "state/attributes.h"
 #include "state/state.h"
 #include "table/settings.h"
 #include "table/snapshot.h"
+#include "training/attributes.h"
 
 static optstate_status copy_stream(ost_snapshot_reader *reader, uint64_t offset, uint8_t *data, size_t size,
                                    optstate_error *error) {

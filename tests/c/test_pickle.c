@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "codecs/latin1.h"
+#include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 #include "codecs/pickle_writer.h"
 #include "state/transfer.h"
@@ -202,9 +202,9 @@ static void spelled_bytes_read_in_any_order(void **state UNUSED) {
         bytes[i] = (uint8_t)test_random(&seed);
     }
     ost_buffer text = {0};
-    ost_latin1_encode(&text, bytes, SIZE);
+    ost_pickle_bytes_encode(&text, bytes, SIZE);
     const ost_source *spelling = ost_source_memory(&arena, "x.pkl", text.data, text.size);
-    const ost_source *source = ost_latin1_source(&arena, spelling, 0, text.size, SIZE);
+    const ost_source *source = ost_pickle_bytes_source(&arena, spelling, 0, text.size, SIZE);
     ost_source_reader reader = {0};
     for (int round = 0; round < 100; round++) {
         const int64_t offset = test_random_below(&seed, SIZE);
@@ -212,7 +212,7 @@ static void spelled_bytes_read_in_any_order(void **state UNUSED) {
         assert_ok(ost_source_read(&reader, source, (uint64_t)offset, found, size, &test_error));
         assert_memory_equal(found, bytes + offset, size);
     }
-    source = ost_latin1_source(&arena, spelling, 0, text.size, SIZE - 1);
+    source = ost_pickle_bytes_source(&arena, spelling, 0, text.size, SIZE - 1);
     assert_fails(ost_source_read(&reader, source, 0, found, SIZE - 1, &test_error), OPTSTATE_CORRUPT, "do not fit");
     ost_buffer_release(&text);
 }

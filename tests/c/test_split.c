@@ -1,6 +1,6 @@
-#include "state/split.h"
 #include "state/transfer.h"
 #include "support/testing.h"
+#include "training/split.h"
 
 static ost_tensor *row_of(ost_arena *arena, const int32_t *numbers, int64_t count) {
     ost_tensor *tensor = NULL;

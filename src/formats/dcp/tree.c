@@ -3,7 +3,7 @@
 
 #include "base/text.h"
 #include "formats/dcp/dcp.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
 
 typedef struct tree {
     ost_dcp_index *index;

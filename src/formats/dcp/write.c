@@ -4,9 +4,9 @@
 #include "base/checked.h"
 #include "codecs/pickle_writer.h"
 #include "formats/dcp/dcp.h"
-#include "formats/optimizer_tree.h"
-#include "formats/pytorch_target.h"
 #include "state/view.h"
+#include "training/optimizer_tree.h"
+#include "training/pytorch_target.h"
 
 /* A rank loads every chunk that it needs a part of whole, so large tensors are cut into rows. */
 #define CHUNK_BYTES (32 * OST_MIB)

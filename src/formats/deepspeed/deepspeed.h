@@ -51,7 +51,7 @@ OST_FALLIBLE ost_deepspeed_write(ost_state *state, const optstate_convert_option
  * differ from the first's, as random number generators do. */
 #define OST_DS_RANK_CLIENT_STATE "rank_client_state"
 
-/* Attributes, beside those of state/attributes.h.
+/* Attributes, beside those of training/attributes.h.
  *
  * `role` is absent where old files do not tell a buffer from a frozen parameter. An alias has `alias_of` and the role
  * and split of its first name.

@@ -1,14 +1,14 @@
 #include <string.h>
 
+#include "base/name_list.h"
 #include "base/text.h"
 #include "codecs/json.h"
 #include "codecs/safetensors.h"
 #include "codecs/torch_file.h"
 #include "formats/hf/hf.h"
-#include "formats/name_list.h"
 #include "io/folder.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 /* In the order in which from_pretrained tries them. A '*' stands for a variant, such as fp16. */
 static const char *const weights_files[] = {

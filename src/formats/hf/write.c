@@ -3,12 +3,12 @@
 
 #include <string.h>
 
+#include "base/name_list.h"
 #include "base/text.h"
 #include "codecs/safetensors.h"
-#include "formats/name_list.h"
-#include "formats/optimizer_tree.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
+#include "training/optimizer_tree.h"
 
 #define DEFAULT_SHARD_BYTES 5000000000ULL
 

@@ -5,10 +5,10 @@
 #include "base/checked.h"
 #include "base/hash.h"
 #include "formats/native/part.h"
-#include "state/attributes.h"
 #include "state/held.h"
 #include "state/storage.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 /* A replica is cut among its holders into slabs of no less than this. */
 #define SMALLEST_SLAB_BYTES OST_MIB

@@ -3,7 +3,7 @@
 #ifndef OST_FORMATS_NEURON_MAPPING_H
 #define OST_FORMATS_NEURON_MAPPING_H
 
-#include "state/split.h"
+#include "training/split.h"
 
 #define OST_NEURON_FUSED_SPEC "FusedLinearsSpec"
 #define OST_NEURON_ATTENTION_SPEC "GQAQKVColumnParallelLinearSpec"

@@ -6,9 +6,9 @@
 #include "formats/neuron/naming.h"
 #include "formats/neuron/neuron.h"
 #include "formats/neuron/rank_file.h"
-#include "state/attributes.h"
 #include "state/transfer.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 #define MASTER "master"
 

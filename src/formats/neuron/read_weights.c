@@ -3,10 +3,10 @@
 
 #include "base/text.h"
 #include "formats/neuron/neuron.h"
-#include "state/attributes.h"
-#include "state/rules.h"
 #include "state/sample.h"
 #include "state/view.h"
+#include "training/attributes.h"
+#include "training/rules.h"
 
 typedef struct joiner {
     ost_state *state;

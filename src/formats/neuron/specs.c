@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "formats/neuron/mapping.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
 
 static const struct {
     const char *field;

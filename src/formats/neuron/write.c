@@ -1,15 +1,15 @@
 /* Writing today's layout: the weights, the metadata and the files beside them. */
 #include <string.h>
 
+#include "base/name_list.h"
 #include "base/text.h"
 #include "codecs/json.h"
-#include "formats/name_list.h"
 #include "formats/neuron/rank_file.h"
 #include "formats/neuron/specs.h"
 #include "formats/neuron/writer.h"
 #include "io/folder.h"
-#include "state/attributes.h"
-#include "state/rules.h"
+#include "training/attributes.h"
+#include "training/rules.h"
 
 #define JSON_INDENT 4
 

@@ -3,7 +3,7 @@
 #define OST_FORMATS_NEURON_WRITER_H
 
 #include "formats/neuron/neuron.h"
-#include "formats/optimizer_tree.h"
+#include "training/optimizer_tree.h"
 
 typedef struct ost_neuron_writer {
     ost_state *state;

@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "formats/paddle/paddle.h"
-#include "state/attributes.h"
 #include "state/sample.h"
+#include "training/attributes.h"
 
 #define MASTER "master"
 

@@ -3,13 +3,13 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/name_list.h"
 #include "base/text.h"
 #include "codecs/pickle.h"
-#include "formats/name_list.h"
-#include "formats/optimizer_tree.h"
 #include "formats/paddle/paddle.h"
-#include "state/attributes.h"
 #include "state/transfer.h"
+#include "training/attributes.h"
+#include "training/optimizer_tree.h"
 
 #define FLEX_MODULE "paddle.distributed.flex_checkpoint.dcp.metadata"
 #define MODULE_SETTING "trainer/framework/metadata_module"

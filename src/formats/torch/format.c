@@ -2,8 +2,8 @@
 #include "formats/format.h"
 
 #include "codecs/torch_file.h"
-#include "formats/pytorch_target.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
+#include "training/pytorch_target.h"
 
 static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {
     (void)scratch;

@@ -7,8 +7,8 @@
 #include "base/checked.h"
 #include "base/text.h"
 #include "formats/deepspeed/read/reader.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 #define MOE_LAYER ".deepspeed_moe."
 #define EXPERTS MOE_LAYER "experts.deepspeed_experts."

@@ -2,9 +2,9 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/reader.h"
 #include "formats/deepspeed/read/splits.h"
-#include "state/attributes.h"
-#include "state/rules.h"
 #include "state/view.h"
+#include "training/attributes.h"
+#include "training/rules.h"
 
 typedef struct joiner {
     ost_dsr_reader *reader;

@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "formats/deepspeed/read/reader.h"
 #include "formats/deepspeed/read/samples.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
 
 #define TIED_PREFIX "tied_modules."
 

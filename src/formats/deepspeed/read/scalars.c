@@ -5,7 +5,7 @@
 
 #include "base/words.h"
 #include "formats/deepspeed/read/reader.h"
-#include "formats/optimizer_tree.h"
+#include "training/optimizer_tree.h"
 
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
 

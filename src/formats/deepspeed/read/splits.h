@@ -3,7 +3,7 @@
 #define OST_DEEPSPEED_SPLITS_H
 
 #include "formats/deepspeed/read/pattern.h"
-#include "state/split.h"
+#include "training/split.h"
 
 typedef enum ost_dsr_category {
     OST_DSR_AFFINE,

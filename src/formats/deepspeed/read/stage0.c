@@ -3,7 +3,7 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/names.h"
 #include "formats/deepspeed/read/owners.h"
-#include "formats/optimizer_tree.h"
+#include "training/optimizer_tree.h"
 
 typedef struct shaped {
     ost_dsr_reader *reader;

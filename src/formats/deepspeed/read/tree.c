@@ -1,8 +1,8 @@
 /* From the joined part to the state's model/ and optimizer/. */
+#include "base/name_list.h"
 #include "formats/deepspeed/read/flat.h"
 #include "formats/deepspeed/read/reader.h"
-#include "formats/name_list.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
 
 /* NULL where the files do not say. */
 static const char *role_of(const ost_dsr_reader *reader, const ost_dsr_part *part, const ost_value *name) {

@@ -2,10 +2,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/name_list.h"
 #include "base/words.h"
 #include "codecs/torch_file.h"
 #include "formats/deepspeed/write/writer.h"
-#include "formats/name_list.h"
 #include "state/transfer.h"
 
 /* Client state shares the model file's top level with these. */

@@ -8,8 +8,8 @@
 #include "base/checked.h"
 #include "codecs/pickle.h"
 #include "formats/deepspeed/write/writer.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 #define EXPERTS_INFIX ".deepspeed_experts."
 

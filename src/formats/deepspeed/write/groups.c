@@ -2,13 +2,13 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/name_list.h"
 #include "base/text.h"
 #include "base/words.h"
 #include "formats/deepspeed/write/writer.h"
-#include "formats/name_list.h"
-#include "state/attributes.h"
 #include "state/transfer.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 typedef struct group_sorter {
     ost_ds_writer *writer;

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "codecs/torch_file.h"
 #include "formats/deepspeed/write/writer.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
 
 static ost_value *size_of(ost_arena *arena, const ost_tensor *tensor) {
     return ost_torch_size_object(arena, tensor->ndim, tensor->shape);

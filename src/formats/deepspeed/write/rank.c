@@ -2,9 +2,9 @@
 #include "codecs/torch_file.h"
 #include "formats/deepspeed/write/writer.h"
 #include "io/folder.h"
-#include "state/attributes.h"
-#include "state/rules.h"
 #include "state/view.h"
+#include "training/attributes.h"
+#include "training/rules.h"
 
 static int64_t stage_of(const ost_ds_weight *weight) {
     return ost_value_int_or(ost_attribute(weight->source, OST_ATTR_STAGE), 0);

@@ -1,9 +1,9 @@
 /* A loaded group replaces the live one whole, so it must have every setting that the new optimizer reads. */
 #include <string.h>
 
+#include "base/name_list.h"
 #include "base/words.h"
 #include "formats/deepspeed/write/writer.h"
-#include "formats/name_list.h"
 
 static bool is_adam(const ost_ds_out_group *group) {
     return ost_map_get(group->moments, "exp_avg") && ost_map_get(group->moments, "exp_avg_sq");

@@ -2,12 +2,12 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/name_list.h"
 #include "base/names.h"
 #include "base/text.h"
 #include "formats/deepspeed/write/writer.h"
-#include "formats/name_list.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 ost_ds_weight *ost_ds_weight_named(const ost_ds_writer *writer, const ost_value *name) {
     const int64_t index = name ? ost_map_index(writer->model, name) : -1;

@@ -4,7 +4,7 @@
 #define OST_DEEPSPEED_WRITER_H
 
 #include "formats/deepspeed/deepspeed.h"
-#include "formats/optimizer_tree.h"
+#include "training/optimizer_tree.h"
 
 /* The release whose layout is written. */
 #define OST_DS_WRITTEN_VERSION "0.19.6"

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "formats/open_edits.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
+#include "training/edit/edits.h"
 
 typedef struct glob_list {
     const char *flag;

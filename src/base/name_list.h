@@ -1,6 +1,6 @@
 /* The first few of many names, for a message: "a, b, c and 17 more". Start from {0}. It allocates nothing. */
-#ifndef OST_FORMATS_NAME_LIST_H
-#define OST_FORMATS_NAME_LIST_H
+#ifndef OST_BASE_NAME_LIST_H
+#define OST_BASE_NAME_LIST_H
 
 #include <stddef.h>
 

@@ -1,5 +1,5 @@
 /* Reading the optimizer's branch: its groups in order, and its kind. */
-#include "formats/optimizer_tree.h"
+#include "training/optimizer_tree.h"
 
 #include <inttypes.h>
 #include <stdio.h>

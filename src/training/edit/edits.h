@@ -1,6 +1,6 @@
 /* What the user asks to change in a state as it is opened: --set, --include and --exclude. */
-#ifndef OST_FORMATS_OPEN_EDITS_H
-#define OST_FORMATS_OPEN_EDITS_H
+#ifndef OST_TRAINING_EDIT_EDITS_H
+#define OST_TRAINING_EDIT_EDITS_H
 
 #include "state/state.h"
 

@@ -1,4 +1,4 @@
-#include "state/rules.h"
+#include "training/rules.h"
 
 #include <string.h>
 

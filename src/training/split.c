@@ -1,10 +1,10 @@
-#include "state/split.h"
+#include "training/split.h"
 
 #include <inttypes.h>
 
 #include "base/checked.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
 
 ost_split ost_split_of(const ost_tensor *weight) {
     const ost_value *axis = ost_attribute(weight, OST_ATTR_SPLIT_AXIS);

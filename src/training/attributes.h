@@ -1,8 +1,8 @@
 /* What a reader knew about a tensor, for a writer to use. Attributes sit on the tensor under model/, and hold for its
  * optimizer state too. They are open key-value pairs that survive the native and safetensors formats; keys that only
  * one format understands start with its name ("neuron.fused"). Two names never share one ost_tensor with attributes. */
-#ifndef OST_STATE_ATTRIBUTES_H
-#define OST_STATE_ATTRIBUTES_H
+#ifndef OST_TRAINING_ATTRIBUTES_H
+#define OST_TRAINING_ATTRIBUTES_H
 
 #include "state/tensor.h"
 
@@ -14,18 +14,5 @@
 #define OST_ATTR_STAGE "stage"             /* the pipeline stage */
 #define OST_ATTR_EXPERT "expert"           /* the global expert number */
 #define OST_ATTR_TABLE "table"             /* it belongs to a key-value table, and this is its part ("weight_id") */
-
-static inline ost_value *ost_attribute(const ost_tensor *tensor, const char *key) {
-    return tensor ? ost_map_get(tensor->attributes, key) : NULL;
-}
-
-/* False when memory runs out. */
-static inline OPTSTATE_MUST_USE bool ost_attribute_set(ost_arena *arena, ost_tensor *tensor, const char *key,
-                                                       ost_value *value) {
-    if (!tensor->attributes) {
-        tensor->attributes = ost_value_new(arena, OPTSTATE_MAP);
-    }
-    return ost_map_set(arena, tensor->attributes, key, value);
-}
 
 #endif

@@ -1,4 +1,4 @@
-#include "codecs/latin1.h"
+#include "codecs/pickle_bytes.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -17,7 +17,7 @@ typedef struct spelled_bytes {
     size_t known_blocks;
 } spelled_bytes;
 
-void ost_latin1_encode(ost_buffer *text, const void *bytes, size_t size) {
+void ost_pickle_bytes_encode(ost_buffer *text, const void *bytes, size_t size) {
     for (const uint8_t *byte = bytes; size > 0; size--, byte++) {
         if (*byte < 0x80) {
             ost_buffer_uint(text, *byte, 1);
@@ -47,7 +47,7 @@ static bool decode(uint8_t *text, size_t *used, size_t *size) {
     return true;
 }
 
-bool ost_latin1_decode(char *text, size_t *size) {
+bool ost_pickle_bytes_decode(char *text, size_t *size) {
     size_t used = *size;
     return decode((uint8_t *)text, &used, size);
 }
@@ -92,8 +92,8 @@ cleanup:
     return status;
 }
 
-ost_source *ost_latin1_source(ost_arena *arena, const ost_source *text, uint64_t text_offset, uint64_t text_bytes,
-                              uint64_t size) {
+ost_source *ost_pickle_bytes_source(ost_arena *arena, const ost_source *text, uint64_t text_offset, uint64_t text_bytes,
+                                    uint64_t size) {
     spelled_bytes *spelled = OST_NEW(arena, spelled_bytes, 1);
     uint64_t *block_starts = OST_NEW(arena, uint64_t, size / BLOCK_BYTES + 2);
     if (!spelled || !block_starts) {

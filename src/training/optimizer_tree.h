@@ -3,8 +3,8 @@
  * It is *indexed* when it is as optimizer.state_dict() gives it: integers key optimizer/state and fill the groups'
  * `params`. It is *named* when those are the names of tensors under model/. None of these needs a finished state. Those
  * that bind names change the tree, so a writer calls ost_state_finish after them if it uses `leaves`. */
-#ifndef OST_FORMATS_OPTIMIZER_TREE_H
-#define OST_FORMATS_OPTIMIZER_TREE_H
+#ifndef OST_TRAINING_OPTIMIZER_TREE_H
+#define OST_TRAINING_OPTIMIZER_TREE_H
 
 #include "state/state.h"
 

@@ -5,8 +5,8 @@
 #include "base/text.h"
 #include "base/words.h"
 #include "codecs/json.h"
-#include "formats/open_edits.h"
 #include "kernels/cast.h"
+#include "training/edit/edits.h"
 
 typedef struct setting {
     ost_state *state;

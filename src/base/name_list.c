@@ -1,4 +1,4 @@
-#include "formats/name_list.h"
+#include "base/name_list.h"
 
 #include <stdio.h>
 

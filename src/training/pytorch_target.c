@@ -1,10 +1,10 @@
-#include "formats/pytorch_target.h"
+#include "training/pytorch_target.h"
 
 #include <string.h>
 
 #include "codecs/torch_file.h"
-#include "formats/optimizer_tree.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
+#include "training/optimizer_tree.h"
 
 #define MAX_FIELDS 8
 

@@ -5,11 +5,11 @@
  *
  * Globs match a weight's key in the source's state dict, and the first match counts. `plan` may be NULL.
  */
-#ifndef OST_STATE_RULES_H
-#define OST_STATE_RULES_H
+#ifndef OST_TRAINING_RULES_H
+#define OST_TRAINING_RULES_H
 
-#include "state/split.h"
 #include "state/state.h"
+#include "training/split.h"
 
 /* Refuses a parsed file that is no plan. The other functions rely on it. The caller adds the file's name. */
 OST_FALLIBLE ost_rules_check(const ost_value *plan, optstate_error *error);

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "formats/optimizer_tree.h"
-#include "state/attributes.h"
+#include "training/attributes.h"
+#include "training/optimizer_tree.h"
 
 static ost_value *model_of(const ost_state *state) {
     ost_value *model = ost_map_get(state->root, "model");

@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "state/attributes.h"
-#include "state/rules.h"
 #include "state/sample.h"
 #include "state/view.h"
+#include "training/attributes.h"
+#include "training/rules.h"
 
 typedef struct applier {
     ost_state *state;

@@ -1,6 +1,6 @@
 /* What a conversion changes under model/. Each takes a finished state, and leaves it finished. */
-#ifndef OST_RUN_WEIGHTS_H
-#define OST_RUN_WEIGHTS_H
+#ifndef OST_TRAINING_EDIT_MASTERS_H
+#define OST_TRAINING_EDIT_MASTERS_H
 
 #include "state/state.h"
 

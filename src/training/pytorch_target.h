@@ -1,6 +1,6 @@
 /* What the writers for stock PyTorch, `torch` and `dcp`, do alike. */
-#ifndef OST_FORMATS_PYTORCH_TARGET_H
-#define OST_FORMATS_PYTORCH_TARGET_H
+#ifndef OST_TRAINING_PYTORCH_TARGET_H
+#define OST_TRAINING_PYTORCH_TARGET_H
 
 #include "state/state.h"
 

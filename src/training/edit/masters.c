@@ -1,12 +1,12 @@
-#include "run/weights.h"
+#include "training/edit/masters.h"
 
 #include <string.h>
 
 #include "base/text.h"
-#include "formats/open_edits.h"
-#include "formats/optimizer_tree.h"
-#include "state/attributes.h"
 #include "state/view.h"
+#include "training/attributes.h"
+#include "training/edit/edits.h"
+#include "training/optimizer_tree.h"
 
 #define MODEL "model/"
 #define STATES "optimizer/state/"

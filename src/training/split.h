@@ -1,7 +1,7 @@
 /* Tensor parallelism: joining the ranks' parts of a tensor, and cutting them out again. A weight's split holds for its
  * optimizer state too; a 0-dim tensor, such as a step, is always replicated. */
-#ifndef OST_STATE_SPLIT_H
-#define OST_STATE_SPLIT_H
+#ifndef OST_TRAINING_SPLIT_H
+#define OST_TRAINING_SPLIT_H
 
 #include "state/tensor.h"
 
