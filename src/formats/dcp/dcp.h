@@ -1,60 +1,10 @@
-/* PyTorch's distributed checkpoints: a pickle of metadata, and data files that are torch.save zips laid end to end, one
- * for each chunk of a tensor and for each value. The metadata knows each by a flat key: its path, joined with dots. */
+/* PyTorch's distributed checkpoints as states. codecs/dcp.h has their files. */
 #ifndef OST_FORMATS_DCP_H
 #define OST_FORMATS_DCP_H
 
-#include "codecs/torch_file.h"
+#include "codecs/dcp.h"
 #include "formats/format.h"
 
-#define OST_DCP_METADATA ".metadata"
-#define OST_DCP_RANK_METADATA "__#.metadata"
-#define OST_DCP_DATA "__#_#.distcp"
-#define OST_DCP_MODULE "torch.distributed.checkpoint.metadata"
-
-/* PyTorch's paths turn every key into a string, and leave out empty maps. Two fields of our own in the metadata, which
- * PyTorch ignores, make up for that. In their paths, a key that is no string is wrapped in a tuple. */
-#define OST_DCP_EXACT_PATHS "optstate_paths"     /* flat key to path, where PyTorch's is not exact */
-#define OST_DCP_EMPTY_MAPS "optstate_empty_maps" /* a list of paths */
-
-/* A tensor or a value. */
-typedef struct ost_dcp_item {
-    const char *key;
-    ost_tensor *tensor;          /* or else */
-    ost_value *by_rank;          /* the value that each metadata file has */
-    ost_torch_range first_range; /* two tensors are tied if they start with the same one */
-    size_t first_file;           /* the position of that range's file */
-} ost_dcp_item;
-
-/* One zip in a data file. */
-typedef struct ost_dcp_chunk {
-    size_t item;
-    int rank;
-    const int64_t *offset; /* of a tensor's chunk */
-    const int64_t *extent;
-} ost_dcp_chunk;
-
-/* What the metadata files list. `scratch` holds the tables, and the state's arena what goes into its tree. */
-typedef struct ost_dcp_index {
-    ost_state *state;
-    ost_arena scratch;
-    const char *folder;
-    ost_value *keys; /* a map, in the order of `items` */
-    ost_dcp_item *items;
-    size_t item_capacity;
-    ost_dcp_chunk *chunks;
-    ost_torch_range *ranges; /* one for each chunk */
-    size_t chunk_count;
-    size_t chunk_capacity;
-    size_t range_capacity;
-    ost_value *files; /* a map, in the order of `sources` */
-    ost_source **sources;
-    size_t source_capacity;
-    ost_value *paths; /* flat key to path, in the order of the saved state */
-    ost_value *empty_maps;
-} ost_dcp_index;
-
-/* Adds what the metadata file `name` lists. `rank` is its writer's, or 0. */
-OST_FALLIBLE ost_dcp_read_metadata(ost_dcp_index *index, const char *name, int rank, optstate_error *error);
 /* Once the chunks are read, warns of data files that seem to be from different saves. */
 OST_FALLIBLE ost_dcp_compare_steps(ost_dcp_index *index, optstate_error *error);
 /* Puts the items, once their chunks are read, into the state's tree. */

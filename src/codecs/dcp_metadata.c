@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "codecs/dcp.h"
 #include "codecs/torch_tensors.h"
-#include "formats/dcp/dcp.h"
 #include "io/folder.h"
 
 typedef struct metadata {
