@@ -1,32 +1,15 @@
-"""Runs the manual's examples: each page's `sh` and `python` blocks, top to bottom, in an empty folder."""
+"""The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
-from support.commands import run
-from support.paths import BUILD, CORPUS, ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from support.manual import PAGES, blocks_of, run_blocks
 
 
-def blocks_of(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page.read_text())], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
-    (tmp_path / "corpus").symlink_to(CORPUS)
-    script = ["import subprocess"]
-    for language, code in blocks_of(page):
-        shell = f"subprocess.run(['bash', '-e', '-o', 'pipefail', '-c', {code!r}], check=True)"
-        script.append(code if language == "python" else shell)
-    (tmp_path / "page.py").write_text("\n".join(script))
-    path = os.pathsep.join([str(BUILD), str(Path(sys.executable).parent), os.environ["PATH"]])
-    run(sys.executable, "page.py", cwd=tmp_path, env={**os.environ, "PATH": path})
+    run_blocks(blocks_of(page.read_text()), tmp_path)
 
 
 def anchors_of(page):
