@@ -55,7 +55,7 @@ static PyObject *wrap(void *object, const char *kind) {
     return capsule;
 }
 
-/* The tuples are in the order of the classes in optstate/torch/_table_settings.py. */
+/* The tuples are in the order of the classes in optstate/torch/_table/settings.py. */
 static int parse_hyper(PyObject *tuple, void *out) {
     optstate_table_hyper *hyper = out;
     int decoupled = 0;

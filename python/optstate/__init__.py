@@ -29,3 +29,6 @@ __all__ = [
     "UnsupportedError",
     "open",
 ]
+
+for _name in __all__:  # so that pickles and tracebacks hold no private path
+    globals()[_name].__module__ = __name__

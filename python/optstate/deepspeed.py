@@ -7,8 +7,8 @@ from deepspeed.ops import adam  # type: ignore[import-untyped, import-not-found,
 from deepspeed.runtime.zero import utils  # type: ignore[import-untyped, import-not-found, unused-ignore]
 from torch.optim.optimizer import ParamsT
 
-from optstate.torch._optim import Adam
-from optstate.torch._optim_state import Group
+from optstate.torch._optim.algorithms import Adam
+from optstate.torch._optim.state import Group
 
 __all__ = ["DeepSpeedCPUAdam"]
 

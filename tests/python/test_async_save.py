@@ -9,15 +9,15 @@ import torch
 
 import optstate
 import optstate.torch as ost
-from optstate.torch import _background
+from optstate.torch._checkpoint.save import background
 from support.training import assert_same_state, fresh, train, trained, whole_state
 
 
 @pytest.fixture
 def copy_gate(monkeypatch):
     """Until it is set, a lazy save does not count as copied."""
-    gate, complaint = threading.Event(), _background.Loan.complaint
-    monkeypatch.setattr(_background.Loan, "complaint", lambda loan: gate.wait(60) and complaint(loan))
+    gate, complaint = threading.Event(), background.Loan.complaint
+    monkeypatch.setattr(background.Loan, "complaint", lambda loan: gate.wait(60) and complaint(loan))
     yield gate
     gate.set()
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import optstate
 import optstate.torch as ost
-from optstate.torch import _optim_plan
+from optstate.torch._optim import binding
 from support.stepping import assert_same_snapshots, make_parameters, parameters_of, set_gradients, snapshot, train
 from support.tensors import assert_same_bits
 
@@ -24,7 +24,7 @@ def tier(request, tmp_path):
 def each_way_to_ask(request, monkeypatch):
     """A PyTorch without DLPack's exchange interface is asked about its tensors through their methods."""
     if request.param == "methods":
-        monkeypatch.setattr(_optim_plan, "_QUESTIONS", (*_optim_plan._QUESTIONS[:-1], None))
+        monkeypatch.setattr(binding, "_QUESTIONS", (*binding._QUESTIONS[:-1], None))
 
 
 def test_groups_schedulers_missing_gradients_and_added_groups(tier):

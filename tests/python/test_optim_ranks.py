@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import optstate
 import optstate.torch as ost
 from optstate._native import optim
-from optstate.torch import _optim_ranks
+from optstate.torch._optim import sharding
 from support.ranks import run_ranks
 from support.stepping import (
     assert_same_snapshots,
@@ -28,7 +28,7 @@ FUSED = {"max_grad_norm": 1.0, "state_dtype": torch.bfloat16, "lr": 0.1}
 
 
 def shard_and_compare(folder):
-    _optim_ranks.GATHER_BYTES = 1003  # several rounds, which cut elements in two
+    sharding.GATHER_BYTES = 1003  # several rounds, which cut elements in two
     for staged, options in (("0", {}), ("0", {"offload": "nvme", "offload_dir": folder}), ("1", {})):
         os.environ["OPTSTATE_STAGING"] = staged
         pair = []

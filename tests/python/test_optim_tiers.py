@@ -10,7 +10,7 @@ import torch
 import optstate
 import optstate.torch as ost
 from optstate._native import optim
-from optstate.torch import _optim_runners
+from optstate.torch._optim import runners
 from support.ranks import run_ranks
 from support.stepping import SHAPES, assert_same_snapshots, make_parameters, parameters_of, snapshot, train
 
@@ -42,9 +42,9 @@ def force_staging(monkeypatch):
             done[0] = max(done[0], self.after)
 
     monkeypatch.setenv("OPTSTATE_STAGING", "1")
-    monkeypatch.setattr(_optim_runners, "BUCKET_ELEMS", optim.BLOCK_ELEMS)
-    monkeypatch.setattr(_optim_runners, "_copy", lambda *pair: started.append(pair))
-    monkeypatch.setattr(_optim_runners, "_mark_copies", lambda devices: [Event()])
+    monkeypatch.setattr(runners, "BUCKET_ELEMS", optim.BLOCK_ELEMS)
+    monkeypatch.setattr(runners, "_copy", lambda *pair: started.append(pair))
+    monkeypatch.setattr(runners, "_mark_copies", lambda devices: [Event()])
     return started
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import optstate
 import optstate.torch as ost
-from optstate.torch._pieces import Span, _mesh_place, span_pieces
+from optstate.torch._core.placement import Span, _mesh_place, span_pieces
 from support.ranks import run_ranks
 from support.tensors import assert_same_bits
 from support.training import Net, assert_same_state, fresh, train, two_groups, whole_state

@@ -12,7 +12,7 @@ from torch import nn
 import optstate
 import optstate.torch as ost
 from optstate import _native
-from optstate.torch import _background, _replicas
+from optstate.torch._checkpoint.save import background, replicas
 from support.ranks import run_ranks
 from support.training import Net, assert_same_state, flip_a_bit, fresh, train, trained, two_groups, whole_state
 
@@ -83,8 +83,8 @@ def one_failure_is_everyones(path):
 
 def idle_ranks_and_reused_plans(path):
     rank, plans = dist.get_rank(), []
-    find_shares = _replicas._find_shares
-    _replicas._find_shares = lambda *arguments: plans.append(1) or find_shares(*arguments)
+    find_shares = replicas._find_shares
+    replicas._find_shares = lambda *arguments: plans.append(1) or find_shares(*arguments)
     for value, size in [(1, 3), (2, 3), (3, 4)]:
         ost.save({"t": ost.mark_shard(torch.full((size,), value), (size,), (0,))} if rank else {}, path)
         state = {"t": torch.zeros(size, dtype=torch.int64)} if rank != 1 else {}
@@ -162,7 +162,7 @@ def test_per_rank_entries_load_at_the_same_count_and_are_reported_at_another(tmp
     assert optstate.open(tmp_path)["mine/1/position"] == 1
 
 
-def die_in_the_second_save(folder, background):
+def die_in_the_second_save(folder, in_background):
     def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -172,10 +172,10 @@ def die_in_the_second_save(folder, background):
     expected = whole_state(**state)
     train(**state)
     if dist.get_rank() == 2:
-        _native.save_part = _background._release_once_copied = die
+        _native.save_part = background._release_once_copied = die
     start = time.monotonic()
     with pytest.raises(optstate.StorageError):
-        manager.save(state, 4).result() if background else ost.save(state, manager.path(2))
+        manager.save(state, 4).result() if in_background else ost.save(state, manager.path(2))
     assert time.monotonic() - start < 30
     return expected
 
@@ -186,9 +186,9 @@ def resume(folder):
         return ost.CheckpointManager(folder, sigterm=False).resume(state), whole_state(**state)
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_rank_killed_in_mid_save_fails_the_others_and_fewer_resume(tmp_path, background):
-    expected = run_ranks(3, die_in_the_second_save, tmp_path, background, may_die=[2], collective_timeout=20)[0]
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_rank_killed_in_mid_save_fails_the_others_and_fewer_resume(tmp_path, in_background):
+    expected = run_ranks(3, die_in_the_second_save, tmp_path, in_background, may_die=[2], collective_timeout=20)[0]
     for step, found in run_ranks(2, resume, tmp_path):
         assert step == 2
         assert_same_state(found, expected)

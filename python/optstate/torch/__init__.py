@@ -11,18 +11,19 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
-from optstate.torch._background import PendingSave
-from optstate.torch._config import ConfigWarning, optimizer_from_config
-from optstate.torch._dcp_reader import StorageReader
-from optstate.torch._dcp_writer import StorageWriter
-from optstate.torch._load import load
-from optstate.torch._manager import CheckpointManager
-from optstate.torch._objects import PerRank
-from optstate.torch._optim import SGD, Adagrad, Adam, AdamW, Lion
-from optstate.torch._pieces import mark_shard
-from optstate.torch._reading import LoadReport
-from optstate.torch._save import async_save, save
-from optstate.torch._table_modules import KVEmbedding, KVEmbeddingBag, KVTables
+from optstate.torch._checkpoint.load.api import load
+from optstate.torch._checkpoint.load.reading import LoadReport
+from optstate.torch._checkpoint.manager import CheckpointManager
+from optstate.torch._checkpoint.objects import PerRank
+from optstate.torch._checkpoint.save.api import async_save, save
+from optstate.torch._checkpoint.save.background import PendingSave
+from optstate.torch._core.placement import mark_shard
+from optstate.torch._optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion
+from optstate.torch._optim.config import ConfigWarning, optimizer_from_config
+from optstate.torch._pickles import name_publicly
+from optstate.torch._plugins.dcp_reader import StorageReader
+from optstate.torch._plugins.dcp_writer import StorageWriter
+from optstate.torch._table.modules import KVEmbedding, KVEmbeddingBag, KVTables
 
 __all__ = [
     "SGD",
@@ -46,3 +47,5 @@ __all__ = [
     "optimizer_from_config",
     "save",
 ]
+
+name_publicly(globals()[name] for name in __all__)

@@ -1,0 +1,1 @@
+"""Saving and loading a state, and a run's numbered checkpoints."""

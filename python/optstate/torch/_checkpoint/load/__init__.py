@@ -1,0 +1,1 @@
+"""The loader behind ost.load, the manager and ost.StorageReader."""

@@ -1,0 +1,230 @@
+"""Loads an optimizer's state, creating it where the optimizer has not stepped."""
+
+from typing import Any
+
+import torch
+
+from optstate import _native
+from optstate._errors import ArgumentError, UnsupportedError
+from optstate._values import StoredTensor, join_name
+from optstate.torch._checkpoint.kinds import COUNTING, ELEMENTWISE, is_stock, live_kind, required_states
+from optstate.torch._checkpoint.load.reading import ABSENT, Reading, loses_precision, torch_dtype
+from optstate.torch._checkpoint.load.saved_optimizer import SavedOptimizer
+from optstate.torch._checkpoint.objects import Names, parameters_of, unwrap_optimizer
+from optstate.torch._core import staging
+from optstate.torch._core.placement import is_dtensor, place_of
+from optstate.torch._core.protocols import SpanOptimizer
+
+_BETA_POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+
+
+class OptimizerLoad:
+    """Binds at once, so that the weights can find their masters; `plan` follows once the weights are planned."""
+
+    def __init__(
+        self, reading: Reading, name: str, item: Any, branch: dict[Any, Any], names: Names, recorded_kind: str | None
+    ) -> None:
+        self._reading = reading
+        self._optimizer, self.holder = unwrap_optimizer(name, item)
+        self._kind = live_kind(self.holder)
+        self._saved = SavedOptimizer(reading, name, branch)
+        self._saved.check_kind(self.holder, recorded_kind)
+        self._keys = self._saved.bind(self._optimizer, names.of_optimizer(name, self._optimizer))
+        self._settings = self._saved.settings(self._optimizer, self.holder, self._keys)
+        self.mastered: set[int] = set()  # ids of the parameters whose master this load fills
+
+    def keeps_master_of(self, parameter: torch.Tensor) -> bool:
+        return isinstance(self.holder, SpanOptimizer) and id(parameter) in self._keys
+
+    def masters(self) -> dict[int, tuple[str, StoredTensor]]:
+        """The name and the tensor of each parameter's saved master, by the parameter's id."""
+        found = ((ours, key, self._saved.states.get(key, {}).get("master")) for ours, key in self._keys.items())
+        return {
+            ours: (f"{self._saved.state_name(key)}/master", master)
+            for ours, key, master in found
+            if isinstance(master, StoredTensor)
+        }
+
+    def plan(self, weights: dict[int, StoredTensor], filtered: bool) -> None:
+        """`weights` has what each parameter is loaded from. Under `filtered`, absent state may have been left out."""
+        held = set(map(id, parameters_of(self.holder)))
+        wanted: list[tuple[torch.Tensor, dict[str, Any], str, dict[str, Any]]] = []
+        for group, settings in zip(self._optimizer.param_groups, self._settings, strict=True):
+            merged = group | settings
+            for parameter in group["params"]:
+                key = self._keys.get(id(parameter), "")
+                name, entries = self._saved.state_name(key), self._saved.states.get(key, {})
+                if id(parameter) not in held:
+                    self._reading.used.add(name)
+                elif entries or not parameter.requires_grad or (self._saved.lists(key) and not filtered):
+                    present = {field: entry for field, entry in entries.items() if entry is not None}
+                    wanted.append((parameter, merged, name, present))
+                else:
+                    self._reading.lacks(name)
+        if isinstance(self.holder, SpanOptimizer):
+            self._plan_spans(self.holder, wanted, weights)
+        else:
+            self._plan_stock(wanted)
+
+    def _check_step(self, name: str, entries: dict[str, Any], group: dict[str, Any]) -> bool:
+        """Whether the count is there, or is not needed. Paddle's beta powers give way to the count that they tell."""
+        self._reading.used.update(f"{name}/{field}" for field in ("step", *_BETA_POWERS))
+        powers = [entries.pop(field) for field in _BETA_POWERS if field in entries]
+        why = "not in the checkpoint"
+        if "step" not in entries and len(powers) == 2 and self._kind in ("adam", "adamw"):
+            first, second = (float(self._reading.new(power, now=True)) for power in powers)
+            beta1, beta2 = map(float, group["betas"])
+            try:
+                entries["step"] = _native.paddle_step(beta1, beta2, first, second)
+            except (ArgumentError, UnsupportedError) as error:
+                why = str(error)
+        step = entries.get("step")
+        if step is None and self._kind in COUNTING:
+            hint = f"set={{{join_name(self._saved.name, 'state') + '/*/step'!r}: N}}"
+            self._reading.lacks(f"{name}/step", f"{why}; {hint} gives the count")
+        elif isinstance(step, StoredTensor) and any(length != 1 for length in step.shape):
+            self._reading.lacks(f"{name}/step", f"saved with shape {list(step.shape)}, wanted as one number")
+        else:
+            return True
+        return False
+
+    def _apply_settings(self) -> None:
+        for optimizer in (self._optimizer, self.holder):
+            for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
+                for field, setting in settings.items():
+                    if torch.is_tensor(setting) and torch.is_tensor(group.get(field)):
+                        group[field].detach().copy_(setting.reshape(group[field].shape))  # a graph may have captured it
+                    else:
+                        group[field] = setting
+
+    def _plan_spans(self, holder: SpanOptimizer, wanted: list[Any], weights: dict[int, StoredTensor]) -> None:
+        reading = self._reading
+        sources: dict[torch.Tensor, dict[str, StoredTensor]] = {}
+        steps: dict[torch.Tensor, Any] = {}
+        for parameter, group, name, entries in wanted:
+            dtypes = holder._state_dtypes(parameter, group)
+            if not entries or (entries.keys() <= {"master"} and dtypes.keys() - {"master"}):
+                steps[parameter] = None
+                continue
+            found = {field: entries.get(field, ABSENT) for field in dtypes}
+            if found.get("master") is ABSENT:
+                del found["master"]
+            shape = place_of(parameter).shape
+            fits = [reading.fits(f"{name}/{field}", saved, shape, dtypes[field]) for field, saved in found.items()]
+            if not (self._check_step(name, entries, group) and all(fits)):
+                continue
+            if "master" in dtypes and id(parameter) in weights:
+                found.setdefault("master", weights[id(parameter)])  # which may be wider than the parameter
+            if "master" in found:
+                self.mastered.add(id(parameter))
+            sources[parameter] = found
+            # An optimizer that keeps no count has state only once it has stepped.
+            steps[parameter] = reading.new(entries.get("step", 1))
+
+        def begin() -> None:
+            self._apply_settings()
+            for (parameter, found), spans in zip(sources.items(), holder._begin_load(list(sources)), strict=True):
+                for field, saved in found.items():
+                    reading.into_span(saved, spans[field], place_of(parameter))
+
+        def end() -> None:
+            holder._end_load({p: None if step is None else int(step) for p, step in steps.items()})
+            holder._refresh_masters([parameter for parameter in sources if id(parameter) not in self.mastered])
+
+        reading.beginnings.append(begin)
+        reading.assignments.append(end)
+
+    def _plan_stock(self, wanted: list[Any]) -> None:
+        states: dict[int, dict[str, Any]] = {}
+        for parameter, group, name, entries in wanted:
+            master = entries.pop("master", None)
+            if isinstance(master, StoredTensor) and loses_precision(torch_dtype(master.dtype), parameter.dtype):
+                self._reading.warn(
+                    f"{self._saved.name}: {type(self.holder).__name__} keeps no fp32 masters, so the saved ones are "
+                    "narrowed to the parameters; optstate's optimizers keep them"
+                )
+            if self._kind in ("sgd", "lion") and entries.pop("step", None) is not None:
+                self._reading.used.add(f"{name}/step")
+            state = self._stock_state(parameter, group, name, entries)
+            if state is not None:
+                states[id(parameter)] = state
+        rest = {} if is_stock(self.holder) else self._saved.rest
+        self._reading.used.update(join_name(self._saved.name, key) for key in rest)
+        others = self._reading.new(rest)
+        self._reading.assignments.append(lambda: self._hand_over(states, others))
+
+    def _stock_state(
+        self, parameter: torch.Tensor, group: dict[str, Any], name: str, entries: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """The parameter's state after the load; None if it stays as it is."""
+        reading, live = self._reading, self.holder.state.get(parameter, {})
+        if not entries:
+            return None if "step" in live and live["step"] == 0 else {}  # Adagrad makes its state at once
+        needed = required_states(self._kind, group) or [key for key, item in live.items() if torch.is_tensor(item)]
+        known_problems = len(reading.problems)
+        self._check_step(name, entries, group)
+        state, reads = {}, []
+        for field in {**entries, **dict.fromkeys(key for key in needed if key != "step")}:
+            full_name, saved = join_name(name, field), entries.get(field, ABSENT)
+            target = self._destination(parameter, field, saved, field in needed, live.get(field))
+            if target is None:
+                if saved is ABSENT:
+                    reading.lacks(full_name)
+                elif isinstance(saved, StoredTensor) and saved.shape and place_of(parameter).described:
+                    reading.lacks(full_name, "not shaped as its sharded parameter, so where it belongs is unknown")
+                reading.used.add(full_name)
+                state[field] = reading.new(saved)
+                continue
+            held = staging.held_by(full_name, target, None if is_dtensor(target) else place_of(parameter))
+            if reading.fits(full_name, saved, held.shape, target.dtype):
+                state[field] = target
+                reads.append((saved, target, held))
+        if len(reading.problems) > known_problems:
+            return None
+        for read in reads:
+            reading.into_held(*read)
+        return state
+
+    def _destination(
+        self, parameter: torch.Tensor, field: str, saved: Any, needed: bool, live: Any
+    ) -> torch.Tensor | None:
+        """The tensor, laid out as the parameter is, that takes this state; None for a state that is not like that."""
+        if field == "step" or not isinstance(saved, StoredTensor):
+            return None
+        if is_dtensor(live):
+            return live  # type: ignore[no-any-return]
+        if saved.shape != place_of(parameter).shape and not (self._kind in ELEMENTWISE and saved.shape):
+            return None
+        if torch.is_tensor(live) and live.shape == parameter.shape:
+            return live
+        dtype = torch_dtype(saved.dtype)
+        if dtype.is_floating_point and (is_stock(self.holder) or needed):
+            dtype = parameter.dtype
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+
+    def _hand_over(self, states: dict[int, dict[str, Any]], others: dict[str, Any]) -> None:
+        """Goes through load_state_dict, so that the optimizer's hooks and its own conversions run."""
+        holder = self.holder
+        self._apply_settings()
+        parameters = parameters_of(holder)
+        indices = {id(parameter): i for i, parameter in enumerate(parameters)}
+        by_index = {i: states.get(id(p), holder.state.get(p)) for i, p in enumerate(parameters)}
+        for state in states.values():
+            if "step" in state and is_stock(holder) and self._kind in COUNTING:
+                state["step"] = torch.as_tensor(state["step"]).reshape(())
+                state["step"] = state["step"] if state["step"].is_floating_point() else state["step"].float()
+            elif "step" in state and type(holder).__module__.startswith("deepspeed."):
+                state["step"] = int(state["step"])
+        live_groups = list(holder.param_groups)
+        groups = [group | {"params": [indices[id(p)] for p in group["params"]]} for group in live_groups]
+        kept = {i: state for i, state in by_index.items() if state}
+        holder.load_state_dict({**others, "state": kept, "param_groups": groups})
+        # It copies the groups, and casts every state to its parameter's dtype, whatever the optimizer had chosen.
+        for old, new in zip(live_groups, holder.param_groups, strict=True):
+            new.update({field: setting for field, setting in old.items() if torch.is_tensor(setting)})
+        for i, state in kept.items():
+            loaded = holder.state[parameters[i]]
+            for field, tensor in state.items():
+                cast = loaded.get(field)
+                if field != "step" and torch.is_tensor(tensor) and torch.is_tensor(cast) and cast.dtype != tensor.dtype:
+                    loaded[field] = tensor.to(cast.device)

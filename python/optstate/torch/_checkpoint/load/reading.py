@@ -1,0 +1,172 @@
+"""What a load will read and assign, gathered before anything is overwritten."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from optstate import _native
+from optstate._errors import ArgumentError, UnsupportedError
+from optstate._values import InertObject, Piece, Shape, StoredTensor, join_name
+from optstate.torch._checkpoint.save.describe import NUMPY
+from optstate.torch._core import staging
+from optstate.torch._core.placement import Place, Span, box_place, dtype_name, local_tensor, span_pieces, tensor_pieces
+
+ABSENT: Any = object()
+_STAGING_BYTES = 256 << 20
+
+
+@dataclass
+class LoadReport:
+    """How a load went. The first three are lists of names."""
+
+    missing: list[str] = field(default_factory=list)  # wanted, but absent or misshapen: left as they were
+    unexpected: list[str] = field(default_factory=list)  # in the checkpoint, and not asked for
+    per_rank: list[str] = field(default_factory=list)  # saved by another number of ranks: left as they were
+    warnings: list[str] = field(default_factory=list)
+
+
+@functools.cache
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedError(f"this version of PyTorch has no {name}; upgrade it, or use optstate convert --dtype")
+    return dtype
+
+
+@functools.cache
+def loses_precision(stored: torch.dtype, live: torch.dtype) -> bool:
+    if stored == live:
+        return False
+    if stored.is_floating_point or stored.is_complex:
+        return torch.finfo(live).eps > torch.finfo(stored).eps or torch.finfo(live).max < torch.finfo(stored).max
+    return live.is_floating_point or live.itemsize <= stored.itemsize
+
+
+def is_branch(saved: Any) -> bool:
+    if isinstance(saved, (list, tuple)):
+        return any(isinstance(item, StoredTensor) or is_branch(item) for item in saved)
+    return isinstance(saved, dict) and not isinstance(saved, InertObject)
+
+
+def children(saved: Any) -> dict[str, Any]:
+    """A branch's entries by how their keys print, since some formats keep no key's type."""
+    if isinstance(saved, dict):
+        return {str(key): item for key, item in saved.items()}
+    return {str(i): item for i, item in enumerate(saved)} if isinstance(saved, (list, tuple)) else {}
+
+
+class Reading:
+    def __init__(self, handle: _native.State) -> None:
+        self.handle = handle
+        self.report = LoadReport()
+        self.problems: list[str] = []  # one line for each of report.missing
+        self.used: set[str] = set()  # names of leaves and of whole branches
+        self.beginnings: list[Callable[[], object]] = []  # run once all ranks agree that the checkpoint fits
+        self.assignments: list[Callable[[], object]] = []  # run once all ranks have read it
+        self.written: list[torch.Tensor] = []
+        self._requests: list[tuple[int, Piece]] = []
+        self._staged: list[tuple[StoredTensor, torch.Tensor, Place]] = []
+        self._narrowed: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
+
+    def warn(self, text: str) -> None:
+        if text not in self.report.warnings:
+            self.report.warnings.append(text)
+
+    def lacks(self, name: str, why: str = "not in the checkpoint") -> None:
+        self.report.missing.append(name)
+        self.problems.append(f"{name}: {why}")
+
+    def fits(self, name: str, saved: Any, shape: Shape, dtype: torch.dtype, narrows_quietly: bool = False) -> bool:
+        """Whether `saved` can fill a tensor of this global shape and dtype. If not, that is reported."""
+        self.used.add(name)
+        if saved is ABSENT:
+            self.lacks(name)
+        elif not isinstance(saved, StoredTensor):
+            self.lacks(name, f"saved as a {type(saved).__name__}, wanted as a tensor")
+        elif saved.shape != shape:
+            self.lacks(name, f"saved with shape {list(saved.shape)}, wanted with {list(shape)}")
+        elif (stored := torch_dtype(saved.dtype)) == dtype:
+            return True
+        elif stored.is_complex != dtype.is_complex or (stored.is_floating_point and not dtype.is_floating_point):
+            self.lacks(name, f"saved as {saved.dtype}, wanted as {dtype_name(dtype)}")
+        else:
+            if loses_precision(stored, dtype) and not narrows_quietly:
+                self._narrowed.setdefault((stored, dtype), []).append(name)
+            return True
+        return False
+
+    def into_held(self, saved: StoredTensor, tensor: torch.Tensor, held: staging.Held) -> None:
+        for local, place in held.shards:
+            if staging.needs_staging(local):
+                self._staged.append((saved, local, place))
+            else:
+                self._requests += [(saved.address, piece) for piece in tensor_pieces(local, place)]
+                self.written.append(local)
+        if local_tensor(tensor) is not tensor:
+            self.written.append(tensor)
+
+    def into_tensor(self, name: str, saved: Any, tensor: torch.Tensor, narrows_quietly: bool = False) -> bool:
+        held = staging.held_by(name, tensor)
+        if any(staging.is_expanded(local) for local, _ in held.shards):
+            raise ArgumentError(f"{name} is an expanded view, whose elements share memory; load into its clone()")
+        if fits := self.fits(name, saved, held.shape, tensor.dtype, narrows_quietly):
+            self.into_held(saved, tensor, held)
+        return fits
+
+    def into_span(self, saved: StoredTensor, span: Span, place: Place) -> None:
+        self._requests += [(saved.address, piece) for piece in span_pieces(span, place)]
+
+    def new(self, saved: Any, now: bool = False) -> Any:
+        """`saved` with a new CPU tensor for each stored one. Unless `now`, those are filled by `read`."""
+        if isinstance(saved, StoredTensor):
+            tensor = torch.empty(saved.shape, dtype=torch_dtype(saved.dtype), device="cpu")
+            requests = [(saved.address, piece) for piece in tensor_pieces(tensor, box_place(saved.shape))]
+            if now:
+                self.handle.read(requests)
+            else:
+                self._requests += requests
+            return tensor.numpy() if self.handle.attributes(saved.address).get(NUMPY) else tensor
+        if isinstance(saved, dict):
+            entries = {key: self.new(item, now) for key, item in saved.items()}
+            return InertObject(entries) if isinstance(saved, InertObject) else entries
+        if isinstance(saved, (list, tuple)):
+            return type(saved)(self.new(item, now) for item in saved)
+        return saved
+
+    def _unused(self, name: str, saved: Any) -> Iterator[str]:
+        if name in self.used or name == "trainer/framework":
+            return
+        if not is_branch(saved):
+            yield name
+            return
+        for key, item in children(saved).items():
+            yield from self._unused(join_name(name, key), item)
+
+    def close_report(self, root: dict[Any, Any]) -> None:
+        self.report.unexpected = list(self._unused("", root))
+        for (stored, live), names in self._narrowed.items():
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            self.warn(f"{names[0]}{others}: narrowed from {dtype_name(stored)} to {dtype_name(live)}")
+
+    def read(self) -> None:
+        for begin in self.beginnings:
+            begin()
+        torch.autograd.graph.increment_version([tensor for tensor in self.written if not tensor.is_inference()])
+        self.handle.read(self._requests)
+        while self._staged:
+            self._read_staged_batch()
+
+    def _read_staged_batch(self) -> None:
+        requests, copies, size = [], [], 0
+        while self._staged and size < _STAGING_BYTES:
+            saved, local, place = self._staged.pop()
+            buffer = staging.staging_for(local)
+            requests += [(saved.address, piece) for piece in tensor_pieces(buffer, place)]
+            copies.append((local, buffer))
+            size += buffer.nbytes
+        self.handle.read(requests)
+        for local, buffer in copies:
+            local.detach().copy_(buffer)

@@ -1,0 +1,1 @@
+"""ost.save and ost.async_save."""

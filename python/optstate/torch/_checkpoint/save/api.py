@@ -1,0 +1,144 @@
+"""ost.save and ost.async_save."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from optstate import _native
+from optstate._errors import ArgumentError, Error
+from optstate._paths import folder_to_write
+from optstate.torch._checkpoint.objects import as_state
+from optstate.torch._checkpoint.save import background
+from optstate.torch._checkpoint.save.background import PendingSave
+from optstate.torch._checkpoint.save.describe import Description, Facts
+from optstate.torch._checkpoint.save.replicas import Replicas, layout_of
+from optstate.torch._core.ranks import Group, LostContactError, Ranks
+
+State = Mapping[Any, Any] | torch.nn.Module
+Snapshot = Literal["eager", "lazy"]
+DEFAULT_TIMEOUT = 1800.0
+
+
+def _check_partitions(facts: Iterable[Facts]) -> None:
+    """ZeroRedundancyOptimizer deals out whole parameters, so an absent rank leaves no gap that a commit would find."""
+    present = set().union(*(each.partitions for each in facts))
+    for name, count in {(name, count) for name, _, count in present}:
+        if absent := [rank for rank in range(count) if (name, rank, count) not in present]:
+            raise ArgumentError(
+                f"{name}: ZeroRedundancyOptimizer keeps part of its state on its ranks {absent}, which are not saving "
+                "it; every one of them must make this call, with the optimizer under the same key"
+            )
+
+
+class _Save:
+    """A save up to its first write: this rank's part is described, checked against the others', and built in C."""
+
+    def __init__(self, state: State, path: str | os.PathLike[str], ranks: Ranks, snapshot: str | None) -> None:
+        self.path = folder_to_write(path)
+        self.ranks = ranks
+        self.loan: background.Loan | None = None
+        self.handle = _native.create_state()
+        try:
+            self._prepare(state, snapshot)
+        except BaseException:
+            self.handle.close()
+            raise
+
+    def options(self, timeout: float = DEFAULT_TIMEOUT) -> "_native.SaveOptions":
+        return os.fsencode(self.path), self._id, self.ranks.rank, self.ranks.count, timeout
+
+    def _prepare(self, state: State, snapshot: str | None) -> None:
+        offers = self.ranks.agree(lambda: self._describe(state, snapshot))
+        ids, folders, layouts, facts = zip(*offers, strict=True)
+        self._id: bytes = ids[0]
+        if len(set(folders)) > 1:
+            raise ArgumentError(f"the ranks name different folders ({sorted(set(folders))}); all must pass one path")
+        _check_partitions(facts)
+        kinds = set().union(*(each.kinds for each in facts))
+        self.handle.describe(
+            optimizer=kinds.pop() if len(kinds) == 1 else None,
+            ranks=self.ranks.count,
+            dp=-1 if any(each.sharded_tensors for each in facts) else self.ranks.count,
+            zero_stage=1 if any(each.sharded_optimizer for each in facts) else -1,
+        )
+        if self.ranks.count == 1:
+            self._build(None)
+        else:
+            replicas = Replicas(self.description.claims, list(layouts), self.ranks)
+            replicas.compare(self.ranks.agree(lambda: self._build(replicas)))
+        if any(each.has_subtrees for each in facts):
+            self.ranks.agree(self._add_subtrees)
+
+    def _describe(self, state: State, snapshot: str | None) -> tuple[bytes, str, Any, Facts]:
+        if snapshot not in ("eager", "lazy", None):
+            raise ArgumentError(f'snapshot is {snapshot!r}; it must be "eager" or "lazy"')
+        background.finish_pending()
+        self.description = found = Description(as_state(state), self.ranks.rank, snapshot)
+        return os.urandom(16), self.path.name, layout_of(found.claims) if self.ranks.count > 1 else None, found.facts
+
+    def _build(self, replicas: Replicas | None) -> dict[int, bytes]:
+        digests = replicas.share_out() if replicas else {}
+        if self.description.borrowed or self.description.borrows_spans:
+            self.loan = background.Loan(self.description.borrowed)
+        for key, item in self.description.tree.items():
+            try:
+                self.handle.put(key, item)
+            except Error as error:
+                raise type(error)(f"{key}: {error}") from None
+        return digests
+
+    def _add_subtrees(self) -> None:
+        failures = []
+        for name, subtree in self.description.subtrees:
+            try:
+                subtree._save_subtree(self.handle, name, self.ranks.group)
+            except Exception as error:  # the later ones may be collective, so they run all the same
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+
+def save(state: State, path: str | os.PathLike[str], *, group: Group = None, collective: bool = True) -> None:
+    """Saves `state` in the native format. A checkpoint that is at `path` stays whole until the new one is.
+
+    Every rank of `group` makes the call. With `collective=False` this process saves alone.
+    """
+    job = _Save(state, path, Ranks(group, collective), None)
+    try:
+        job.ranks.agree(lambda: _native.save_part(job.handle, job.options()))
+        job.ranks.on_first(lambda: _native.save_commit(job.options()))
+    except LostContactError:
+        raise  # rank 0 may be committing these very files
+    except Exception:
+        _native.save_discard(job.options())
+        raise
+    finally:
+        job.handle.close()
+
+
+def start_save(
+    state: State, path: str | os.PathLike[str], ranks: Ranks, snapshot: str, timeout: float, then: Callable[[], None]
+) -> PendingSave:
+    """async_save, which calls `then` on its own thread once the save is committed."""
+    job = _Save(state, path, ranks, snapshot)
+    # No collective follows, which would compete with the copy: a rank that fails now tells the others in the folder.
+    return background.start(job.handle, job.options(timeout), job.loan, then)
+
+
+def async_save(
+    state: State,
+    path: str | os.PathLike[str],
+    *,
+    snapshot: Snapshot = "eager",
+    timeout: float = DEFAULT_TIMEOUT,
+    group: Group = None,
+    collective: bool = True,
+) -> PendingSave:
+    """Takes a snapshot of `state` and saves it in the background, with no collective after this call has returned.
+
+    With `snapshot="lazy"`, parameters and optimizer state are copied in the background too, and the next
+    `optimizer.step()` waits for what is left. `timeout` is how many seconds to wait for the other ranks' files.
+    """
+    return start_save(state, path, Ranks(group, collective), snapshot, timeout, lambda: None)

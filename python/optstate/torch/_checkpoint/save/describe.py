@@ -1,0 +1,270 @@
+"""Turns the objects of a state into the tree of pieces and values that this rank contributes to a save."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from optstate._errors import UnsupportedError
+from optstate._values import InertObject, NewTensor, Piece, RankMap, Shape, join_name
+from optstate.torch._checkpoint.kinds import live_kind
+from optstate.torch._checkpoint.objects import (
+    SCALARS,
+    Names,
+    PerRank,
+    is_optimizer,
+    is_stateful,
+    parameters_of,
+    refusal,
+    unwrap_optimizer,
+)
+from optstate.torch._checkpoint.save.replicas import Claim
+from optstate.torch._core import staging
+from optstate.torch._core.placement import Place, dtype_name, is_dtensor, place_of, span_pieces, tensor_pieces
+from optstate.torch._core.protocols import SpanOptimizer, SubtreeModule
+
+MASTER_OF = "master_of"  # the attribute that names a master's weight, where that is not model/<its key>
+NUMPY = "numpy"  # the attribute of a tensor that was a NumPy array
+
+
+class _OrderedSet(frozenset[Any]):
+    """Iterates alike in every process, whatever its hash seed."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=repr))
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+@dataclasses.dataclass
+class Facts:
+    """What every rank must know about each one's part."""
+
+    kinds: set[str] = dataclasses.field(default_factory=set)  # of the optimizers
+    # The name, rank and rank count of each ZeroRedundancyOptimizer.
+    partitions: set[tuple[str, int, int]] = dataclasses.field(default_factory=set)
+    sharded_optimizer: bool = False
+    sharded_tensors: bool = False
+    has_subtrees: bool = False
+
+
+class Description:
+    def __init__(self, state: Mapping[Any, Any], rank: int, snapshot: str | None) -> None:
+        """`snapshot` is None for a save that blocks."""
+        self.claims: list[Claim] = []
+        self.subtrees: list[tuple[str, SubtreeModule]] = []
+        self.borrowed: list[tuple[str, torch.Tensor, list[Piece]]] = []  # lazy tensors, which must not change yet
+        self.borrows_spans = False
+        self.facts = Facts()
+        self._rank = rank
+        self._lazy = snapshot == "lazy"
+        self._hurried = snapshot is not None
+        self._names = Names(state)
+        self._downloads = staging.Downloads()
+        self.tree: dict[Any, Any] = self._mapping("", state)
+        self.facts.has_subtrees = bool(self.subtrees)
+        self._downloads.wait()
+
+    def _item(self, name: str, item: Any) -> Any:
+        if isinstance(item, np.generic):
+            item = item.item()
+        if isinstance(item, SCALARS):
+            return self._value(name, item)
+        if isinstance(item, torch.Tensor):
+            return self._tensor(name, item, lazy=isinstance(item, torch.nn.Parameter))
+        if isinstance(item, SubtreeModule):
+            self.subtrees.append((name, item))
+            return {}
+        if isinstance(item, torch.nn.Module):
+            return self._module(name, item)
+        if is_optimizer(item):
+            return self._optimizer(name, item)
+        if isinstance(item, PerRank):
+            return RankMap({self._rank: self._item(join_name(name, self._rank), item.value)})
+        if is_stateful(item):
+            return self._item(name, item.state_dict())
+        if isinstance(item, Mapping):
+            return self._mapping(name, item)
+        return self._other(name, item)
+
+    def _other(self, name: str, item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            plain = list if isinstance(item, list) else tuple
+            if all(type(member) in SCALARS for member in item):
+                return self._value(name, plain(item))
+            self._value(name, f"a sequence of {len(item)}")
+            return plain(self._item(join_name(name, i), member) for i, member in enumerate(item))
+        if isinstance(item, (set, frozenset)):
+            return self._value(name, _OrderedSet(item))
+        if isinstance(item, torch.Generator):
+            return self._tensor(name, item.get_state())
+        if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
+            array = np.require(item, item.dtype.newbyteorder("="), ("C", "W"))
+            return self._tensor(name, torch.from_numpy(array), {NUMPY: True})
+        raise UnsupportedError(
+            f"{name} is a {type(item).__module__}.{type(item).__qualname__}, which cannot be saved: nothing is "
+            "pickled. Turn it into numbers, strings, lists, dicts and tensors, or give it state_dict() and "
+            "load_state_dict()."
+        )
+
+    def _value(self, name: str, value: Any) -> Any:
+        self.claims.append(Claim(name, None, repr(value)))
+        return value
+
+    def _mapping(self, name: str, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+        entries = {
+            key.item() if isinstance(key, np.generic) else key: self._item(join_name(name, key), item)
+            for key, item in mapping.items()
+        }
+        return InertObject(entries) if isinstance(mapping, InertObject) else entries
+
+    def _new_tensor(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        shape: Shape,
+        pieces: list[Piece],
+        *,
+        whole: bool,
+        lazy: bool = False,
+        attributes: dict[str, Any] | None = None,
+    ) -> NewTensor:
+        tensor = NewTensor(dtype_name(dtype), shape, pieces, [(0, 1)] * len(pieces), attributes or {}, lazy)
+        facts = (tensor.dtype, shape)
+        first_wins = len(pieces) <= 1 and tensor.attributes.get("role") == "buffer"
+        if whole:
+            self.claims.append(Claim(name, None, facts, tensor, 0, first_wins))
+        else:
+            for i, piece in enumerate(pieces):
+                box = (piece.offset, piece.extent, piece.flat)
+                self.claims.append(Claim(name, box, facts, tensor, i, first_wins))
+        return tensor
+
+    def _tensor(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        attributes: dict[str, Any] | None = None,
+        lazy: bool = False,
+        place: Place | None = None,
+    ) -> NewTensor:
+        held = staging.held_by(name, tensor, place)
+        self.facts.sharded_tensors |= held.described
+        lazy &= self._lazy
+        pieces = []
+        for local, where in held.shards:
+            if staging.needs_staging(local):
+                pieces += tensor_pieces(self._downloads.start(local), where)
+                lazy = len(held.shards) == 1  # the copy is ours alone, so it need not be copied again now
+            elif lazy:
+                # The alias keeps the memory even if the tensor is given other data.
+                borrowed = tensor_pieces(local.detach(), where)
+                self.borrowed.append((name, tensor, borrowed))
+                pieces += borrowed
+            else:
+                pieces += tensor_pieces(local, where)
+        whole = not held.described
+        return self._new_tensor(name, tensor.dtype, held.shape, pieces, whole=whole, lazy=lazy, attributes=attributes)
+
+    def _module(self, name: str, module: torch.nn.Module) -> dict[str, Any]:
+        view = self._names.view(name, module)
+        entries: dict[str, Any] = {}
+        first_names: dict[int, str] = {}
+        for plain, key in view.keys.items():
+            item, full_name = view.state_dict[key], join_name(name, plain)
+            is_parameter = id(item) in view.parameters
+            if item is None or not (is_parameter or id(item) in view.buffers):
+                entries[plain] = self._item(full_name, item)
+                continue
+            attributes = {"role": "buffer" if not is_parameter else "parameter" if item.requires_grad else "frozen"}
+            if (first := first_names.setdefault(id(item), full_name)) != full_name:
+                attributes["alias_of"] = first
+            entries[plain] = self._tensor(full_name, item, attributes, lazy=is_parameter)
+        for path, subtree in view.subtrees.items():
+            self.subtrees.append((join_name(name, path) if path else name, subtree))
+            entries.update({path: {}} if path else {})
+        return entries
+
+    def _optimizer(self, name: str, item: Any) -> dict[str, Any]:
+        optimizer, holder = unwrap_optimizer(name, item)
+        parameters = parameters_of(optimizer)
+        names = self._names.of_optimizer(name, optimizer)
+        keys: dict[int, Any] = dict(zip(map(id, parameters), names or range(len(parameters)), strict=True))
+        self.facts.kinds.add(live_kind(holder))
+        if holder is not optimizer:
+            self.facts.sharded_optimizer = True
+            self.facts.partitions.add((name, optimizer.rank, optimizer.world_size))
+        if isinstance(holder, SpanOptimizer):
+            states, rest = self._span_states(join_name(name, "state"), holder, keys), {}
+        else:
+            rest = dict(holder.state_dict())
+            states = self._stock_states(join_name(name, "state"), holder, keys, rest)
+        groups = [
+            {field: setting for field, setting in group.items() if field != "param_names"}
+            | {"params": [keys[id(parameter)] for parameter in group["params"]]}
+            for group in optimizer.param_groups
+        ]
+        return {"state": states, **self._mapping(name, {"param_groups": groups, **rest})}
+
+    def _stock_states(self, name: str, holder: Any, keys: dict[int, Any], whole: dict[str, Any]) -> dict[Any, Any]:
+        """Takes the state and the groups out of `whole`, which is the optimizer's state_dict()."""
+        parameters = parameters_of(holder)
+        indices = [index for group in whole.pop("param_groups", ()) for index in group["params"]]
+        by_index = whole.pop("state", None)
+        if by_index is None or len(indices) != len(parameters) or not set(by_index) <= set(indices):
+            raise refusal(name, type(holder).__name__, "its state_dict() does not have the form of PyTorch's")
+        states = {}
+        for index, parameter in zip(indices, parameters, strict=True):
+            if entries := by_index.get(index):
+                key = keys[id(parameter)]
+                branch = join_name(name, key)
+                states[key] = {
+                    field: self._stock_state(join_name(branch, field), holder, parameter, entry)
+                    for field, entry in entries.items()
+                }
+        return states
+
+    def _stock_state(self, name: str, holder: Any, parameter: torch.Tensor, entry: Any) -> Any:
+        if not isinstance(entry, torch.Tensor):
+            return self._item(name, entry)
+        if entry.dim() == 0:
+            return self._tensor(name, entry)
+        if is_dtensor(entry) or not (place := place_of(parameter)).described:
+            return self._tensor(name, entry, lazy=True)
+        if entry.shape == place.extent:
+            return self._tensor(name, entry, lazy=True, place=place)
+        what = f"{type(holder).__name__}, whose state does not have the shape of its sharded parameter,"
+        raise refusal(name, what, "save ost.PerRank(optimizer.state_dict()) to resume on the same layout")
+
+    def _span_states(self, name: str, holder: SpanOptimizer, keys: dict[int, Any]) -> dict[Any, Any]:
+        self.facts.sharded_optimizer |= holder._shard_count() > 1
+        held = [
+            (p, holder._held_state(p, group, self._hurried)) for group in holder.param_groups for p in group["params"]
+        ]
+        steps = np.array([state[0] if state else 0 for _, state in held], np.float32)
+        steps_address = steps.ctypes.data
+        states = {}
+        for i, (parameter, state) in enumerate(held):
+            if state is None:
+                continue
+            key, place = keys[id(parameter)], place_of(parameter)
+            branch = join_name(name, key)
+            step = [Piece((), (), "float32", steps_address + i * steps.itemsize, steps)]
+            states[key] = {"step": self._new_tensor(f"{branch}/step", torch.float32, (), step, whole=True)}
+            for field, span in state[1].items():
+                weight = self._names.weight_name(parameter) if field == "master" else None
+                usual = weight is None or (name, weight) == ("optimizer/state", join_name("model", key))
+                self.borrows_spans |= self._lazy or not isinstance(span.data, torch.Tensor)
+                states[key][field] = self._new_tensor(
+                    f"{branch}/{field}",
+                    span.dtype,
+                    place.shape,
+                    span_pieces(span, place),
+                    whole=False,
+                    lazy=self._lazy,
+                    attributes=None if usual else {MASTER_OF: weight},
+                )
+        return states

@@ -1,0 +1,1 @@
+"""What optimizers, tables and checkpoints share."""

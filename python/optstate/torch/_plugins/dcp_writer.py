@@ -1,0 +1,178 @@
+"""ost.StorageWriter: torch.distributed.checkpoint saves in the native format."""
+
+import collections
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from optstate import _native
+from optstate._errors import ArgumentError, UnsupportedError
+from optstate._paths import folder_to_write
+from optstate._values import InertObject, NewTensor
+from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
+from optstate.torch._core import staging
+from optstate.torch._core.placement import box_place, dtype_name, tensor_pieces
+
+# A value that the tree has no type for is kept as the bytes that torch.save gave, in an object of this class.
+PICKLED = {"module": "optstate", "name": "TorchSaved", "call": "reduce"}
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_ELSEWHERE: Any = object()  # a value that another rank writes
+_seeds: dict[tuple[int, int], bytes] = {}  # on a coordinator, by its process id and its number of ranks
+_issued: collections.Counter[bytes] = collections.Counter()  # by seed: how many saves have had tickets
+_drawn: collections.Counter[bytes] = collections.Counter()  # by seed: the number of this rank's latest save
+
+
+@dataclasses.dataclass
+class _Ticket:
+    """What the coordinator tells a rank."""
+
+    seed: bytes
+    number: int  # of the save; 0 once the ticket has been used
+    rank: int
+    ranks: int
+    items: list[WriteItem]  # all that the rank has, before replicas were dealt out
+
+    def draw_id(self) -> bytes:
+        """Fresh, and the same on every rank, although a planner that caches gives some ranks an old ticket again."""
+        number, self.number = self.number or _drawn[self.seed] + 1, 0
+        _drawn[self.seed] = max(_drawn[self.seed], number)
+        return hashlib.blake2b(b"%d" % number, key=self.seed, digest_size=16).digest()
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _PLAIN
+
+
+def _is_value(item: WriteItem) -> bool:
+    return item.type == WriteItemType.BYTE_IO
+
+
+def _value_of(item: WriteItem, planner: SavePlanner) -> Any:
+    stream: Any = planner.resolve_data(item)
+    stream.seek(0)
+    value = torch.load(stream, weights_only=False)  # the planner has just pickled it, in this process
+    return value if _is_plain(value) else InertObject(PICKLED, args=(stream.getvalue(),))
+
+
+class StorageWriter(storage.StorageWriter):
+    """Pass it as `storage_writer` to dcp.save or dcp.async_save."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path: Path | None = None
+        self.reset(path)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            self.path = folder_to_write(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return "://" not in os.fspath(checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if self.path is None:
+            raise ArgumentError("StorageWriter has no path; give it one, or pass checkpoint_id")
+        if not kwargs.get("use_collectives", True):
+            raise UnsupportedError("StorageWriter commits all ranks' parts as one; leave use_collectives on")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return dataclasses.replace(plan, storage_data=list(plan.items))
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Rank 0 takes over every value that it has, so that the tree keeps its order."""
+        seed = _seeds.setdefault((os.getpid(), len(plans)), os.urandom(16))
+        _issued[seed] += 1
+        number = _issued[seed]
+        values = [item for item in plans[0].storage_data or () if _is_value(item)]
+        taken = {item.index.fqn for item in values}
+        return [
+            dataclasses.replace(
+                plan,
+                items=[item for item in plan.items if item.index.fqn not in taken] + (values if rank == 0 else []),
+                storage_data=_Ticket(seed, number, rank, len(plans), plan.storage_data or []),
+            )
+            for rank, plan in enumerate(plans)
+        ]
+
+    def _options(self, save_id: bytes, rank: int, ranks: int) -> "_native.SaveOptions":
+        return os.fsencode(self.path or ""), save_id, rank, ranks, DEFAULT_TIMEOUT
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        ticket: _Ticket = plan.storage_data
+        save_id = ticket.draw_id()
+        handle = _native.create_state()
+        try:
+            for key, item in _tree(plan, ticket, planner).items():
+                handle.put(key, item)
+            _native.save_part(handle, self._options(save_id, ticket.rank, ticket.ranks))
+        finally:
+            handle.close()
+        # One result even from a rank with nothing to write: it carries the id to finish().
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([WriteResult(MetadataIndex(""), 0, save_id)])
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        _native.save_commit(self._options(results[0][0].storage_data, 0, len(results)))
+
+
+def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, Any]:
+    """By flat key. Every tensor of this rank is there, with the pieces that were dealt to it."""
+    leaves: dict[str, Any] = {}
+    for item in (*ticket.items, *plan.items):
+        tensor = item.tensor_data
+        blank = tensor and NewTensor(dtype_name(tensor.properties.dtype), tuple(tensor.size), [], [], {})
+        leaves.setdefault(item.index.fqn, blank or _ELSEWHERE)
+    downloads = staging.Downloads()
+    for item in plan.items:
+        name = item.index.fqn
+        if item.tensor_data is None:
+            leaves[name] = _value_of(item, planner)
+            continue
+        local = staging.held_by(name, planner.resolve_data(item)).shards[0][0].detach()
+        local = downloads.start(local) if staging.needs_staging(local) else local
+        chunk = item.tensor_data.chunk
+        if local.shape != chunk.sizes:
+            raise ArgumentError(f"{name}: the planner announced {list(chunk.sizes)} and gave {list(local.shape)}")
+        if not leaves[name].pieces:  # a cached plan does not notice a change of dtype
+            leaves[name] = leaves[name]._replace(dtype=dtype_name(local.dtype))
+        pieces = tensor_pieces(local, box_place(leaves[name].shape, tuple(chunk.offsets), tuple(chunk.sizes)))
+        leaves[name].pieces.extend(pieces)
+        leaves[name].shares.extend([(0, 1)] * len(pieces))
+    downloads.wait()
+    return leaves
+
+
+def _with_lists(node: Any) -> Any:
+    """DCP's paths have an integer only for a position in a list."""
+    if type(node) is not collections.OrderedDict:
+        return node
+    if list(node) == list(range(len(node))):
+        return [_with_lists(item) for item in node.values()]
+    return {key: _with_lists(item) for key, item in node.items() if item is not _ELSEWHERE}
+
+
+def _tree(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[Any, Any]:
+    paths: Mapping[str, tuple[Any, ...]] = getattr(planner, "mappings", None) or {}
+    root: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+    for name, leaf in _leaves(plan, ticket, planner).items():
+        *branches, key = paths.get(name, (name,))
+        node = root
+        for branch in branches:
+            node = node.setdefault(branch, collections.OrderedDict())
+        if leaf is _ELSEWHERE and isinstance(key, int):  # a list cannot leave an item to another rank
+            leaf = _value_of(next(item for item in ticket.items if item.index.fqn == name), planner)
+        node[key] = leaf
+    return {key: _with_lists(item) for key, item in root.items() if item is not _ELSEWHERE}
