@@ -1,7 +1,9 @@
-/* What a format provides. Each has one record, and one row in the table in registry.c. */
+/* All that the rest of the library knows of a format. Each defines one record, ost_format_<name>, and has one row in
+ * the table in registry.c. */
 #ifndef OST_FORMATS_FORMAT_H
 #define OST_FORMATS_FORMAT_H
 
+#include "base/words.h"
 #include "optstate/convert.h"
 #include "state/output.h"
 #include "state/state.h"
@@ -26,8 +28,44 @@ typedef enum ost_bid {
     OST_BID_WRAPPER = 3, /* a folder that holds other formats, and reads them itself */
 } ost_bid;
 
+typedef enum ost_contents {
+    OST_HOLDS_TREE = 0,     /* a generic container, which keeps the user's tree */
+    OST_HOLDS_MODEL = 1,    /* the weights of one model */
+    OST_HOLDS_TRAINING = 2, /* one model, one optimizer, and what their trainer keeps */
+} ost_contents;
+
+/* The options of convert that only some formats take. */
+enum {
+    OST_TAKES_RANKS = 1,  /* --dp and --tp */
+    OST_TAKES_ZERO = 2,   /* --stage and --config */
+    OST_TAKES_SHARDS = 4, /* --max-shard-size */
+};
+
+/* Its lists end with NULL, and any of them may be NULL. */
 typedef struct ost_format {
     const char *name;
+    ost_contents holds;
+    unsigned options;
+    bool casts_itself;  /* its writer needs the weights as they were, and applies --dtype after choosing among them */
+    bool has_checksums; /* of its own, which every read tests. A zip entry's CRC is a check of the state */
+    bool is_one_file;
+    /* If set, it is written by optstate_save, which commits in place by publishing this file. */
+    const char *commit_file;
+    const char *data_files; /* what --dry-run calls the files of such a save, whose names are not known before it */
+
+    const char *const *endings;      /* of a file that opens as this format */
+    const char *implied_ending;      /* of a destination that gets this format without --to */
+    const char *const *step_endings; /* of a file that can be a step of a run */
+    const char *const *files;        /* globs for its files, by their path inside its folder */
+    bool (*owns)(const char *path);  /* the same, for names that no glob describes; may be NULL */
+    const char *const *part_names;   /* globs for those that open by themselves, and must not be taken for the whole */
+    const char *const *part_folders; /* globs for its subfolders that do */
+    bool has_tags;                   /* its folder has a subfolder for each save */
+
+    const struct ost_format *const *wraps; /* the formats whose files lie among its own, and that it reads itself */
+    /* If set, it is no target by name: its `write` stands in for that format's where the source is of this one. */
+    const struct ost_format *written_as;
+
     /* Has no side effects. It may look into subfolders, with `scratch` for memory. */
     optstate_status (*probe)(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error);
     /* Fills an empty state. The caller finishes it. */
@@ -37,15 +75,5 @@ typedef struct ost_format {
     optstate_status (*write)(ost_state *state, const optstate_convert_options *options, ost_output *output,
                              optstate_error *error);
 } ost_format;
-
-extern const ost_format ost_format_native;
-extern const ost_format ost_format_safetensors;
-extern const ost_format ost_format_torch;
-extern const ost_format ost_format_dcp;
-extern const ost_format ost_format_hf;
-extern const ost_format ost_format_deepspeed;
-extern const ost_format ost_format_trainer;
-extern const ost_format ost_format_neuron;
-extern const ost_format ost_format_paddle;
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "formats/registry.h"
 #include "io/folder.h"
 
 #define HEAD_BYTES (4 * OST_KIB)
@@ -48,16 +49,8 @@ optstate_status ost_input_look(ost_arena *arena, const char *path, ost_input *in
     return read_head(path, head, HEAD_BYTES, &input->head_bytes, error);
 }
 
-static bool ends_with_any(const char *text, const char *const *endings) {
-    while (*endings && !ost_ends_with(text, *endings)) {
-        endings++;
-    }
-    return *endings != NULL;
-}
-
 static const char *const partial_endings[] = {".part",  ".partial",  ".crdownload", ".download", ".incomplete",
                                               ".aria2", ".filepart", ".gstmp",      NULL};
-static const char *const tensor_endings[] = {".pt", ".pth", ".bin", ".safetensors", ".distcp", ".pdparams", NULL};
 
 static const char *diagnose_content(const char *path, bool holds_tensors) {
     char head[257] = {0};
@@ -92,10 +85,11 @@ static const char *diagnose_path(ost_arena *arena, const char *path, int depth, 
     const char *cause = NULL;
     if (!info.exists && depth > 0) {
         cause = "is a symbolic link to a file that is missing; copy the folder with `cp -L`, or download it again";
-    } else if (info.is_regular && ends_with_any(path, partial_endings)) {
+    } else if (info.is_regular && ost_ends_with_any(path, partial_endings)) {
         cause = "belongs to a download that did not finish; let it finish, or download it again";
     } else if (info.is_regular) {
-        cause = diagnose_content(path, depth == 0 || ends_with_any(path, tensor_endings));
+        cause = diagnose_content(
+            path, depth == 0 || ost_format_of_ending(path) || ost_format_is_part_name(strrchr(path, '/') + 1));
     }
     ost_value *entries = NULL;
     if (!info.is_folder || depth > MAX_DIAGNOSED_DEPTH || ost_folder_list(arena, path, &entries, NULL) != OPTSTATE_OK) {

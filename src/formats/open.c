@@ -128,20 +128,15 @@ static optstate_status explain_file(ost_arena *scratch, const ost_input *input, 
 
 /* One rank's file opens like any other, and must not be taken for the whole. */
 static optstate_status warn_if_one_part(ost_state *state, optstate_error *error) {
-    static const char *const parts[] = {"*_states.pt", "*p_rank_*.pt", "*.distcp", "*-0*-of-0*",
-                                        "*-rank0*.safetensors"};
     const char *name = ost_path_name(&state->arena, state->path);
     OST_NEED(name, error);
-    for (size_t i = 0; i < OST_COUNT_OF(parts); i++) {
-        if (ost_glob_match(parts[i], name)) {
-            return ost_state_warn(
-                state, error,
-                "%s is named like one part of a checkpoint, and is read as it is; for the whole, pass "
-                "the checkpoint's folder",
-                state->path);
-        }
+    if (!ost_format_is_part_name(name)) {
+        return OPTSTATE_OK;
     }
-    return OPTSTATE_OK;
+    return ost_state_warn(state, error,
+                          "%s is named like one part of a checkpoint, and is read as it is; for the whole, pass "
+                          "the checkpoint's folder",
+                          state->path);
 }
 
 static optstate_status read_input(ost_state *state, ost_input *input, optstate_error *error) {
@@ -153,7 +148,7 @@ static optstate_status read_input(ost_state *state, ost_input *input, optstate_e
         return input->entries ? explain_folder(&state->arena, input, error) : explain_file(&state->arena, input, error);
     }
     state->format = format->name;
-    if (format == &ost_format_torch || format == &ost_format_safetensors) {
+    if (format->is_one_file) {
         OST_TRY(warn_if_one_part(state, error));
     }
     return format->read(state, input, error);

@@ -1,15 +1,66 @@
 #include "formats/registry.h"
 
+#include <string.h>
+
+#include "base/words.h"
 #include "formats/input.h"
 #include "optstate/formats.h"
 
-static const ost_format *const formats[] = {
-    &ost_format_native,    &ost_format_safetensors, &ost_format_torch,  &ost_format_dcp,    &ost_format_hf,
-    &ost_format_deepspeed, &ost_format_trainer,     &ost_format_neuron, &ost_format_paddle,
-};
+/* The first is the default. */
+#define FORMATS(ROW) \
+    ROW(native) ROW(safetensors) ROW(torch) ROW(dcp) ROW(hf) ROW(deepspeed) ROW(trainer) ROW(neuron) ROW(paddle)
+
+#define DECLARE(name) extern const ost_format ost_format_##name;
+#define ADDRESS(name) &ost_format_##name,
+FORMATS(DECLARE)
+static const ost_format *const formats[] = {FORMATS(ADDRESS)};
+
+const ost_format *ost_format_at(size_t index) {
+    return index < OST_COUNT_OF(formats) ? formats[index] : NULL;
+}
+
+const ost_format *ost_format_named(const char *name) {
+    for (size_t i = 0; name && i < OST_COUNT_OF(formats); i++) {
+        if (strcmp(formats[i]->name, name) == 0) {
+            return formats[i];
+        }
+    }
+    return NULL;
+}
+
+const ost_format *ost_format_default(void) {
+    return formats[0];
+}
 
 const char *optstate_format_name(size_t index) {
     return index < OST_COUNT_OF(formats) ? formats[index]->name : NULL;
+}
+
+bool optstate_format_is_written(const char *name) {
+    const ost_format *format = ost_format_named(name);
+    return format && (format->write || format->commit_file) && !format->written_as;
+}
+
+const ost_format *ost_format_of_ending(const char *path) {
+    for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
+        if (ost_ends_with_any(path, formats[i]->endings)) {
+            return formats[i];
+        }
+    }
+    return NULL;
+}
+
+bool ost_format_owns(const ost_format *format, const char *path) {
+    return ost_glob_match_any(format->files, path) || (format->owns && format->owns(path));
+}
+
+bool ost_format_is_part_name(const char *name) {
+    for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
+        if (ost_glob_match_any(formats[i]->part_names, name)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 optstate_status ost_format_detect(ost_arena *scratch, const ost_input *input, const ost_format **format, ost_bid *bid,

@@ -12,71 +12,36 @@
 #include "training/attributes.h"
 #include "training/edit/masters.h"
 
-enum {
-    TAKES_RANKS = 1,  /* --dp and --tp */
-    TAKES_ZERO = 2,   /* --stage and --config */
-    TAKES_SHARDS = 4, /* --max-shard-size */
-    CASTS_ITSELF = 8, /* it needs the weights as they were, and applies --dtype after choosing among them */
-};
-
-typedef struct target {
-    const ost_format *format;
-    unsigned traits;
-} target;
-
-static const target targets[] = {
-    {&ost_format_native, 0},
-    {&ost_format_safetensors, 0},
-    {&ost_format_hf, TAKES_SHARDS | CASTS_ITSELF},
-    {&ost_format_torch, 0},
-    {&ost_format_dcp, 0},
-    {&ost_format_deepspeed, TAKES_RANKS | TAKES_ZERO | CASTS_ITSELF},
-    {&ost_format_neuron, TAKES_RANKS},
-    {&ost_format_paddle, TAKES_SHARDS},
-};
-
-static const target *target_named(const char *name) {
-    for (size_t i = 0; name && i < OST_COUNT_OF(targets); i++) {
-        if (strcmp(targets[i].format->name, name) == 0) {
-            return &targets[i];
-        }
-    }
-    return NULL;
-}
-
-bool optstate_format_is_written(const char *name) {
-    return target_named(name) != NULL;
-}
-
-static void append_targets(unsigned traits, optstate_error *error) {
+static void append_targets(unsigned options, optstate_error *error) {
     const char *separator = "";
-    for (size_t i = 0; i < OST_COUNT_OF(targets); i++) {
-        if ((targets[i].traits & traits) == traits) {
-            ost_error_append(error, "%s%s", separator, targets[i].format->name);
-            separator = traits ? " or " : ", ";
+    for (size_t i = 0; ost_format_at(i); i++) {
+        const ost_format *format = ost_format_at(i);
+        if (optstate_format_is_written(format->name) && (format->options & options) == options) {
+            ost_error_append(error, "%s%s", separator, format->name);
+            separator = options ? " or " : ", ";
         }
     }
 }
 
-static optstate_status check_options(const target *to, const optstate_convert_options *options, optstate_error *error) {
+static optstate_status check_options(const ost_format *to, const optstate_convert_options *options,
+                                     optstate_error *error) {
     const struct {
         const char *flag;
         bool is_given;
-        unsigned trait;
+        unsigned option;
     } flags[] = {
-        {"--dp", options->dp != 0, TAKES_RANKS},
-        {"--tp", options->tp != 0, TAKES_RANKS},
-        {"--stage", options->stage != 0, TAKES_ZERO},
-        {"--config", options->config_file != NULL, TAKES_ZERO},
-        {"--max-shard-size", options->max_shard_bytes != 0, TAKES_SHARDS},
+        {"--dp", options->dp != 0, OST_TAKES_RANKS},
+        {"--tp", options->tp != 0, OST_TAKES_RANKS},
+        {"--stage", options->stage != 0, OST_TAKES_ZERO},
+        {"--config", options->config_file != NULL, OST_TAKES_ZERO},
+        {"--max-shard-size", options->max_shard_bytes != 0, OST_TAKES_SHARDS},
     };
     for (size_t i = 0; i < OST_COUNT_OF(flags); i++) {
-        if (flags[i].is_given && !(to->traits & flags[i].trait)) {
+        if (flags[i].is_given && !(to->options & flags[i].option)) {
             ost_error_set(error, OPTSTATE_BAD_ARGUMENT,
-                          "%s means nothing to the format %s%s; leave it out, or pass --to ", flags[i].flag,
-                          to->format->name,
-                          flags[i].trait == TAKES_RANKS ? ", which loads on any number of ranks" : "");
-            append_targets(flags[i].trait, error);
+                          "%s means nothing to the format %s%s; leave it out, or pass --to ", flags[i].flag, to->name,
+                          flags[i].option == OST_TAKES_RANKS ? ", which loads on any number of ranks" : "");
+            append_targets(flags[i].option, error);
             return OPTSTATE_BAD_ARGUMENT;
         }
     }
@@ -90,20 +55,19 @@ static optstate_status check_options(const target *to, const optstate_convert_op
 }
 
 static optstate_status choose_target(ost_state *state, const char *path, const optstate_convert_options *options,
-                                     const target **to, optstate_error *error) {
-    const char *implied = ost_ends_with(path, ".safetensors") ? "safetensors" : "native";
-    *to = target_named(options->format ? options->format : implied);
-    if (!*to) {
+                                     const ost_format **to, optstate_error *error) {
+    if (options->format && !optstate_format_is_written(options->format)) {
         ost_error_set(error, OPTSTATE_BAD_ARGUMENT, "cannot write the format '%s'; --to takes ", options->format);
         append_targets(0, error);
         return OPTSTATE_BAD_ARGUMENT;
     }
-    if (!options->format &&
-        (ost_ends_with(path, ".pt") || ost_ends_with(path, ".pth") || ost_ends_with(path, ".bin"))) {
-        OST_TRY(ost_state_warn(state, error,
-                               "%s is written as a folder in the native format; for a file that torch.load reads, pass "
-                               "--to torch",
-                               path));
+    const ost_format *suggested = options->format ? NULL : ost_format_of_ending(path);
+    *to = options->format ? ost_format_named(options->format) : ost_format_default();
+    if (suggested && suggested->implied_ending && ost_ends_with(path, suggested->implied_ending)) {
+        *to = suggested;
+    } else if (suggested && suggested->is_one_file) {
+        OST_TRY(ost_state_warn(state, error, "%s is written as a folder in the %s format; for one file, pass --to %s",
+                               path, (*to)->name, suggested->name));
     }
     return check_options(*to, options, error);
 }
@@ -112,7 +76,7 @@ typedef struct conversion {
     ost_state *state;
     const optstate_convert_options *options;
     ost_destination destination;
-    ost_output output; /* empty for the native format */
+    ost_output output; /* empty for a format that commits in place */
     ost_value *files;
 } conversion;
 
@@ -145,10 +109,11 @@ static optstate_status check_source(const conversion *job, optstate_error *error
     return status;
 }
 
-static optstate_status write_foreign(conversion *job, const ost_format *format, optstate_error *error) {
+static optstate_status write_beside(conversion *job, const ost_format *format, optstate_error *error) {
     ost_state *state = job->state;
-    if (format == &ost_format_deepspeed && state->format && strcmp(state->format, ost_format_trainer.name) == 0) {
-        format = &ost_format_trainer;
+    const ost_format *from = ost_format_named(state->format);
+    if (from && from->written_as == format) {
+        format = from;
     }
     OST_TRY(format->write(state, job->options, &job->output, error));
     for (const ost_output_file *file = job->output.first; file; file = file->next) {
@@ -205,18 +170,18 @@ cleanup:
     return status;
 }
 
-static optstate_status write_native(conversion *job, optstate_error *error) {
+static optstate_status write_in_place(conversion *job, const ost_format *format, optstate_error *error) {
     ost_state *state = job->state;
     ost_destination *destination = &job->destination;
     const uint64_t bytes = tensor_bytes(state->leaves);
-    if (!destination->is_native) {
+    if (!destination->is_in_place) {
         OST_TRY(ost_destination_check_replaceable(&state->arena, destination, &job->output, error));
     }
     OST_TRY(ost_destination_check_room(&state->arena, destination, bytes, error));
     if (job->options->dry_run) {
-        return list_file(job, "*.safetensors", bytes, error);
+        return list_file(job, format->data_files, bytes, error);
     }
-    if (destination->is_native) {
+    if (destination->is_in_place) {
         return save_checked(job, destination->path, error);
     }
     OST_TRY(ost_destination_prepare(state, destination, error));
@@ -235,20 +200,19 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     conversion job = {state, options, .output.arena = &state->arena,
                       .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(job.files, error);
-    const target *to = NULL;
+    const ost_format *to = NULL;
     OST_TRY(choose_target(state, destination, options, &to, error));
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
     OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
     if (options->weights_from_master) {
         OST_TRY(ost_weights_from_master(state, error));
-    } else if (to->format == &ost_format_hf) {
+    } else if (to->holds == OST_HOLDS_MODEL) {
         OST_TRY(ost_weights_warn_of_dropped_masters(state, error));
     }
-    if (options->dtype != OPTSTATE_DTYPE_NONE && !(to->traits & CASTS_ITSELF)) {
+    if (options->dtype != OPTSTATE_DTYPE_NONE && !to->casts_itself) {
         OST_TRY(ost_weights_cast(state, options->dtype, error));
     }
-    const optstate_status status =
-        to->format == &ost_format_native ? write_native(&job, error) : write_foreign(&job, to->format, error);
+    const optstate_status status = to->commit_file ? write_in_place(&job, to, error) : write_beside(&job, to, error);
     ost_destination_discard(&job.destination);
     ost_state_unwatch_crcs(state);
     if (files) {

@@ -5,7 +5,6 @@
 
 #include "base/checked.h"
 #include "base/text.h"
-#include "formats/native/files.h"
 #include "formats/registry.h"
 #include "io/access.h"
 #include "io/folder.h"
@@ -69,17 +68,6 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
     return found->exists ? check_source_files(state, destination, error) : OPTSTATE_OK;
 }
 
-/* A checkpoint may be too damaged to recognise, and is then known by its name. */
-static bool has_checkpoint_ending(const char *path) {
-    static const char *const endings[] = {".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pdparams", ".pdopt"};
-    for (size_t i = 0; i < OST_COUNT_OF(endings); i++) {
-        if (ost_ends_with(path, endings[i])) {
-            return true;
-        }
-    }
-    return false;
-}
-
 optstate_status ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
                                      optstate_error *error) {
     *destination = (ost_destination){.given = path};
@@ -104,72 +92,16 @@ optstate_status ost_destination_look(ost_state *state, const char *path, bool fo
     const ost_format *format = NULL;
     ost_bid bid = OST_BID_NO;
     OST_TRY(ost_format_of_path(destination->path, &format, &bid, error));
-    if (destination->found.is_regular && destination->found.size && !format && !has_checkpoint_ending(path)) {
+    /* A checkpoint may be too damaged to recognise, and is then known by its name. */
+    if (destination->found.is_regular && destination->found.size && !format && !ost_format_of_ending(path)) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "%s is a file other than a checkpoint, and --force replaces only a checkpoint; write somewhere "
                         "else, or remove the file yourself",
                         path);
     }
-    destination->is_native = destination->found.is_folder && format == &ost_format_native;
+    destination->is_in_place = destination->found.is_folder && format && format->commit_file;
     return OPTSTATE_OK;
 }
-
-/* What trainers and our writers put in a checkpoint's folder, by the path inside it. Anything else may be the user's
- * only copy of something. */
-static const char *const checkpoint_files[] = {
-    /* native, beside the files of its saves */
-    OST_MANIFEST_NAME,
-    OST_LOCK_NAME,
-    ".managed-step-*",
-    /* DCP and Paddle */
-    "*.distcp",
-    "*.metadata",
-    "*.pdparams",
-    "*.pdopt",
-    /* Hugging Face and its Trainer */
-    "model*.safetensors",
-    "adapter_model*",
-    "pytorch_model*.bin",
-    "*.index.json",
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    "*processor_config.json",
-    "tokenizer*.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.j*",
-    "optimizer.pt",
-    "optimizer.bin",
-    "scheduler.pt",
-    "scaler.pt",
-    "rng_state*.pth",
-    "training_args.bin",
-    "trainer_state.json",
-    /* DeepSpeed */
-    "latest",
-    "latest_universal",
-    "zero_to_fp32.py",
-    "zero_to_torch.py",
-    "*_states.pt",
-    "zero/*.pt",
-    "*/zero/*.pt",
-    "*offloaded_tensors/*",
-    /* optimum-neuron */
-    "trn_config.json",
-    "*shards/*.pt",
-    "*shards/*.json",
-    "*p_rank_*.pt",
-    "done",
-    "*/done",
-    "checkpoint",
-    "*/checkpoint",
-};
 
 typedef struct folder_walk {
     ost_arena *arena;
@@ -179,9 +111,10 @@ typedef struct folder_walk {
     const char *tag; /* the subfolder with the model's files, where one was seen */
 } folder_walk;
 
+/* Anything else may be the user's only copy of something. */
 static bool belongs_to_checkpoint(const folder_walk *walk, const char *relative) {
-    for (size_t i = 0; i < OST_COUNT_OF(checkpoint_files); i++) {
-        if (ost_glob_match(checkpoint_files[i], relative)) {
+    for (size_t i = 0; ost_format_at(i); i++) {
+        if (ost_format_owns(ost_format_at(i), relative)) {
             return true;
         }
     }
@@ -189,9 +122,7 @@ static bool belongs_to_checkpoint(const folder_walk *walk, const char *relative)
     while (file && strcmp(file->name, relative) != 0) {
         file = file->next;
     }
-    ost_id_text id;
-    int rank = 0;
-    return file || ost_parse_save_name(relative, &id, &rank);
+    return file;
 }
 
 static optstate_status refuse_folder(const folder_walk *walk, const char *what, const char *name,
@@ -208,12 +139,14 @@ static optstate_status check_subfolder(folder_walk *walk, const char *path, cons
     const ost_format *format = NULL;
     ost_bid bid = OST_BID_NO;
     OST_TRY(ost_format_of_path(path, &format, &bid, error));
-    const bool is_part = format == &ost_format_neuron || ost_starts_with(name, "pytorch_model_fsdp") ||
-                         ost_starts_with(name, "optimizer_");
+    bool is_part = false;
+    for (size_t i = 0; ost_format_at(i); i++) {
+        is_part |= ost_glob_match_any(ost_format_at(i)->part_folders, name);
+    }
     if (bid < OST_BID_YES || is_part) {
         return OPTSTATE_OK;
     }
-    if (walk->tag || format != &ost_format_deepspeed) {
+    if (walk->tag || !format->has_tags) {
         return refuse_folder(walk, "a further checkpoint, ", name, error);
     }
     walk->tag = name;

@@ -11,7 +11,7 @@ typedef struct ost_destination {
     const char *name;
     const char *parent;
     ost_file_info found;
-    bool is_native;        /* it holds a native checkpoint, which a save can replace in place */
+    bool is_in_place;      /* it holds a checkpoint that a save can replace in place */
     const char *temporary; /* once prepared */
 } ost_destination;
 

@@ -1,4 +1,3 @@
-#include "formats/native/files.h"
 #include "formats/registry.h"
 #include "io/folder.h"
 #include "run/steps.h"
@@ -24,11 +23,11 @@ static optstate_status is_finished(ost_arena *arena, const char *path, bool *fin
     ost_bid bid = OST_BID_NO;
     OST_TRY(ost_format_of_path(path, &format, &bid, error));
     *finished = bid >= OST_BID_YES;
-    if (format == &ost_format_native) {
-        const char *manifest = ost_path_join(arena, path, OST_MANIFEST_NAME);
+    if (format && format->commit_file) {
+        const char *commit = ost_path_join(arena, path, format->commit_file);
         ost_file_info info;
-        OST_NEED(manifest, error);
-        OST_TRY(ost_path_info(manifest, &info, error));
+        OST_NEED(commit, error);
+        OST_TRY(ost_path_info(commit, &info, error));
         *finished = info.exists;
     }
     return OPTSTATE_OK;
@@ -69,7 +68,7 @@ static optstate_status refuse_lone_checkpoint(const char *folder, optstate_error
     ost_file_info info;
     OST_TRY(ost_path_info(folder, &info, error));
     OST_TRY(info.exists ? ost_format_of_path(folder, &format, &bid, error) : OPTSTATE_OK);
-    if (bid < OST_BID_YES || format == &ost_format_hf) {
+    if (bid < OST_BID_YES || format->holds == OST_HOLDS_MODEL) {
         return OPTSTATE_OK;
     }
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,

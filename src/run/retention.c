@@ -3,7 +3,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "formats/native/files.h"
+#include "formats/registry.h"
 #include "io/folder.h"
 #include "optstate/save.h"
 #include "run/steps.h"
@@ -113,7 +113,7 @@ static optstate_status prune_step(pruning *run, const optstate_run_step *named, 
     if (!managed) {
         return OPTSTATE_OK;
     }
-    const char *manifest = ost_path_join(&run->arena, step.path, OST_MANIFEST_NAME);
+    const char *manifest = ost_path_join(&run->arena, step.path, ost_format_default()->commit_file);
     ost_file_info info;
     OST_NEED(manifest, error);
     OST_TRY(ost_path_info(manifest, &info, error));

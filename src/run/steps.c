@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/words.h"
+#include "formats/registry.h"
 #include "io/folder.h"
 #include "optstate/check.h"
 #include "state/planner.h"
@@ -18,10 +19,14 @@ optstate_run_step optstate_run_step_of(int64_t step) {
     return named;
 }
 
+static bool is_step_ending(const char *ending) {
+    const ost_format *format = ost_format_of_ending(ending);
+    return !*ending || (format && format->step_endings && ost_is_among(ending, format->step_endings));
+}
+
 /* The step that a name such as checkpoint-500 or step_500.pt stands for, or -1. */
 static int64_t step_in_name(const char *name) {
     static const char *const prefixes[] = {"", "step", "global_step", "checkpoint", "ckpt", "iter", NULL};
-    static const char *const endings[] = {"", ".pt", ".pth", ".safetensors", NULL};
     const size_t start = strcspn(name, "0123456789");
     const bool has_separator = start > 1 && strchr("-_", name[start - 1]);
     char *end = NULL;
@@ -32,7 +37,7 @@ static int64_t step_in_name(const char *name) {
         return -1;
     }
     memcpy(prefix, name, start - has_separator);
-    const bool fits = errno == 0 && ost_is_among(prefix, prefixes) && ost_is_among(end, endings);
+    const bool fits = errno == 0 && ost_is_among(prefix, prefixes) && is_step_ending(end);
     return fits ? step : -1;
 }
 

@@ -3,6 +3,7 @@
 #include "base/alloc.h"
 #include "base/checked.h"
 #include "base/pool.h"
+#include "formats/registry.h"
 #include "optstate/check.h"
 #include "run/scan.h"
 #include "state/planner.h"
@@ -137,7 +138,8 @@ static bool has_checksums(const ost_state *state) {
     while (check && !check->bytes) {
         check = check->next;
     }
-    return check || strcmp(optstate_state_format(state), "native") == 0;
+    const ost_format *format = ost_format_named(state->format);
+    return check || (format && format->has_checksums);
 }
 
 static optstate_status verify(verification *run, const optstate_work_options *options, optstate_error *error) {

@@ -62,7 +62,7 @@ def test_info_shows_what_the_environment_forces():
         (["convert", ZERO2, "out", "--dtype", "int8"], "floating"),
         (["convert", ZERO2, "out", "--weights", "model"], "master"),
         (["convert", ZERO2, "out", "--memory", "lots"], "such as 500MB"),
-        (["convert", ZERO2, "out", "--to", "onnx"], "native, safetensors, hf"),
+        (["convert", ZERO2, "out", "--to", "onnx"], "native, safetensors, torch"),
         (["convert", ZERO2, "out", "--dp", "2"], "--to deepspeed or neuron"),
         (["convert", ZERO2, "out", "--to", "dcp", "--stage", "3"], "--to deepspeed"),
         (["convert", ZERO2, "out", "--to", "torch", "--max-shard-size", "1GB"], "--to hf"),

@@ -65,4 +65,11 @@ cleanup:
     return status;
 }
 
-const ost_format ost_format_dcp = {.name = "dcp", .probe = probe, .read = read_folder, .write = ost_dcp_write};
+const ost_format ost_format_dcp = {
+    .name = "dcp",
+    .files = OST_WORDS("*.distcp", "*.metadata"),
+    .part_names = OST_WORDS("*.distcp"),
+    .probe = probe,
+    .read = read_folder,
+    .write = ost_dcp_write,
+};

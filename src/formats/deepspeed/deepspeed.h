@@ -6,6 +6,8 @@
 
 #include "formats/format.h"
 
+extern const ost_format ost_format_deepspeed;
+
 /* `input` is a tag folder, or the folder above it: the one that `latest` or `latest_universal` names is read, or else
  * the only one. Other entries of the folder are ignored. */
 OST_FALLIBLE ost_deepspeed_probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error);

@@ -52,4 +52,17 @@ static OST_FALLIBLE read_folder(ost_state *state, const ost_input *input, optsta
     return ost_hf_read_weights(state, input->path, file, error);
 }
 
-const ost_format ost_format_hf = {.name = "hf", .probe = probe, .read = read_folder, .write = ost_hf_write};
+const ost_format ost_format_hf = {
+    .name = "hf",
+    .holds = OST_HOLDS_MODEL,
+    .options = OST_TAKES_SHARDS,
+    .casts_itself = true,
+    .files = OST_WORDS("model*.safetensors", "adapter_model*", "pytorch_model*.bin", "*.index.json", "config.json",
+                       "adapter_config.json", "generation_config.json", "*processor_config.json", "tokenizer*.json",
+                       "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt",
+                       "special_tokens_map.json", "added_tokens.json", "chat_template.j*"),
+    .part_names = OST_WORDS("*-0*-of-0*"),
+    .probe = probe,
+    .read = read_folder,
+    .write = ost_hf_write,
+};

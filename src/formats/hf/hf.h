@@ -5,6 +5,8 @@
 
 #include "formats/format.h"
 
+extern const ost_format ost_format_hf;
+
 /* The name of the weights file or index that from_pretrained would take from a folder's entries, or NULL. */
 const char *ost_hf_weights_file(const ost_value *entries);
 /* optimum-neuron writes the same small files around a folder of shards, which is a format of its own. */

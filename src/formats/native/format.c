@@ -219,4 +219,20 @@ static optstate_status probe_native(ost_arena *scratch, const ost_input *input, 
     return OPTSTATE_OK;
 }
 
-const ost_format ost_format_native = {"native", probe_native, read_native, NULL};
+static bool is_save_file(const char *path) {
+    ost_id_text id;
+    int rank = 0;
+    return ost_parse_save_name(path, &id, &rank);
+}
+
+const ost_format ost_format_native = {
+    .name = "native",
+    .has_checksums = true,
+    .commit_file = OST_MANIFEST_NAME,
+    .data_files = "*.safetensors",
+    .files = OST_WORDS(OST_MANIFEST_NAME, OST_LOCK_NAME, ".managed-step-*"),
+    .owns = is_save_file,
+    .part_names = OST_WORDS("*-rank0*.safetensors"),
+    .probe = probe_native,
+    .read = read_native,
+};

@@ -28,4 +28,14 @@ static optstate_status read_checkpoint(ost_state *state, const ost_input *input,
 }
 
 const ost_format ost_format_neuron = {
-    .name = "neuron", .probe = probe, .read = read_checkpoint, .write = ost_neuron_write};
+    .name = "neuron",
+    .holds = OST_HOLDS_TRAINING,
+    .options = OST_TAKES_RANKS,
+    .files = OST_WORDS(OST_NEURON_TRAINING_CONFIG, "*shards/*.pt", "*shards/*.json", "*p_rank_*.pt", "done", "*/done",
+                       "checkpoint", "*/checkpoint"),
+    .part_names = OST_WORDS("*p_rank_*.pt"),
+    .part_folders = OST_WORDS("*" OST_NEURON_SHARDS),
+    .probe = probe,
+    .read = read_checkpoint,
+    .write = ost_neuron_write,
+};

@@ -96,4 +96,12 @@ static optstate_status read_checkpoint(ost_state *state, const ost_input *input,
 }
 
 const ost_format ost_format_paddle = {
-    .name = "paddle", .probe = probe, .read = read_checkpoint, .write = ost_paddle_write};
+    .name = "paddle",
+    .holds = OST_HOLDS_TRAINING,
+    .options = OST_TAKES_SHARDS,
+    .endings = OST_WORDS(WEIGHTS, OPTIMIZER),
+    .files = OST_WORDS("*.distcp", "*.metadata", "*" WEIGHTS, "*" OPTIMIZER),
+    .probe = probe,
+    .read = read_checkpoint,
+    .write = ost_paddle_write,
+};

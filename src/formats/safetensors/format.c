@@ -100,4 +100,12 @@ cleanup:
 }
 
 const ost_format ost_format_safetensors = {
-    .name = "safetensors", .probe = probe, .read = read_file, .write = write_file};
+    .name = "safetensors",
+    .is_one_file = true,
+    .endings = OST_WORDS(".safetensors"),
+    .implied_ending = ".safetensors",
+    .step_endings = OST_WORDS(".safetensors"),
+    .probe = probe,
+    .read = read_file,
+    .write = write_file,
+};

@@ -116,4 +116,12 @@ static optstate_status write_file(ost_state *state, const optstate_convert_optio
     return ost_torch_write(file, root, OST_TORCH_OBJECTS_AS_DATA, error);
 }
 
-const ost_format ost_format_torch = {.name = "torch", .probe = probe, .read = read_file, .write = write_file};
+const ost_format ost_format_torch = {
+    .name = "torch",
+    .is_one_file = true,
+    .endings = OST_WORDS(".pt", ".pth", ".bin", ".ckpt"),
+    .step_endings = OST_WORDS(".pt", ".pth"),
+    .probe = probe,
+    .read = read_file,
+    .write = write_file,
+};
