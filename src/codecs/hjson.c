@@ -314,9 +314,3 @@ optstate_status ost_hjson_parse(ost_arena *arena, const char *label, const char 
     ost_buffer_release(&p.string);
     return status;
 }
-
-optstate_status ost_hjson_load(ost_arena *arena, const char *path, ost_value **value, optstate_error *error) {
-    const char *text = NULL;
-    OST_TRY(ost_text_load(arena, path, &text, error));
-    return ost_hjson_parse(arena, path, text, value, error);
-}

@@ -9,7 +9,5 @@
 /* `text` is UTF-8 with '\n' line ends, as codecs/text_file.h gives it. `label` is what messages call it. */
 OST_FALLIBLE ost_hjson_parse(ost_arena *arena, const char *label, const char *text, ost_value **value,
                              optstate_error *error);
-/* The file may have a byte order mark, be UTF-16 or UTF-32, and have any line ends. */
-OST_FALLIBLE ost_hjson_load(ost_arena *arena, const char *path, ost_value **value, optstate_error *error);
 
 #endif

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/words.h"
-#include "config/choice.h"
+#include "config/config.h"
 
 #define MAX_KEYS 24
 #define NONE NAN
@@ -100,7 +100,7 @@ static optstate_status resolve_type(request *asked) {
             asked->place = implementations[i].place;
         }
     }
-    if (asked->algorithm) {
+    if (asked->algorithm || asked->reader->is_saved) {
         return OPTSTATE_OK;
     }
     static const char *const common[] = {"AdamW", "Adam", "cpu_adam", "fused_adam", "SGD", "Adagrad", "Lion", NULL};
@@ -260,6 +260,28 @@ static optstate_status read_options(const request *asked, key_list *used, ost_va
     return OPTSTATE_OK;
 }
 
+/* In both dialects Adam means AdamW, unless a flag says otherwise. */
+static optstate_status read_adam_flags(const request *asked, key_list *used, bool *is_torch,
+                                       ost_optimizer_choice *choice) {
+    ost_config_reader *reader = asked->reader;
+    const bool is_adam = strcmp(choice->algorithm, "adam") == 0;
+    if (!is_adam && strcmp(choice->algorithm, "adamw") != 0) {
+        return OPTSTATE_OK;
+    }
+    bool is_decoupled = true;
+    OST_TRY(ost_section_flag(&asked->params, use(used, "adam_w_mode"), &is_decoupled));
+    OST_TRY(ost_section_flag(&asked->params, use(used, "torch_adam"), is_torch));
+    choice->algorithm = is_adam && !is_decoupled ? "adam" : "adamw";
+    /* Under offload, DeepSpeed wants a script's own optimizer to be its CPU Adam. */
+    choice->is_deepspeed_adam = !*is_torch && (choice->is_named || choice->on_cpu);
+    if (is_adam && is_decoupled && asked->place == EITHER) {
+        choice->reason = ost_arena_printf(reader->arena, "%s; Adam means AdamW unless %sadam_w_mode is false",
+                                          choice->reason, asked->params.path);
+        OST_NEED(choice->reason, reader->error);
+    }
+    return OPTSTATE_OK;
+}
+
 static optstate_status read_settings(const request *asked, ost_optimizer_choice *choice) {
     ost_config_reader *reader = asked->reader;
     key_list used = {0};
@@ -271,41 +293,50 @@ static optstate_status read_settings(const request *asked, ost_optimizer_choice 
     if (reader->is_arctic) {
         use(&used, "type");
     }
-    /* In both dialects Adam means AdamW, unless this flag says otherwise. */
-    bool is_decoupled = true;
     bool is_torch = false;
-    const bool is_adam = strcmp(choice->algorithm, "adam") == 0;
-    if (is_adam || strcmp(choice->algorithm, "adamw") == 0) {
-        OST_TRY(ost_section_flag(&asked->params, use(&used, "adam_w_mode"), &is_decoupled));
-        OST_TRY(ost_section_flag(&asked->params, use(&used, "torch_adam"), &is_torch));
-        choice->algorithm = is_adam && !is_decoupled ? "adam" : "adamw";
-    }
-    if (is_adam && is_decoupled && asked->place == EITHER) {
-        choice->reason = ost_arena_printf(reader->arena, "%s; Adam means AdamW unless %sadam_w_mode is false",
-                                          choice->reason, asked->params.path);
-        OST_NEED(choice->reason, reader->error);
-    }
+    OST_TRY(read_adam_flags(asked, &used, &is_torch, choice));
     OST_TRY(read_numbers(asked, &used, choice));
     OST_TRY(read_options(asked, &used, choice->options));
     return fill_defaults(asked, is_torch && strcmp(choice->algorithm, "adamw") == 0, choice);
 }
 
+/* A type that is unknown today, as a fork's may be, keeps its name. */
+static optstate_status read_saved_algorithm(const request *asked, ost_optimizer_choice *choice) {
+    char *name = ost_arena_strdup(asked->reader->arena, asked->algorithm ? asked->algorithm->name : asked->type);
+    OST_NEED(name, asked->reader->error);
+    for (char *c = name; *c; c++) {
+        *c = (char)tolower((unsigned char)*c);
+    }
+    choice->algorithm = name;
+    bool is_torch = false;
+    return read_adam_flags(asked, &(key_list){0}, &is_torch, choice);
+}
+
 optstate_status ost_config_read_optimizer(const ost_section *root, const ost_placement *placement,
                                           ost_optimizer_choice *choice) {
+    static const char *const arctic_no_decay[] = {"bias", "norm.weight", "ln_f.weight", NULL};
+    static const char *const none[] = {NULL};
     ost_config_reader *reader = root->reader;
     request asked = {.reader = reader};
     OST_TRY(ost_section_child(root, "optimizer", &asked.block));
     OST_TRY(ost_section_text(&asked.block, "type", &asked.type));
     OST_TRY(resolve_type(&asked));
-    OST_TRY(review_type(&asked));
     asked.params = asked.block;
+    OST_TRY(reader->is_arctic ? OPTSTATE_OK : ost_section_child(&asked.block, "params", &asked.params));
+    *choice = (ost_optimizer_choice){.is_named = reader->is_arctic || (asked.type && asked.type[0]),
+                                     .reason = "",
+                                     .options = ost_value_new(reader->arena, OPTSTATE_MAP),
+                                     .no_decay = reader->is_arctic ? arctic_no_decay : none};
+    OST_NEED(choice->options, reader->error);
+    if (reader->is_saved) {
+        return read_saved_algorithm(&asked, choice);
+    }
+    choice->algorithm = asked.algorithm->name;
+    OST_TRY(review_type(&asked));
     if (!reader->is_arctic) {
-        OST_TRY(ost_section_child(&asked.block, "params", &asked.params));
         OST_TRY(review_keys(&asked.block, &(key_list){{"type", "params"}, 2},
                             "; the optimizer's settings go under optimizer.params"));
     }
-    *choice = (ost_optimizer_choice){asked.algorithm->name, .options = ost_value_new(reader->arena, OPTSTATE_MAP)};
-    OST_NEED(choice->options, reader->error);
     OST_TRY(choose_place(&asked, placement, choice));
     return read_settings(&asked, choice);
 }

@@ -34,6 +34,9 @@ void ost_section_explain(const ost_section *section, const char *key, const char
 }
 
 optstate_status ost_config_warn(ost_config_reader *reader, const char *format, ...) {
+    if (reader->is_saved) {
+        return OPTSTATE_OK;
+    }
     char text[1024];
     va_list arguments;
     va_start(arguments, format);
@@ -50,12 +53,10 @@ optstate_status ost_config_warn(ost_config_reader *reader, const char *format, .
 optstate_status ost_section_child(const ost_section *section, const char *key, ost_section *child) {
     ost_config_reader *reader = section->reader;
     const ost_value *value = ost_section_get(section, key);
-    if (value && value->kind != OPTSTATE_MAP) {
-        return OST_SECTION_REFUSE(section, key, "a mapping of settings");
-    }
-    *child = (ost_section){reader, value, ost_arena_printf(reader->arena, "%.100s%.100s.", section->path, key)};
+    *child = (ost_section){reader, ost_value_is(value, OPTSTATE_MAP) ? value : NULL,
+                           ost_arena_printf(reader->arena, "%.100s%.100s.", section->path, key)};
     OST_NEED(child->path, reader->error);
-    return OPTSTATE_OK;
+    return value && !child->map ? OST_SECTION_REFUSE(section, key, "a mapping of settings") : OPTSTATE_OK;
 }
 
 optstate_status ost_section_text(const ost_section *section, const char *key, const char **text) {
@@ -77,6 +78,24 @@ optstate_status ost_section_flag(const ost_section *section, const char *key, bo
     return OPTSTATE_OK;
 }
 
+optstate_status ost_section_switch(const ost_section *section, const char *key, int *setting) {
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", "f", "t", "n", "y"};
+    const ost_value *value = ost_section_get(section, key);
+    if (!value || ost_config_is_auto(value)) {
+        *setting = value ? OST_AUTO : *setting;
+        return OPTSTATE_OK;
+    }
+    double number = ost_value_is(value, OPTSTATE_BOOLEAN) ? (double)value->integer : ost_value_number_or(value, NAN);
+    for (size_t i = 0; value->kind == OPTSTATE_STRING && i < OST_COUNT_OF(words); i++) {
+        number = strcasecmp(value->text, words[i]) == 0 ? (double)(i % 2) : number;
+    }
+    if (number != 0 && number != 1) {
+        return OST_SECTION_REFUSE(section, key, "true or false");
+    }
+    *setting = number == 1;
+    return OPTSTATE_OK;
+}
+
 /* ArcticTraining also takes 1_000, 50%, 2^20, 3k and 4mi. NaN if the text is no number. */
 static double number_in_text(const char *text, bool is_arctic) {
     static const struct {
@@ -90,6 +109,9 @@ static double number_in_text(const char *text, bool is_arctic) {
         if (*text != '_') {
             plain[size++] = *text;
         }
+    }
+    while (size > 0 && plain[size - 1] == ' ') {
+        plain[--size] = '\0';
     }
     char *end = NULL;
     double number = ost_parse_double(plain, &end);
@@ -112,6 +134,11 @@ static double number_in(const ost_section *section, const ost_value *value) {
         return number_in_text(value->text, section->reader->is_arctic);
     }
     return value->kind == OPTSTATE_BOOLEAN ? NAN : ost_value_number_or(value, NAN);
+}
+
+double ost_section_number_or_nan(const ost_section *section, const char *key) {
+    const ost_value *value = ost_section_get(section, key);
+    return value ? number_in(section, value) : NAN;
 }
 
 optstate_status ost_section_number(const ost_section *section, const char *key, double most, ost_value **number) {

@@ -2,8 +2,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "codecs/json.h"
-#include "codecs/text_file.h"
+#include "config/document.h"
 #include "formats/input.h"
 #include "formats/registry.h"
 #include "io/folder.h"
@@ -25,18 +24,16 @@ static optstate_status blame_option(optstate_status status, const char *flag, co
     return OPTSTATE_BAD_ARGUMENT;
 }
 
-static optstate_status load_json(ost_arena *arena, const char *flag, const char *path, const ost_value **value,
-                                 optstate_error *error) {
-    const char *text = NULL;
-    ost_value *parsed = NULL;
-    OST_TRY(ost_text_load(arena, path, &text, error));
-    OST_TRY(blame_option(ost_json_parse(arena, text, strlen(text), &parsed, error), flag, path, error));
-    *value = parsed;
+static optstate_status load_document(ost_arena *arena, const char *path, const ost_value **value,
+                                     optstate_error *error) {
+    ost_document document;
+    OST_TRY(ost_document_read(arena, path, NULL, &document, error));
+    *value = document.root;
     return OPTSTATE_OK;
 }
 
 static optstate_status load_names(ost_arena *arena, const char *path, const ost_value **names, optstate_error *error) {
-    OST_TRY(load_json(arena, "--names", path, names, error));
+    OST_TRY(load_document(arena, path, names, error));
     bool is_valid = ost_value_is(*names, OPTSTATE_LIST);
     for (size_t i = 0; is_valid && i < (*names)->count; i++) {
         is_valid = ost_value_is((*names)->items[i], OPTSTATE_STRING);
@@ -54,7 +51,7 @@ static optstate_status load_options(ost_arena *arena, const optstate_open_option
         OST_TRY(load_names(arena, options->names_file, &input->names, error));
     }
     if (options->plan_file) {
-        OST_TRY(load_json(arena, "--plan", options->plan_file, &input->plan, error));
+        OST_TRY(load_document(arena, options->plan_file, &input->plan, error));
         OST_TRY(blame_option(ost_rules_check(input->plan, error), "--plan", options->plan_file, error));
     }
     return ost_settings_parse(arena, options->set, &input->settings, error);

@@ -92,7 +92,7 @@ def test_each_dialect_keeps_its_defaults(choose):
     arctic = choose("type: sft\nmodel:\n  name_or_path: x\n")
     assert answer(deepspeed) == ("adamw", "device", "none", 0, 1e-3, [0.9, 0.999], 1e-8, 0)
     assert answer(arctic) == ("adamw", "device", "none", 2, 5e-4, [0.9, 0.999], 1e-8, 0.1)
-    assert (deepspeed["max_grad_norm"], arctic["max_grad_norm"]) == (None, 1)
+    assert (deepspeed["max_grad_norm"], arctic["max_grad_norm"]) == (1, 1)
     assert warned(deepspeed, "no optimizer block", "AdamW")
     assert warned(arctic, "no optimizer block", "AdamW")
     assert choose("deepspeed:\n  zero_optimization:\n    overlap_comm: true\n")["zero_stage"] == 0

@@ -20,7 +20,7 @@ bool ost_dsr_is_round_robin(const ost_dsr_reader *reader) {
     const ost_value *fields = reader->wrapper;
     return (ost_map_get(fields, "single_partition_of_fp32_groups") || reader->files.universal) &&
            ost_map_get(fields, "loss_scaler") && !reader->files.sharded_model &&
-           (always || ost_value_int_or(ost_dsr_zero_setting(reader, "round_robin_gradients"), 0));
+           (always || reader->config.partitioning.round_robin == 1);
 }
 
 size_t ost_dsr_round_robin_position(size_t index, size_t count, size_t ranks) {

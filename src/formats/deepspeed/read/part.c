@@ -151,12 +151,12 @@ optstate_status ost_dsr_add_group(ost_dsr_reader *reader, ost_dsr_part *part, in
 }
 
 static optstate_dtype model_dtype(const ost_dsr_reader *reader, const ost_dsr_part *part, optstate_dtype fallback) {
-    if (ost_dsr_is_enabled(reader, "bf16") || strcmp(reader->files.optimizer_prefix, "bf16_") == 0) {
+    if (reader->config.precision.dtype == OPTSTATE_BF16 || strcmp(reader->files.optimizer_prefix, "bf16_") == 0) {
         return OPTSTATE_BF16;
     }
     /* Before configs were saved, ZeRO ran in fp16 only. */
-    const bool is_old = !reader->config && !reader->version && part->module->count > 0;
-    return is_old || ost_dsr_is_enabled(reader, "fp16") ? OPTSTATE_F16 : fallback;
+    const bool is_old = !reader->config.engine && !reader->version && part->module->count > 0;
+    return is_old || reader->config.precision.dtype == OPTSTATE_F16 ? OPTSTATE_F16 : fallback;
 }
 
 optstate_status ost_dsr_set_weight(ost_dsr_reader *reader, ost_dsr_part *part, ost_value *name, ost_tensor *weight,

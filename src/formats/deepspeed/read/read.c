@@ -174,8 +174,7 @@ static optstate_status report_lost(const void *message, ost_progress *progress, 
 
 /* People delete the optimizer files to save space. The weights are still of use, but the checkpoint is not whole. */
 static optstate_status note_lost_optimizer(ost_dsr_reader *reader, optstate_error *error) {
-    const int64_t stage = ost_value_int_or(ost_dsr_zero_setting(reader, "stage"), -1);
-    reader->state->layout.zero_stage = stage >= 0 && stage <= 3 ? (int)stage : -1;
+    reader->state->layout.zero_stage = reader->config.placement.stage;
     if (reader->trained->count == 0) {
         return ost_state_warn(reader->state, error, "%s holds no optimizer state", reader->files.folder);
     }
@@ -200,8 +199,8 @@ static optstate_status read_all(ost_dsr_reader *reader, optstate_error *error) {
     OST_TRY(load_models(reader, &models, error));
     OST_TRY(find_grid(reader, models, error));
     OST_TRY(note_roles(reader, error));
-    ost_dsr_note_settings(reader, reader->top);
-    if (reader->files.optimizer_ranks == 0 && ost_dsr_is_enabled(reader, "bf16")) {
+    OST_TRY(ost_dsr_note_settings(reader, reader->top, error));
+    if (reader->files.optimizer_ranks == 0 && reader->config.precision.dtype == OPTSTATE_BF16) {
         reader->files.optimizer_prefix = "bf16_";
     }
     const int dp = count_in(reader->top, "dp_world_size");

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "codecs/torch_file.h"
+#include "config/config.h"
 #include "formats/deepspeed/deepspeed.h"
 #include "formats/deepspeed/read/files.h"
 #include "state/transfer.h"
@@ -26,7 +27,7 @@ typedef struct ost_dsr_reader {
     const ost_value *top;   /* the root of the first */
     bool is_pipeline;
     int version;              /* 0 where none is recorded */
-    const ost_value *config;  /* or NULL */
+    ost_config config;        /* its `engine` is NULL if the files have none */
     ost_value *framework;     /* trainer/framework */
     ost_value *trained;       /* the names in any stage's param_shapes, as a map's keys */
     ost_value *buffers;       /* those in any stage's buffer_names; NULL if the files have none */
@@ -169,11 +170,7 @@ OST_FALLIBLE ost_dsr_build_tree(ost_dsr_reader *reader, const ost_dsr_part *part
 /* scalars.c */
 
 /* Takes the version and the config from a model or optimizer file, unless they are known already. */
-void ost_dsr_note_settings(ost_dsr_reader *reader, const ost_value *top);
-/* A key of the config's zero_optimization, or NULL. */
-const ost_value *ost_dsr_zero_setting(const ost_dsr_reader *reader, const char *key);
-/* Whether the config has that section ("fp16", "bf16") enabled. */
-bool ost_dsr_is_enabled(const ost_dsr_reader *reader, const char *section);
+OST_FALLIBLE ost_dsr_note_settings(ost_dsr_reader *reader, const ost_value *top, optstate_error *error);
 /* Refuses a model file whose counters are not those of the first. */
 OST_FALLIBLE ost_dsr_check_same_save(const ost_dsr_reader *reader, const ost_torch_file *model, optstate_error *error);
 /* Warns of client state that a data rank's model file does not share with `first`, which is the one that is kept. */

@@ -54,20 +54,11 @@ static int parse_version(const char *text) {
     return version;
 }
 
-void ost_dsr_note_settings(ost_dsr_reader *reader, const ost_value *top) {
-    const ost_value *config = ost_map_get(top, "ds_config");
-    reader->config = reader->config || !ost_value_is(config, OPTSTATE_MAP) ? reader->config : config;
+optstate_status ost_dsr_note_settings(ost_dsr_reader *reader, const ost_value *top, optstate_error *error) {
     reader->version = reader->version ? reader->version : parse_version(ost_dsr_text(ost_map_get(top, "ds_version")));
-}
-
-const ost_value *ost_dsr_zero_setting(const ost_dsr_reader *reader, const char *key) {
-    return ost_map_get(ost_map_get(reader->config, "zero_optimization"), key);
-}
-
-bool ost_dsr_is_enabled(const ost_dsr_reader *reader, const char *section) {
-    const ost_value *settings = ost_map_get(reader->config, section);
-    settings = settings || strcmp(section, "bf16") != 0 ? settings : ost_map_get(reader->config, "bfloat16");
-    return ost_value_int_or(ost_map_get(settings, "enabled"), 0) != 0;
+    return reader->config.engine
+               ? OPTSTATE_OK
+               : ost_config_read_saved(reader->arena, ost_map_get(top, "ds_config"), &reader->config, error);
 }
 
 optstate_status ost_dsr_check_same_save(const ost_dsr_reader *reader, const ost_torch_file *model,
@@ -174,7 +165,7 @@ optstate_status ost_dsr_note_wrapper(ost_dsr_reader *reader, const char *class_n
 
 optstate_status ost_dsr_note_zero_wrapper(ost_dsr_reader *reader, const ost_value *fields, optstate_error *error) {
     const ost_value *stage = ost_map_get(fields, "zero_stage");
-    const int64_t configured = ost_value_int_or(ost_dsr_zero_setting(reader, "stage"), -1);
+    const int configured = reader->config.placement.stage;
     if (reader->files.sharded_model) {
         return ost_dsr_note_wrapper(reader, "DeepSpeedZeroOptimizer_Stage3", 3, error);
     }
@@ -253,24 +244,15 @@ static optstate_status read_client_state(ost_dsr_reader *reader, ost_value *trai
 
 /* An optimizer that the script passed in overrides the config's, so the config counts only where the state is in doubt.
  */
-static optstate_status name_optimizer(ost_dsr_reader *reader, optstate_error *error) {
-    const ost_value *section = ost_map_get(reader->config, "optimizer");
-    char *type = ost_arena_strdup(reader->arena, ost_dsr_text(ost_map_get(section, "type")));
+static void name_optimizer(ost_dsr_reader *reader) {
+    const ost_optimizer_choice *configured = &reader->config.optimizer;
     bool certain = false;
     const char *kind = ost_optimizer_kind(reader->state, &certain);
-    OST_NEED(type, error);
-    for (char *c = type; *c; c++) {
-        *c = (char)tolower((unsigned char)*c);
-    }
-    if (strcmp(type, "adam") == 0 && ost_value_int_or(ost_map_get(ost_map_get(section, "params"), "adam_w_mode"), 1)) {
-        type = "adamw";
-    }
-    if (kind && certain && strcmp(type, "muon") != 0) {
+    if (kind && certain && strcmp(configured->algorithm, "muon") != 0) {
         reader->state->optimizer = kind;
-    } else if (type[0] && ost_map_get(reader->state->root, "optimizer")) {
-        reader->state->optimizer = type;
+    } else if (configured->is_named && ost_map_get(reader->state->root, "optimizer")) {
+        reader->state->optimizer = configured->algorithm;
     }
-    return OPTSTATE_OK;
 }
 
 optstate_status ost_dsr_read_scalars(ost_dsr_reader *reader, optstate_error *error) {
@@ -283,10 +265,11 @@ optstate_status ost_dsr_read_scalars(ost_dsr_reader *reader, optstate_error *err
     OST_TRY(copy_keys(arena, reader->top, framework_keys, framework, error));
     OST_TRY(copy_keys(arena, reader->wrapper, wrapper_keys, framework, error));
     /* The model file of a mixture of experts had no config until lately; the optimizer files did. */
-    OST_NEED(!reader->config || ost_map_set(arena, framework, "ds_config", ost_value_copy(arena, reader->config)),
-             error);
+    const ost_value *config = reader->config.engine;
+    OST_NEED(!config || ost_map_set(arena, framework, "ds_config", ost_value_copy(arena, config)), error);
     OST_TRY(read_loss_scaler(reader, trainer, error));
     OST_TRY(read_client_state(reader, trainer, error));
     OST_NEED(ost_map_set(arena, trainer, "framework", framework), error);
-    return name_optimizer(reader, error);
+    name_optimizer(reader);
+    return OPTSTATE_OK;
 }

@@ -306,7 +306,7 @@ static optstate_status count_expert_ranks(const ost_dsr_optimizer *optimizer, si
 /* The spans of the ranks that hold the experts of `ep_rank`. */
 static optstate_status take_share(const ost_dsr_reader *reader, const ost_dsr_buffer *whole, int ep_rank, int ep,
                                   ost_dsr_buffer *share, optstate_error *error) {
-    const bool data_first = ost_value_int_or(ost_map_get(reader->config, "use_data_before_expert_parallelism"), 0);
+    const bool data_first = reader->config.partitioning.data_before_experts != 0;
     const size_t count = whole->flats[0].count / (size_t)ep;
     *share = *whole;
     share->flats = ost_arena_copy(reader->arena, whole->flats, whole->flat_count * sizeof *whole->flats);
@@ -374,7 +374,7 @@ optstate_status ost_dsr_read_zero(ost_dsr_reader *reader, ost_dsr_part *part, in
         return OST_FAIL(error, OPTSTATE_CORRUPT, "%s and %s are from two different saves: only one is of ZeRO stage 3",
                         optimizer.path, ost_dsr_model_of(reader, part, stage)->path);
     }
-    ost_dsr_note_settings(reader, optimizer.top);
+    OST_TRY(ost_dsr_note_settings(reader, optimizer.top, error));
     reader->state->layout.dp = optimizer.ranks;
     OST_TRY(ost_dsr_note_zero_wrapper(reader, optimizer.fields, error));
     if (!optimizer.groups) {

@@ -80,7 +80,7 @@ static OST_FALLIBLE take_scheduler(ost_ds_writer *writer, optstate_error *error)
     if (!scheduler && !writer->framework) {
         scheduler = trainer_entry(writer, "scheduler");
     }
-    const bool may_need_one = !writer->framework || ost_map_get(writer->target.given_config, "scheduler");
+    const bool may_need_one = !writer->framework || (writer->target.given_config && writer->target.run.has_scheduler);
     if (!scheduler && may_need_one && writer->group_count > 0) {
         OST_TRY(ost_state_warn(writer->state, error,
                                "the source has no scheduler state. An engine that has a scheduler must load with "
@@ -164,29 +164,30 @@ static OST_FALLIBLE take_client_state(ost_ds_writer *writer, optstate_error *err
                                 ost_name_list_text(&extras));
 }
 
-static ost_value *setting_or(ost_arena *arena, const ost_value *fp16, const char *key, int64_t fallback) {
-    ost_value *value = ost_map_get(fp16, key);
-    return isnan(ost_value_number_or(value, NAN)) ? ost_value_int(arena, fallback) : value;
+static ost_value *number_value(ost_arena *arena, double number) {
+    return number == floor(number) && number < 9e18 ? ost_value_int(arena, (int64_t)number)
+                                                    : ost_value_float(arena, number);
 }
 
-/* The attributes of a scaler that the config has just made. */
-static bool start_scaler(ost_arena *arena, const ost_value *fp16, bool dynamic, ost_value *scaler) {
-    const double scale = dynamic ? exp2(ost_value_number_or(ost_map_get(fp16, "initial_scale_power"), 16))
-                                 : ost_value_number_or(ost_map_get(fp16, "loss_scale"), 1);
+/* The attributes of a scaler that the config has just made. `fp16` is NULL for a run that does not scale. */
+static bool start_scaler(ost_arena *arena, const ost_precision *fp16, bool dynamic, ost_value *scaler) {
+    const double scale = !fp16                  ? 1
+                         : dynamic              ? exp2(fp16->initial_scale_power)
+                         : fp16->loss_scale > 0 ? fp16->loss_scale
+                                                : 1;
     if (!ost_map_set(arena, scaler, "cur_scale", ost_value_float(arena, scale)) ||
         !ost_map_set(arena, scaler, "dynamic", ost_value_bool(arena, dynamic))) {
         return false;
     }
-    const bool consecutive = ost_value_int_or(ost_map_get(fp16, "consecutive_hysteresis"), false) != 0;
-    return !dynamic ||
+    return !fp16 || !dynamic ||
            (ost_map_set(arena, scaler, "cur_iter", ost_value_int(arena, 0)) &&
             ost_map_set(arena, scaler, "last_overflow_iter", ost_value_int(arena, -1)) &&
             ost_map_set(arena, scaler, "scale_factor", ost_value_float(arena, 2)) &&
-            ost_map_set(arena, scaler, "scale_window", setting_or(arena, fp16, "loss_scale_window", 1000)) &&
-            ost_map_set(arena, scaler, "min_scale", setting_or(arena, fp16, "min_loss_scale", 1)) &&
-            ost_map_set(arena, scaler, "delayed_shift", setting_or(arena, fp16, "hysteresis", 2)) &&
-            ost_map_set(arena, scaler, "cur_hysteresis", setting_or(arena, fp16, "hysteresis", 2)) &&
-            ost_map_set(arena, scaler, "consecutive_hysteresis", ost_value_bool(arena, consecutive)) &&
+            ost_map_set(arena, scaler, "scale_window", number_value(arena, fp16->loss_scale_window)) &&
+            ost_map_set(arena, scaler, "min_scale", number_value(arena, fp16->min_loss_scale)) &&
+            ost_map_set(arena, scaler, "delayed_shift", number_value(arena, fp16->hysteresis)) &&
+            ost_map_set(arena, scaler, "cur_hysteresis", number_value(arena, fp16->hysteresis)) &&
+            ost_map_set(arena, scaler, "consecutive_hysteresis", ost_value_bool(arena, fp16->consecutive_hysteresis)) &&
             ost_map_set(arena, scaler, "raise_error_at_min_scale", ost_value_bool(arena, true)) &&
             ost_map_set(arena, scaler, "dtype", ost_torch_dtype_object(arena, OPTSTATE_F16)));
 }
@@ -218,9 +219,8 @@ static OST_FALLIBLE take_scaler(ost_ds_writer *writer, optstate_error *error) {
                                "the source has no loss scale, so the run gets DeepSpeed's default dynamic one; "
                                "--config or --set trainer/loss_scale=N gives another"));
     }
-    const ost_value *fp16 = scales ? ost_map_get(target->config, "fp16") : NULL;
-    const bool dynamic = saved ? ost_object_is(saved, NULL, "DynamicLossScaler")
-                               : scales && ost_value_number_or(ost_map_get(fp16, "loss_scale"), 0) == 0;
+    const ost_precision *fp16 = scales ? &target->run.precision : NULL;
+    const bool dynamic = saved ? ost_object_is(saved, NULL, "DynamicLossScaler") : scales && fp16->loss_scale == 0;
     writer->scaler = ost_value_new(arena, OPTSTATE_MAP);
     OST_NEED(start_scaler(arena, fp16, dynamic, writer->scaler), error);
     const ost_value *fields = ost_map_get(saved, "state");

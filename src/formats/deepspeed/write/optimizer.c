@@ -140,10 +140,24 @@ static OST_FALLIBLE unflattened_inner(const ost_ds_out_rank *rank, const ost_ds_
 /* Without ZeRO, a 16-bit run flattens its groups only for FusedAdam. */
 static bool is_fused(const ost_ds_writer *writer) {
     const ost_value *wrapper = ost_map_get(writer->framework, OST_DS_WRAPPER);
-    if (ost_map_get(writer->target.given_config, "optimizer")) {
-        return ost_ds_config_has_own_adam(writer->target.given_config);
+    const ost_config *given = writer->target.given_config;
+    if (given && given->optimizer.is_named) {
+        return given->optimizer.is_deepspeed_adam && !given->optimizer.on_cpu;
     }
     return ost_value_is_string(wrapper, "FP16_Optimizer");
+}
+
+/* FP16_Optimizer needs a saved clip_grad, and that overrides the config's. */
+static OST_FALLIBLE add_clipping(const ost_ds_writer *writer, ost_value *dict, optstate_error *error) {
+    const ost_ds_target *target = &writer->target;
+    const ost_value *configured = target->run.max_grad_norm, *saved = ost_map_get(writer->framework, "clip_grad");
+    const bool is_open = ost_config_is_auto(configured);
+    if (is_open && !saved) {
+        return ost_ds_refuse_auto(target, "gradient_clipping", NULL, error);
+    }
+    const double clip = ost_value_number_or(saved && (is_open || !target->given_config) ? saved : configured, 0);
+    OST_NEED(ost_map_set(writer->arena, dict, "clip_grad", ost_value_float(writer->arena, clip)), error);
+    return OPTSTATE_OK;
 }
 
 optstate_status ost_ds_unpartitioned_optimizer(ost_ds_out_rank *rank, const ost_ds_flats *flats, ost_value **optimizer,
@@ -167,13 +181,10 @@ optstate_status ost_ds_unpartitioned_optimizer(ost_ds_out_rank *rank, const ost_
         ost_value *value = ost_map_get(writer->scaler, scaler_keys[i]);
         OST_NEED(!value || ost_map_set(arena, dict, scaler_keys[i], value), error);
     }
-    const ost_value *clip = writer->target.given_config ? NULL : ost_map_get(writer->framework, "clip_grad");
-    const double configured_clip = ost_value_number_or(ost_map_get(writer->target.config, "gradient_clipping"), 0);
     OST_NEED(ost_map_set(arena, dict, "optimizer_state_dict", inner.dict) &&
-                 ost_map_set(arena, dict, fused ? "fp32_groups_flat" : "fp32_groups", inner.masters) &&
-                 (!fused || ost_map_set(arena, dict, "clip_grad",
-                                        ost_value_float(arena, ost_value_number_or(clip, configured_clip)))),
+                 ost_map_set(arena, dict, fused ? "fp32_groups_flat" : "fp32_groups", inner.masters),
              error);
+    OST_TRY(fused ? add_clipping(writer, dict, error) : OPTSTATE_OK);
     *optimizer = dict;
     return OPTSTATE_OK;
 }

@@ -45,25 +45,52 @@ static OST_FALLIBLE complete_step(ost_ds_writer *writer, ost_ds_out_group *group
 /* DeepSpeed's Adam classes read `bias_correction`, which PyTorch's lack. They fill in their other settings on loading,
  * and so do PyTorch's. A group that DeepSpeed has just run with is left alone. */
 static OST_FALLIBLE complete_bias_correction(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
+    const ost_config *given = writer->target.given_config;
     const bool stays_torch = writer->framework &&
                              (ost_map_get(group->fields, "amsgrad") || ost_map_get(group->fields, "foreach")) &&
-                             !ost_ds_config_has_own_adam(writer->target.given_config);
+                             !(given && given->optimizer.is_deepspeed_adam);
     if (!is_adam(group) || stays_torch || !ost_map_get(group->fields, "betas") ||
         ost_map_get(group->fields, "bias_correction")) {
         return OPTSTATE_OK;
     }
-    const ost_value *params = ost_map_get(ost_map_get(writer->target.given_config, "optimizer"), "params");
-    const bool corrects = ost_value_int_or(ost_map_get(params, "bias_correction"), true) != 0;
+    const bool corrects = !given || ost_value_int_or(ost_map_get(given->optimizer.options, "bias_correction"), true);
     OST_NEED(ost_map_set(writer->arena, group->fields, "bias_correction", ost_value_bool(writer->arena, corrects)),
              error);
     return OPTSTATE_OK;
 }
 
-static ost_value *configured_setting(const ost_ds_writer *writer, const char *key) {
-    ost_value *value = ost_map_get(ost_map_get(ost_map_get(writer->target.given_config, "optimizer"), "params"), key);
-    const bool is_auto =
-        ost_value_is(value, OPTSTATE_STRING) || ost_value_is(ost_value_item(value, 0), OPTSTATE_STRING);
-    return is_auto ? NULL : value;
+static bool is_exempt_from_decay(const ost_optimizer_choice *optimizer, const ost_ds_out_group *group) {
+    const char *name = group->count > 0 ? ost_value_as_string(group->members[0]->key) : NULL;
+    for (const char *const *part = optimizer->no_decay; name && *part; part++) {
+        if (strcasestr(name, *part)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* What the optimizer that --config names would start the group with, or NULL. */
+static OST_FALLIBLE configured_setting(const ost_ds_writer *writer, const ost_ds_out_group *group, const char *key,
+                                       ost_value **value, optstate_error *error) {
+    const ost_config *given = writer->target.given_config;
+    if (!given || !given->optimizer.is_named) {
+        return OPTSTATE_OK;
+    }
+    const ost_optimizer_choice *optimizer = &given->optimizer;
+    *value = strcmp(key, "lr") == 0      ? optimizer->lr
+             : strcmp(key, "betas") == 0 ? optimizer->betas
+             : strcmp(key, "eps") == 0   ? optimizer->eps
+                                         : optimizer->weight_decay;
+    if (strcmp(key, "weight_decay") == 0 && is_exempt_from_decay(optimizer, group)) {
+        OST_NEED(*value = ost_value_float(writer->arena, 0), error);
+    }
+    if (ost_config_is_auto(*value)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s leaves optimizer.%s%s to \"auto\", and the source lacks it. Write the new run's value "
+                        "there, or give --set 'optimizer/param_groups/*/%s=VALUE'",
+                        given->label, given->is_arctic ? "" : "params.", key, key);
+    }
+    return OPTSTATE_OK;
 }
 
 static OST_FALLIBLE warn_about_settings(ost_ds_writer *writer, const ost_value *lacking, optstate_error *error) {
@@ -106,7 +133,8 @@ optstate_status ost_ds_complete_settings(ost_ds_writer *writer, optstate_error *
             if (ost_map_get(group->fields, *key)) {
                 continue;
             }
-            ost_value *configured = configured_setting(writer, *key);
+            ost_value *configured = NULL;
+            OST_TRY(configured_setting(writer, group, *key, &configured, error));
             OST_NEED(ost_map_set(arena, lacking, *key, ost_value_bool(arena, configured != NULL)) &&
                          (!configured || ost_map_set(arena, group->fields, *key, configured)),
                      error);

@@ -1,133 +1,69 @@
 /* The layout to write: from the options, then from --config, then from the source. */
 #include <string.h>
-#include <strings.h>
 
 #include "base/checked.h"
-#include "codecs/hjson.h"
 #include "formats/deepspeed/write/writer.h"
 
-#define DEFAULT_SUB_GROUP_SIZE 1000000000
 #define MAX_RANKS (1 << 20)
-#define UNDECIDED (-1)
-
-static const ost_value *zero_setting(const ost_value *config, const char *key) {
-    return ost_map_get(ost_map_get(config, "zero_optimization"), key);
-}
-
-/* DeepSpeed also takes a whole float or a string of digits. Anything else, such as "auto", gives `fallback`. */
-static int64_t config_integer(const ost_value *value, int64_t fallback) {
-    const char *text = ost_value_as_string(value);
-    if (text && text[0] != '\0' && strlen(text) < 19 && text[strspn(text, "0123456789")] == '\0') {
-        int64_t number = 0;
-        for (; *text; text++) {
-            number = number * 10 + (*text - '0');
-        }
-        return number;
-    }
-    if (ost_value_is(value, OPTSTATE_FLOAT) && value->real >= 0) {
-        return value->real < 9e18 ? (int64_t)value->real : INT64_MAX;
-    }
-    return ost_value_int_or(value, fallback);
-}
-
-static bool config_flag(const ost_value *value) {
-    const char *text = ost_value_as_string(value);
-    return text ? strcasecmp(text, "true") == 0 : ost_value_int_or(value, 0) != 0;
-}
-
-static int64_t config_stage(const ost_value *config) {
-    const ost_value *zero = ost_map_get(config, "zero_optimization");
-    if (!config || ost_value_is_string(ost_map_get(zero, "stage"), "auto")) {
-        return UNDECIDED;
-    }
-    return ost_value_is(zero, OPTSTATE_BOOLEAN) ? zero->integer : config_integer(ost_map_get(zero, "stage"), 0);
-}
-
-static const ost_value *bf16_section(const ost_value *config) {
-    const ost_value *section = ost_map_get(config, "bf16");
-    return section ? section : ost_map_get(config, "bfloat16");
-}
-
-/* OPTSTATE_DTYPE_NONE where the config leaves it to the trainer. */
-static optstate_dtype config_dtype(const ost_value *config) {
-    const ost_value *fp16 = ost_map_get(ost_map_get(config, "fp16"), "enabled");
-    const ost_value *bf16 = ost_map_get(bf16_section(config), "enabled");
-    if (config_flag(fp16) || config_flag(bf16)) {
-        return config_flag(fp16) ? OPTSTATE_F16 : OPTSTATE_BF16;
-    }
-    const bool undecided = !config || ost_value_is_string(fp16, "auto") || ost_value_is_string(bf16, "auto");
-    return undecided ? OPTSTATE_DTYPE_NONE : OPTSTATE_F32;
-}
-
-static bool offloads_to(const ost_value *config, const char *device) {
-    return ost_value_is_string(ost_map_get(zero_setting(config, "offload_optimizer"), "device"), device);
-}
-
-bool ost_ds_config_has_own_adam(const ost_value *config) {
-    const ost_value *optimizer = ost_map_get(config, "optimizer");
-    const char *type = ost_value_as_string(ost_map_get(optimizer, "type"));
-    if (!type) {
-        return offloads_to(config, "cpu") || config_flag(zero_setting(config, "cpu_offload"));
-    }
-    return (strcasecmp(type, "adam") == 0 || strcasecmp(type, "adamw") == 0) &&
-           !config_flag(ost_map_get(ost_map_get(optimizer, "params"), "torch_adam"));
-}
 
 bool ost_ds_target_is_bare(const ost_ds_target *target) {
     return target->stage == 0 && target->dtype == OPTSTATE_F32;
 }
 
-static bool is_deepspeed_config(const ost_value *config) {
-    static const char *const keys[] = {
-        "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16", "optimizer"};
-    for (size_t i = 0; i < OST_COUNT_OF(keys); i++) {
-        if (ost_map_get(config, keys[i])) {
-            return true;
-        }
-    }
-    return false;
+optstate_status ost_ds_refuse_auto(const ost_ds_target *target, const char *key, const char *way_out,
+                                   optstate_error *error) {
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "%s leaves %s%s to \"auto\", and the files depend on it. Write the new run's value there%s%s",
+                    target->run.label, target->run.engine_path, key, way_out ? ", or give " : "",
+                    way_out ? way_out : "");
 }
 
-static OST_FALLIBLE load_config(ost_ds_writer *writer, const char *path, optstate_error *error) {
-    ost_value *config = ost_map_get(writer->framework, "ds_config");
+static OST_FALLIBLE load_config(ost_ds_writer *writer, const char *path, const ost_config *saved,
+                                optstate_error *error) {
+    ost_ds_target *target = &writer->target;
+    target->run = *saved;
     if (path) {
-        OST_TRY(ost_hjson_load(writer->arena, path, &config, error));
-        if (!is_deepspeed_config(config)) {
+        OST_TRY(ost_config_read(writer->arena, path, NULL, &target->run, error));
+        if (!target->run.is_recognised) {
             return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                             "%s is not a DeepSpeed config: it has no zero_optimization, batch size, fp16, bf16 or "
-                            "optimizer. --config takes the file that the new run gives to DeepSpeed",
+                            "optimizer. --config takes the file that the new run gives to DeepSpeed or ArcticTraining",
                             path);
         }
-        writer->target.given_config = config;
+        target->given_config = &target->run;
     }
-    writer->target.config = ost_value_is(config, OPTSTATE_MAP) ? ost_value_copy(writer->arena, config)
-                                                               : ost_value_new(writer->arena, OPTSTATE_MAP);
-    OST_NEED(writer->target.config, error);
+    const ost_value *engine = target->run.engine;
+    target->config = engine ? ost_value_copy(writer->arena, engine) : ost_value_new(writer->arena, OPTSTATE_MAP);
+    OST_NEED(target->config, error);
     return OPTSTATE_OK;
 }
 
-static int source_stage(const ost_ds_writer *writer) {
+static int source_stage(const ost_ds_writer *writer, const ost_config *saved) {
     /* A bf16 pipeline is partitioned like stage 1 even where its config has no ZeRO. */
     if (ost_value_is_string(ost_map_get(writer->framework, OST_DS_WRAPPER), "BF16_Optimizer")) {
         return 1;
     }
     if (!writer->framework) {
-        return UNDECIDED;
+        return OST_AUTO;
     }
     const int recorded = writer->state->layout.zero_stage;
-    return recorded >= 0 ? recorded : (int)config_stage(ost_map_get(writer->framework, "ds_config"));
+    return recorded >= 0 ? recorded : saved->placement.stage;
 }
 
-static OST_FALLIBLE choose_stage(ost_ds_writer *writer, const optstate_convert_options *options,
+static OST_FALLIBLE choose_stage(ost_ds_writer *writer, const optstate_convert_options *options, int of_source,
                                  optstate_error *error) {
-    const int64_t configured = config_stage(writer->target.given_config);
-    if (options->stage > 0 && configured != UNDECIDED && configured != options->stage) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--stage is %d, but %s has ZeRO stage %lld. Make them agree",
-                        options->stage, options->config_file, (long long)configured);
+    const ost_config *given = writer->target.given_config;
+    const int configured = given ? given->placement.stage : OST_AUTO;
+    if (options->stage > 0 && configured != OST_AUTO && configured != options->stage) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--stage is %d, but %s has ZeRO stage %d. Make them agree",
+                        options->stage, options->config_file, configured);
     }
-    int64_t stage = options->stage != 0 ? options->stage : configured != UNDECIDED ? configured : source_stage(writer);
-    if (stage == UNDECIDED && options->stage == 0) {
+    int stage = options->stage != 0 ? options->stage : configured != OST_AUTO ? configured : of_source;
+    if (stage == OST_AUTO && options->stage == 0) {
         stage = 2;
+        if (given && writer->view.count > 0) {
+            return ost_ds_refuse_auto(&writer->target, "zero_optimization.stage", "--stage", error);
+        }
         if (writer->view.count > 0) {
             OST_TRY(ost_state_warn(writer->state, error,
                                    "the source has no ZeRO stage, so the files are for stage 1 or 2; --stage 3 "
@@ -135,13 +71,13 @@ static OST_FALLIBLE choose_stage(ost_ds_writer *writer, const optstate_convert_o
         }
     }
     if (stage < 0 || stage > 3) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the ZeRO stage must be 1, 2 or 3, not %lld", (long long)stage);
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the ZeRO stage must be 1, 2 or 3, not %d", stage);
     }
-    if (configured == 0 && source_stage(writer) != 0) {
+    if (configured == 0 && of_source != 0) {
         OST_TRY(ost_state_warn(writer->state, error, "%s has no ZeRO stage, so the files are for a run without ZeRO",
                                options->config_file));
     }
-    writer->target.stage = (int)stage;
+    writer->target.stage = stage;
     return OPTSTATE_OK;
 }
 
@@ -168,8 +104,7 @@ static OST_FALLIBLE choose_sizes(ost_ds_writer *writer, const optstate_convert_o
                         "the source does not record its data-parallel size. Give the new run's with --dp");
     }
     const int source_tp = writer->framework && layout->tp > 0 ? layout->tp : 1;
-    const int64_t configured_tp =
-        config_integer(ost_map_get(ost_map_get(target->given_config, "tensor_parallel"), "autotp_size"), 0);
+    const int64_t configured_tp = target->given_config ? target->run.partitioning.tp : 0;
     const int64_t tp = options->tp != 0 ? options->tp : configured_tp > 0 ? configured_tp : source_tp;
     if (configured_tp > 0 && configured_tp != tp) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--tp is %d, but %s has autotp_size %lld. Make them agree",
@@ -216,7 +151,8 @@ static optstate_dtype weights_dtype(const ost_ds_writer *writer) {
 static OST_FALLIBLE choose_dtype(ost_ds_writer *writer, const optstate_convert_options *options,
                                  optstate_error *error) {
     ost_ds_target *target = &writer->target;
-    const optstate_dtype configured = config_dtype(target->given_config);
+    const ost_precision *precision = &target->run.precision;
+    const optstate_dtype configured = target->given_config ? precision->dtype : OPTSTATE_DTYPE_NONE;
     if (options->dtype && configured && options->dtype != configured) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--dtype is %s, but %s trains in %s. Make them agree",
                         optstate_dtype_torch_name(options->dtype), options->config_file,
@@ -230,21 +166,65 @@ static OST_FALLIBLE choose_dtype(ost_ds_writer *writer, const optstate_convert_o
                         "DeepSpeed trains in fp32, fp16 or bf16, not in %s. Choose one with --dtype",
                         optstate_dtype_torch_name(target->dtype));
     }
+    const bool is_excluded = (target->dtype == OPTSTATE_F16 && precision->excludes_fp16) ||
+                             (target->dtype == OPTSTATE_BF16 && precision->excludes_bf16);
+    if (target->given_config && is_excluded) {
+        return options->dtype
+                   ? OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--dtype is %s, but %s switches that off. Make them agree",
+                              optstate_dtype_torch_name(options->dtype), options->config_file)
+                   : ost_ds_refuse_auto(target, precision->excludes_fp16 ? "bf16.enabled" : "fp16.enabled", "--dtype",
+                                        error);
+    }
     return OPTSTATE_OK;
 }
 
-static void choose_order(ost_ds_target *target) {
-    const ost_value *config = target->config;
-    const ost_value *accumulation = ost_map_get(ost_map_get(config, "data_types"), "grad_accum_dtype");
-    target->offloads =
-        offloads_to(config, "cpu") || offloads_to(config, "nvme") || config_flag(zero_setting(config, "cpu_offload"));
+static bool has_muon(const ost_ds_writer *writer) {
+    const ost_value *groups = ost_map_get(ost_map_get(writer->state->root, "optimizer"), "param_groups");
+    for (size_t i = 0; i < ost_value_count(groups); i++) {
+        if (ost_value_int_or(ost_map_get(groups->items[i], "use_muon"), false)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The first setting that is "auto" though the order of the files depends on it, or NULL. The source cannot stand in for
+ * these, since DeepSpeed loads a wrong order unnoticed. */
+static const char *open_order_setting(const ost_ds_writer *writer) {
+    const ost_ds_target *target = &writer->target;
+    const ost_config *run = &target->run;
+    if (target->stage != 1 && target->stage != 2) {
+        return NULL;
+    }
+    const bool may_use_bf16_optimizer =
+        target->stage == 1 && target->dtype == OPTSTATE_BF16 && !target->offloads && run->precision.accumulates_in_fp32;
+    const bool wrapper_matters = may_use_bf16_optimizer && run->partitioning.round_robin;
+    if (strcmp(run->placement.offload, "auto") == 0 && (wrapper_matters || has_muon(writer))) {
+        return "zero_optimization.offload_optimizer.device";
+    }
+    if (wrapper_matters && run->precision.accumulates_in_fp32 == OST_AUTO) {
+        return "data_types.grad_accum_dtype";
+    }
+    if (!may_use_bf16_optimizer && run->partitioning.round_robin == OST_AUTO) {
+        return "zero_optimization.round_robin_gradients";
+    }
+    return target->has_experts && run->partitioning.data_before_experts == OST_AUTO
+               ? "use_data_before_expert_parallelism"
+               : NULL;
+}
+
+static OST_FALLIBLE choose_order(ost_ds_writer *writer, optstate_error *error) {
+    ost_ds_target *target = &writer->target;
+    const ost_partitioning *partitioning = &target->run.partitioning;
+    target->offloads = target->run.placement.offload_key != NULL;
     const bool uses_bf16_optimizer = target->stage == 1 && target->dtype == OPTSTATE_BF16 && !target->offloads &&
-                                     ost_value_is(accumulation, OPTSTATE_STRING) &&
-                                     optstate_dtype_parse(accumulation->text) == OPTSTATE_F32;
-    target->round_robin = (target->stage == 1 || target->stage == 2) && !uses_bf16_optimizer &&
-                          config_flag(zero_setting(config, "round_robin_gradients"));
-    target->sub_group_size = config_integer(zero_setting(config, "sub_group_size"), DEFAULT_SUB_GROUP_SIZE);
-    target->data_before_experts = config_flag(ost_map_get(config, "use_data_before_expert_parallelism"));
+                                     target->run.precision.accumulates_in_fp32 == 1;
+    target->round_robin =
+        (target->stage == 1 || target->stage == 2) && !uses_bf16_optimizer && partitioning->round_robin == 1;
+    target->sub_group_size = partitioning->sub_group_size;
+    target->data_before_experts = partitioning->data_before_experts != 0;
+    const char *open = target->given_config ? open_order_setting(writer) : NULL;
+    return open ? ost_ds_refuse_auto(target, open, NULL, error) : OPTSTATE_OK;
 }
 
 static OST_FALLIBLE refuse_impossible(ost_ds_writer *writer, const char *config_file, optstate_error *error) {
@@ -266,12 +246,12 @@ static OST_FALLIBLE refuse_impossible(ost_ds_writer *writer, const char *config_
     if (target->stage != 3) {
         return OPTSTATE_OK;
     }
-    if (config_file && config_integer(zero_setting(target->config, "mics_shard_size"), 0) > 0) {
+    if (config_file && target->run.partitioning.has_mics) {
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
                         "%s sets mics_shard_size, and MiCS checkpoints cannot be written. Resume without it",
                         config_file);
     }
-    if (!offloads_to(target->config, "nvme")) {
+    if (strcmp(target->run.placement.offload, "nvme") != 0) {
         return OPTSTATE_OK;
     }
     if (config_file) {
@@ -308,6 +288,9 @@ static OST_FALLIBLE update_config(ost_ds_writer *writer, optstate_error *error) 
     if (ost_map_get(zero, "round_robin_gradients")) {
         OST_NEED(ost_map_set(arena, zero, "round_robin_gradients", ost_value_bool(arena, target->round_robin)), error);
     }
+    if (ost_value_is(ost_map_get(zero, "sub_group_size"), OPTSTATE_STRING)) {
+        OST_NEED(ost_map_set(arena, zero, "sub_group_size", ost_value_int(arena, target->sub_group_size)), error);
+    }
     ost_map_remove(zero, "mics_shard_size");
     if (target->tp == 1) {
         ost_map_remove(target->config, "tensor_parallel");
@@ -325,14 +308,16 @@ optstate_status ost_ds_choose_target(ost_ds_writer *writer, const optstate_conve
         writer->target.has_experts |= writer->weights[i].layer_experts > 0;
     }
     writer->target.lacks_frozen = ost_value_int_or(ost_map_get(writer->framework, OST_DS_FROZEN_EXCLUDED), false) != 0;
-    OST_TRY(load_config(writer, options->config_file, error));
-    OST_TRY(choose_stage(writer, options, error));
+    ost_config saved;
+    OST_TRY(ost_config_read_saved(writer->arena, ost_map_get(writer->framework, "ds_config"), &saved, error));
+    OST_TRY(load_config(writer, options->config_file, &saved, error));
+    OST_TRY(choose_stage(writer, options, source_stage(writer, &saved), error));
     if (writer->view.count == 0) {
         OST_TRY(fall_back_to_weights(writer, error));
     }
     OST_TRY(choose_sizes(writer, options, error));
     OST_TRY(choose_dtype(writer, options, error));
-    choose_order(&writer->target);
+    OST_TRY(choose_order(writer, error));
     OST_TRY(refuse_impossible(writer, options->config_file, error));
     if (writer->target.round_robin && !options->config_file) {
         OST_TRY(ost_state_warn(writer->state, error,

@@ -3,6 +3,7 @@
 #ifndef OST_DEEPSPEED_WRITER_H
 #define OST_DEEPSPEED_WRITER_H
 
+#include "config/config.h"
 #include "formats/deepspeed/deepspeed.h"
 #include "training/optimizer_tree.h"
 
@@ -25,8 +26,9 @@ typedef struct ost_ds_target {
     bool round_robin;
     bool data_before_experts; /* neighbouring ranks hold the same experts */
     int64_t sub_group_size;
-    const ost_value *given_config; /* --config, or NULL */
-    ost_value *config;             /* that or the source's, brought up to date */
+    const ost_config *given_config; /* --config, or NULL */
+    ost_config run;                 /* that, or else the source's */
+    ost_value *config;              /* the run's ds_config, brought up to date */
 } ost_ds_target;
 
 typedef enum ost_ds_role {
@@ -94,8 +96,9 @@ OST_FALLIBLE ost_ds_choose_target(ost_ds_writer *writer, const optstate_convert_
                                   optstate_error *error);
 /* A run in fp32 without ZeRO, whose optimizer has no wrapper and no masters. */
 bool ost_ds_target_is_bare(const ost_ds_target *target);
-/* Whether DeepSpeed builds its own Adam for this config, rather than PyTorch's. */
-bool ost_ds_config_has_own_adam(const ost_value *config);
+/* The error for a setting that --config leaves to "auto", though the files depend on it. */
+OST_FALLIBLE ost_ds_refuse_auto(const ost_ds_target *target, const char *key, const char *way_out,
+                                optstate_error *error);
 
 /* weights.c: the first lists them, and the second settles roles and dtypes once the groups are known. */
 OST_FALLIBLE ost_ds_list_weights(ost_ds_writer *writer, optstate_error *error);
