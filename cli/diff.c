@@ -45,8 +45,10 @@ int run_diff(const arguments *given) {
     optstate_state *a = NULL;
     optstate_state *b = NULL;
     optstate_error error;
-    const bool opened = optstate_state_open(given->paths[0], &given->open, &a, &error) == OPTSTATE_OK &&
-                        optstate_state_open(given->paths[1], &given->open, &b, &error) == OPTSTATE_OK;
+    optstate_open_options open = given->open;
+    open.allow_unmatched = true;
+    const bool opened = optstate_state_open(given->paths[0], &open, &a, &error) == OPTSTATE_OK &&
+                        optstate_state_open(given->paths[1], &open, &b, &error) == OPTSTATE_OK;
     const int exit_status = opened ? compare(a, b, given) : print_failure(&error);
     optstate_state_close(a);
     optstate_state_close(b);

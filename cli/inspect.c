@@ -204,7 +204,9 @@ int run_inspect(const arguments *given) {
     }
     optstate_state *state = NULL;
     optstate_error error;
-    if (checkpoint_open(given, &state, &error) != OPTSTATE_OK) {
+    arguments lenient = *given; /* the listing is how a user finds what is wrong with a rule */
+    lenient.open.allow_unmatched = true;
+    if (checkpoint_open(&lenient, &state, &error) != OPTSTATE_OK) {
         return print_failure(&error);
     }
     const int exit_status = inspect(state, given);

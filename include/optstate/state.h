@@ -24,6 +24,8 @@ typedef struct optstate_open_options {
     const char *const *set; /* "GLOB=VALUE", the value in JSON */
     const char *names_file; /* a JSON list: the parameter name of each optimizer index */
     const char *plan_file;  /* rules for what the files do not record */
+    /* An `include` glob or a plan's rule that applies to nothing is only a warning. For the two sides of a diff */
+    bool allow_unmatched;
 } optstate_open_options;
 
 /* Opens a checkpoint of any format, read-only. Only metadata is read. `options` may be NULL. */

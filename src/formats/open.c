@@ -6,6 +6,7 @@
 #include "formats/input.h"
 #include "formats/registry.h"
 #include "io/folder.h"
+#include "state/omissions.h"
 #include "training/edit/edits.h"
 #include "training/optimizer_tree.h"
 #include "training/rules.h"
@@ -180,6 +181,7 @@ static optstate_status fill_state(ost_state *state, const optstate_open_options 
     OST_TRY(ost_settings_apply(state, input.settings, error));
     /* Before finishing, so that what is left of a checkpoint with gaps can be had by excluding the rest. */
     OST_TRY(ost_filter_apply(state, options, error));
+    OST_TRY(options->allow_unmatched ? OPTSTATE_OK : ost_state_refuse_unmatched(state, state, error));
     bool certain = false;
     const char *kind = ost_optimizer_kind(state, &certain);
     state->optimizer = certain ? kind : NULL;

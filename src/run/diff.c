@@ -7,6 +7,7 @@
 #include "kernels/cast.h"
 #include "optstate/check.h"
 #include "run/scan.h"
+#include "state/omissions.h"
 #include "state/state.h"
 
 #define BLOCK_ELEMS 1024
@@ -218,6 +219,7 @@ optstate_status optstate_diff(optstate_state *a, const optstate_state *b, const 
     if (!(options->atol >= 0 && options->rtol >= 0)) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--atol and --rtol must be zero or more");
     }
+    OST_TRY(ost_state_refuse_unmatched(a, b, error));
     comparison run = {a, b, options, .scan = {compare_chunk, options, sizeof(mismatch)},
                       .differences = ost_value_new(&a->arena, OPTSTATE_MAP)};
     const optstate_status status = compare(&run, error);

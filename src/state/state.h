@@ -41,7 +41,9 @@ typedef struct optstate_state {
     optstate_layout layout;
     ost_check *checks;
     struct ost_crc_watch *crc_watch;
-    ost_value *left_out; /* name to leaf, for what --include and --exclude dropped; NULL without them */
+    ost_value *left_out;  /* name to leaf, for what --include and --exclude dropped; NULL without them */
+    ost_value *unread;    /* name to reason, or NULL; state/omissions.h */
+    ost_value *unmatched; /* texts as the keys of a map, or NULL */
 } ost_state;
 
 /* The same text twice is kept once. Control characters other than the line break become '?'. */

@@ -6,6 +6,7 @@
 #include "formats/neuron/naming.h"
 #include "formats/neuron/neuron.h"
 #include "formats/neuron/rank_file.h"
+#include "state/omissions.h"
 #include "state/transfer.h"
 #include "state/view.h"
 #include "training/attributes.h"
@@ -107,11 +108,14 @@ static optstate_status infer_names(joiner *at, ost_value **names) {
         }
     }
     OST_TRY(ost_neuron_infer_names(arena, parameters, shapes, names, at->error));
-    return ost_state_warn(at->state, at->error, "%s",
-                          *names ? "the optimizer's files hold no names: they were inferred from the parameters' order "
-                                   "and shapes; --names FILE overrides that"
-                                 : "the optimizer state is left out: its files hold no names, and the shapes do not "
-                                   "settle them; give the stored parameter name of each index with --names FILE");
+    if (!*names) {
+        return ost_state_note_unread(at->state, "optimizer/*", at->error,
+                                     "the optimizer state is left out: its files hold no names, and the shapes do not "
+                                     "settle them; give the stored parameter name of each index with --names FILE");
+    }
+    return ost_state_warn(at->state, at->error,
+                          "the optimizer's files hold no names: they were inferred from the parameters' order "
+                          "and shapes; --names FILE overrides that");
 }
 
 /* Appends the stage's names, or sets `all` to NULL. */

@@ -2,11 +2,13 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "state/omissions.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
 
+#define NO_MATCH " '%s' matches nothing; a glob must match a whole name"
+
 typedef struct glob_list {
-    const char *flag;
     const char *const *globs;
     size_t count;
     bool *has_matched;
@@ -20,8 +22,8 @@ typedef struct filter {
     ost_value *left_out;
 } filter;
 
-static glob_list glob_list_of(ost_arena *arena, const char *flag, const char *const *globs) {
-    glob_list list = {.flag = flag, .globs = globs};
+static glob_list glob_list_of(ost_arena *arena, const char *const *globs) {
+    glob_list list = {.globs = globs};
     while (globs && globs[list.count]) {
         list.count++;
     }
@@ -46,10 +48,14 @@ static bool any_selects(const glob_list *list, const char *name) {
     return found;
 }
 
+static bool leaves_out(const filter *by, const char *name) {
+    const bool included = !by->include.count || any_selects(&by->include, name);
+    return any_selects(&by->exclude, name) || !included;
+}
+
 static optstate_status filter_leaf(void *context, const char *name, ost_value **leaf, optstate_error *error) {
     const filter *by = context;
-    const bool included = !by->include.count || any_selects(&by->include, name);
-    if (any_selects(&by->exclude, name) || !included) {
+    if (leaves_out(by, name)) {
         OST_NEED(ost_map_set(by->arena, by->left_out, name, *leaf), error);
         *leaf = NULL;
     } else if (ost_attribute(ost_value_as_tensor(*leaf), OST_ATTR_ALIAS_OF)) {
@@ -58,11 +64,25 @@ static optstate_status filter_leaf(void *context, const char *name, ost_value **
     return OPTSTATE_OK;
 }
 
-static optstate_status warn_of_unmatched(ost_state *state, const glob_list *list, optstate_error *error) {
-    for (size_t i = 0; i < list->count; i++) {
-        if (!list->has_matched[i]) {
-            OST_TRY(ost_state_warn(state, error, "%s '%s' matches nothing in %s; a glob must match a whole name",
-                                   list->flag, list->globs[i], state->path));
+/* What a reader could not give is no loss to a user who leaves it out. */
+static void filter_unread(ost_value *unread, const filter *by) {
+    for (size_t i = ost_value_count(unread); i-- > 0;) {
+        const char *name = unread->keys[i]->text;
+        if (leaves_out(by, name)) {
+            ost_map_remove(unread, name);
+        }
+    }
+}
+
+static optstate_status note_unmatched(ost_state *state, const filter *by, optstate_error *error) {
+    for (size_t i = 0; i < by->include.count; i++) {
+        if (!by->include.has_matched[i]) {
+            OST_TRY(ost_state_note_unmatched(state, error, "--include" NO_MATCH, by->include.globs[i]));
+        }
+    }
+    for (size_t i = 0; i < by->exclude.count; i++) {
+        if (!by->exclude.has_matched[i]) {
+            OST_TRY(ost_state_warn(state, error, "--exclude" NO_MATCH, by->exclude.globs[i]));
         }
     }
     return OPTSTATE_OK;
@@ -94,8 +114,8 @@ const char *ost_master_name(ost_arena *arena, const char *weight) {
 
 optstate_status ost_filter_apply(ost_state *state, const optstate_open_options *options, optstate_error *error) {
     ost_arena *arena = &state->arena;
-    filter by = {glob_list_of(arena, "--include", options->include), glob_list_of(arena, "--exclude", options->exclude),
-                 arena, ost_value_new(arena, OPTSTATE_MAP), ost_value_new(arena, OPTSTATE_MAP)};
+    filter by = {glob_list_of(arena, options->include), glob_list_of(arena, options->exclude), arena,
+                 ost_value_new(arena, OPTSTATE_MAP), ost_value_new(arena, OPTSTATE_MAP)};
     OST_NEED(by.include.has_matched && by.exclude.has_matched && by.aliases && by.left_out, error);
     if (!by.include.count && !by.exclude.count) {
         return OPTSTATE_OK;
@@ -106,6 +126,6 @@ optstate_status ost_filter_apply(ost_state *state, const optstate_open_options *
     for (size_t i = 0; i < by.aliases->count; i++) {
         OST_TRY(untie_if_alone(state, by.aliases->keys[i]->text, by.aliases->items[i]->tensor, error));
     }
-    OST_TRY(warn_of_unmatched(state, &by.include, error));
-    return warn_of_unmatched(state, &by.exclude, error);
+    filter_unread(state->unread, &by);
+    return note_unmatched(state, &by, error);
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "state/omissions.h"
 #include "state/sample.h"
 #include "state/view.h"
 #include "training/attributes.h"
@@ -330,15 +331,17 @@ static optstate_status walk(applier *at, const char *branch, ost_value **node, b
     return !optimizers && (*node)->kind == OPTSTATE_MAP ? apply_to_map(at, branch, node) : OPTSTATE_OK;
 }
 
-static optstate_status warn_of_unused(applier *at) {
+/* A last rule for all other weights may have none left. */
+static optstate_status note_unused(applier *at) {
     for (size_t kind = 0; kind < at->plan->count; kind++) {
         const ost_value *rules = at->plan->items[kind];
         const ost_value *used = ost_map_find(at->used, at->plan->keys[kind]);
         for (size_t i = 0; i < rules->count; i++) {
-            if (!ost_map_get_int(used, (int64_t)i)) {
-                OST_TRY(ost_state_warn(at->state, at->error, "the plan's %s rule for \"%s\" applies to no weight",
-                                       at->plan->keys[kind]->text,
-                                       (rules->kind == OPTSTATE_MAP ? rules->keys : rules->items)[i]->text));
+            const char *glob = (rules->kind == OPTSTATE_MAP ? rules->keys : rules->items)[i]->text;
+            if (!ost_map_get_int(used, (int64_t)i) && strcmp(glob, "*") != 0) {
+                OST_TRY(ost_state_note_unmatched(at->state, at->error,
+                                                 "the plan's %s rule for \"%s\" applies to no weight",
+                                                 at->plan->keys[kind]->text, glob));
             }
         }
     }
@@ -364,5 +367,5 @@ optstate_status ost_rules_apply(ost_state *state, const ost_value *plan, optstat
     OST_TRY(walk(&at, "", &root, false));
     OST_TRY(walk(&at, "", &root, true));
     state->root = root;
-    return warn_of_unused(&at);
+    return note_unused(&at);
 }

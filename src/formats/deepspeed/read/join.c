@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/reader.h"
 #include "formats/deepspeed/read/splits.h"
+#include "state/omissions.h"
 #include "state/view.h"
 #include "training/attributes.h"
 #include "training/rules.h"
@@ -105,10 +106,12 @@ static optstate_status join_states(const joiner *join, const ost_dsr_split *spli
             OST_TRY(join_shards(join, split, name, join->shards, &padded, &tensor, error));
             item = ost_value_tensor(arena, tensor);
         } else if (tensor && tensor->ndim > 0 && split->split.axis != OST_REPLICATED) {
-            OST_TRY(ost_state_warn(join->reader->state, error,
-                                   "the optimizer's %s does not have its weight's shape, so the tensor-parallel ranks' "
-                                   "cannot be joined, and it is absent",
-                                   ost_dsr_text(states->keys[i])));
+            const char *key = ost_dsr_text(states->keys[i]);
+            OST_TRY(ost_state_note_unread(
+                join->reader->state, ost_arena_printf(arena, "optimizer/state/*/%s", key), error,
+                "the optimizer's %s does not have its weight's shape, so the tensor-parallel ranks' "
+                "cannot be joined, and it is absent",
+                key));
             continue;
         }
         OST_NEED(ost_map_put(arena, joined, states->keys[i], item), error);

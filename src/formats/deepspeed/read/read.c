@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "formats/deepspeed/read/names.h"
+#include "state/omissions.h"
 
 static int count_in(const ost_value *map, const char *key) {
     const int64_t count = ost_value_int_or(ost_map_get(map, key), 0);
@@ -161,8 +162,8 @@ static optstate_status drop_unnamed(ost_dsr_reader *reader, ost_dsr_part *parts,
     parts->moments = ost_value_new(reader->arena, OPTSTATE_MAP);
     parts->groups = ost_value_new(reader->arena, OPTSTATE_LIST);
     OST_NEED(parts->moments && parts->groups, error);
-    return ost_state_warn(
-        reader->state, error,
+    return ost_state_note_unread(
+        reader->state, "optimizer/*", error,
         "the optimizer is absent: the ranks' states cannot be joined, since the files do not name their "
         "parameters. " OST_DSR_ASK_FOR_NAMES);
 }

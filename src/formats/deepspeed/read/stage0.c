@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/names.h"
 #include "formats/deepspeed/read/owners.h"
+#include "state/omissions.h"
 #include "training/optimizer_tree.h"
 
 typedef struct shaped {
@@ -224,8 +225,8 @@ static optstate_status read_shaped(ost_dsr_reader *reader, ost_dsr_part *part, i
     ost_value *names = NULL;
     OST_NEED(optimizer.states, error);
     if (!ost_value_is_sequence(optimizer.groups)) {
-        return ost_state_warn(reader->state, error, "%s: its optimizer is of an unknown kind, and was not read",
-                              files->path);
+        return ost_state_note_unread(reader->state, "optimizer/*", error,
+                                     "%s: its optimizer is of an unknown kind, and was not read", files->path);
     }
     for (int r = 0; r < ep; r++) {
         ost_value *entries = ost_value_new(reader->arena, OPTSTATE_LIST);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "formats/deepspeed/read/names.h"
 #include "formats/deepspeed/read/samples.h"
+#include "state/omissions.h"
 
 typedef struct member {
     ost_value *name;
@@ -157,10 +158,12 @@ static optstate_status add_states(const layout *buffer, const ost_dsr_buffer *sh
     OST_NEED(offsets, error);
     for (const ost_dsr_flat *flat = share->flats + 1; flat < share->flats + share->flat_count; flat++) {
         if (!find_whole_members(buffer, share, flat, offsets) && !is_elementwise(buffer, share, flat)) {
-            return ost_state_warn(buffer->naming->reader->state, error,
-                                  "the optimizer's %s has no value for each element, so its state cannot be cut into "
-                                  "parameters: group %zu has only its masters and its step",
-                                  flat->key, share->group);
+            return ost_state_note_unread(
+                buffer->naming->reader->state,
+                ost_arena_printf(buffer->naming->reader->arena, "optimizer/state/*/%s", flat->key), error,
+                "the optimizer's %s has no value for each element, so its state cannot be cut into "
+                "parameters: group %zu has only its masters and its step",
+                flat->key, share->group);
         }
     }
     for (const ost_dsr_flat *flat = share->flats + 1; flat < share->flats + share->flat_count; flat++) {

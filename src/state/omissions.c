@@ -1,0 +1,54 @@
+#include "state/omissions.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+/* Warns, and keeps the text in `*notes` under `key`, or under itself. */
+__attribute__((format(printf, 4, 0))) static optstate_status note(ost_state *state, ost_value **notes, const char *key,
+                                                                  const char *format, va_list arguments,
+                                                                  optstate_error *error) {
+    char text[sizeof error->message];
+    vsnprintf(text, sizeof text, format, arguments);
+    *notes = *notes ? *notes : ost_value_new(&state->arena, OPTSTATE_MAP);
+    OST_NEED(*notes && ost_map_set(&state->arena, *notes, key ? key : text, ost_value_string(&state->arena, text)),
+             error);
+    return ost_state_warn(state, error, "%s", text);
+}
+
+optstate_status ost_state_note_unread(ost_state *state, const char *name, optstate_error *error, const char *format,
+                                      ...) {
+    OST_NEED(name, error);
+    va_list arguments;
+    va_start(arguments, format);
+    const optstate_status status = note(state, &state->unread, name, format, arguments, error);
+    va_end(arguments);
+    return status;
+}
+
+optstate_status ost_state_refuse_unread(const ost_state *state, optstate_error *error) {
+    if (ost_value_count(state->unread) == 0) {
+        return OPTSTATE_OK;
+    }
+    return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                    "a conversion would lose a part of %s: %s\nTo convert the rest, pass --exclude '%s'", state->path,
+                    state->unread->items[0]->text, state->unread->keys[0]->text);
+}
+
+optstate_status ost_state_note_unmatched(ost_state *state, optstate_error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const optstate_status status = note(state, &state->unmatched, NULL, format, arguments, error);
+    va_end(arguments);
+    return status;
+}
+
+optstate_status ost_state_refuse_unmatched(const ost_state *a, const ost_state *b, optstate_error *error) {
+    for (size_t i = 0; i < ost_value_count(a->unmatched); i++) {
+        if (ost_map_find(b->unmatched, a->unmatched->keys[i])) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "%s: %s. Correct it or take it out; `optstate inspect` lists the names", a->path,
+                            a->unmatched->items[i]->text);
+        }
+    }
+    return OPTSTATE_OK;
+}

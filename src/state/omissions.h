@@ -1,0 +1,19 @@
+/* What an opened state does not have although its files do, or although its options ask for it. */
+#ifndef OST_STATE_OMISSIONS_H
+#define OST_STATE_OMISSIONS_H
+
+#include "state/state.h"
+
+/* Warns that the files hold more under `name` than the reader can give. `name` is a branch or a glob, which the user
+ * passes to --exclude to go on without it. */
+OST_PRINTF(4)
+OST_FALLIBLE ost_state_note_unread(ost_state *state, const char *name, optstate_error *error, const char *format, ...);
+/* A copy of the state would lose what is unread. */
+OST_FALLIBLE ost_state_refuse_unread(const ost_state *state, optstate_error *error);
+
+/* Warns of a glob or a rule that applies to nothing, which is most likely mistyped. */
+OST_PRINTF(3) OST_FALLIBLE ost_state_note_unmatched(ost_state *state, optstate_error *error, const char *format, ...);
+/* Fails for the first that applies to neither state. The two may be the same. */
+OST_FALLIBLE ost_state_refuse_unmatched(const ost_state *a, const ost_state *b, optstate_error *error);
+
+#endif

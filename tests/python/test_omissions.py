@@ -1,0 +1,83 @@
+"""A mistyped option, or state that a reader cannot give, never yields a smaller result that passes for the whole."""
+
+import shutil
+
+import pytest
+import torch
+
+import optstate as package
+import optstate.torch as ost
+from support.cli import inspect, optstate
+from support.paths import case_path
+from support.zero_files import copy_case, edit, json_file
+
+ZERO2 = "deepspeed-zero2-bf16-dp3"
+
+
+def test_an_include_that_matches_nothing_is_an_error(tmp_path):
+    source, globs = case_path(ZERO2), ["--include", "model/*", "--include", "optimiser/*"]
+    for words in (["convert", source, tmp_path / "out"], ["verify", source], ["diff", source, source]):
+        assert "'optimiser/*' matches nothing" in optstate(*words, *globs, status=2).stderr
+    assert not list(tmp_path.iterdir())
+    assert "'optimiser/*' matches nothing" in inspect(source, *globs)["warnings"][-1]
+    with pytest.raises(package.ArgumentError, match="optimiser"):
+        package.open(source, include=["model/*", "optimiser/*"])
+
+
+def test_diff_takes_what_matches_on_one_side(tmp_path):
+    torch.save({"model": {"a": torch.ones(2)}}, tmp_path / "a.pt")
+    torch.save({"model": {"b": torch.ones(2)}}, tmp_path / "b.pt")
+    pair = tmp_path / "a.pt", tmp_path / "b.pt"
+    optstate("diff", *pair, "--plan", json_file(tmp_path, {"rename": {"a": "b"}}))
+    assert "model/b" in optstate("diff", *pair, "--include", "model/b", status=1).stdout
+    assert "no weight" in optstate("diff", *pair, "--plan", json_file(tmp_path, {"transpose": ["c"]}), status=2).stderr
+
+
+@pytest.mark.parametrize("rule", [{"transpose": ["wieght"]}, {"split": {"wieght": 1, "*": 0}}, {"rename": {"b": "c"}}])
+def test_a_rule_that_applies_to_nothing_is_an_error(rule, tmp_path):
+    """A square weight fits either way round, so nothing later would show that the rule was mistyped."""
+    model = torch.nn.Linear(3, 3)
+    torch.save({"model": model.state_dict()}, source := tmp_path / "run.pt")
+    plan = json_file(tmp_path, rule)
+    assert "applies to no weight" in optstate("convert", source, tmp_path / "out", "--plan", plan, status=2).stderr
+    with pytest.raises(package.ArgumentError, match="applies to no weight"):
+        ost.load(model, source, plan=plan)
+
+
+def test_a_rule_for_all_other_weights_may_have_none(tmp_path):
+    torch.save({"model": {"w": torch.ones(2)}}, source := tmp_path / "run.pt")
+    optstate("convert", source, tmp_path / "out", "--plan", json_file(tmp_path, {"split": {"w": None, "*": 0}}))
+
+
+def quantized_moments(folder):
+    def quantize(content):
+        for state in content["optimizer_state_dict"]["base_optimizer_state"]["state"].values():
+            state["absmax"] = torch.ones(3)
+
+    edit(tag := copy_case(ZERO2, folder), "*optim_states.pt", quantize)
+    return tag
+
+
+def unknown_optimizer(folder):
+    tag = copy_case("deepspeed-zero0-fp32-dp2", folder)
+    edit(tag, "*model_states.pt", lambda content: content.update(optimizer={"history": torch.ones(4)}))
+    return tag
+
+
+def nameless_neuron_state(folder):
+    source = shutil.copytree(case_path("neuron-2023-tp2"), folder / "neuron")
+    edit(source, "*/*.pt", lambda file: file["optimizer_state_dict"]["param_groups"][0].update(params=[0, 3, 4, 5]))
+    return source
+
+
+@pytest.mark.parametrize("make", [quantized_moments, unknown_optimizer, nameless_neuron_state])
+def test_state_that_cannot_be_read_is_dropped_only_on_request(make, tmp_path):
+    source = make(tmp_path)
+    assert inspect(source)["warnings"]
+    refusal = optstate("convert", source, tmp_path / "out", status=2).stderr
+    assert "would lose" in refusal
+    assert not (tmp_path / "out").exists()
+    optstate("convert", source, tmp_path / "out", "--exclude", refusal.split("--exclude '")[1].split("'")[0])
+    optstate("diff", source, tmp_path / "out", "--include", "model/*")
+    optstate("convert", source, tmp_path / "weights", "--include", "model/*")
+    optstate("convert", source, tmp_path / "export", "--to", "hf")
