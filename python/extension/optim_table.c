@@ -1,7 +1,6 @@
 #include "optim_table.h"
 
 #include "dlpack.h"
-#include "optim_prefetch.h"
 
 #define TABLE "optstate.optim.Table"
 
@@ -109,16 +108,16 @@ static PyObject *set_addresses(PyObject *Py_UNUSED(module), PyObject *arguments)
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* With thousands of small tensors, asking PyTorch about them costs more than the update, mostly in cache misses. So the
- * questions about each tensor are asked together, of methods and properties that are looked up once. */
-typedef struct questions {
+/* With thousands of small tensors, asking PyTorch about them costs more than the update, mostly in cache misses. So all
+ * facts of a tensor are read together, through methods and properties that are looked up once. */
+typedef struct accessors {
     PyObject *data_ptr, *is_contiguous; /* methods */
     PyObject *grad, *dtype, *nbytes;    /* properties */
     descrgetfunc get;
     dlpack_look look; /* answers all but `grad` in one call; NULL with an older PyTorch */
-} questions;
+} accessors;
 
-/* Takes over `answer`. A question that raises, as data_ptr does for a sparse tensor, counts as a difference. */
+/* Takes over `answer`. An accessor that raises, as data_ptr does for a sparse tensor, counts as a difference. */
 static bool is(PyObject *answer, PyObject *expected) {
     const bool same = answer && PyObject_RichCompareBool(answer, expected, Py_EQ) == 1;
     Py_XDECREF(answer);
@@ -129,49 +128,48 @@ static PyObject *call(PyObject *method, PyObject *tensor) {
     return PyObject_CallFunctionObjArgs(method, tensor, NULL);
 }
 
-static bool is_dense_at(const questions *ask, PyObject *tensor, PyObject *address) {
-    if (!ask->look) {
-        return is(call(ask->data_ptr, tensor), address) && is(call(ask->is_contiguous, tensor), Py_True);
+static bool is_dense_at(const accessors *access, PyObject *tensor, PyObject *address) {
+    if (!access->look) {
+        return is(call(access->data_ptr, tensor), address) && is(call(access->is_contiguous, tensor), Py_True);
     }
     dlpack_tensor found;
-    return address != Py_None && ask->look(tensor, &found) == 0 && dlpack_dense_bytes(&found) >= 0 &&
+    return address != Py_None && access->look(tensor, &found) == 0 && dlpack_dense_bytes(&found) >= 0 &&
            found.data + found.byte_offset == PyLong_AsVoidPtr(address);
 }
 
 /* Finds the data of a dense tensor. `layout` has the dtype, which is `dtype`, and the size in bytes that it must have.
  */
-static bool find_data(const questions *ask, PyObject *tensor, PyObject *layout, optstate_dtype dtype,
+static bool find_data(const accessors *access, PyObject *tensor, PyObject *layout, optstate_dtype dtype,
                       const char **data) {
-    if (ask->look) {
+    if (access->look) {
         dlpack_tensor found = {0};
-        const bool fits = ask->look(tensor, &found) == 0 && dlpack_float_dtype(&found) == dtype &&
+        const bool fits = access->look(tensor, &found) == 0 && dlpack_float_dtype(&found) == dtype &&
                           dlpack_dense_bytes(&found) == PyLong_AsLongLong(PyTuple_GetItem(layout, 1));
         *data = found.data + found.byte_offset;
         return fits;
     }
-    const bool fits = is(ask->get(ask->dtype, tensor, NULL), PyTuple_GetItem(layout, 0)) &&
-                      is(ask->get(ask->nbytes, tensor, NULL), PyTuple_GetItem(layout, 1)) &&
-                      is(call(ask->is_contiguous, tensor), Py_True);
-    PyObject *address = fits ? call(ask->data_ptr, tensor) : NULL;
+    const bool fits = is(access->get(access->dtype, tensor, NULL), PyTuple_GetItem(layout, 0)) &&
+                      is(access->get(access->nbytes, tensor, NULL), PyTuple_GetItem(layout, 1)) &&
+                      is(call(access->is_contiguous, tensor), Py_True);
+    PyObject *address = fits ? call(access->data_ptr, tensor) : NULL;
     *data = address ? PyLong_AsVoidPtr(address) : NULL;
     Py_XDECREF(address);
     return address != NULL;
 }
 
 /* Fills `grads`, which has a place for each row. `addresses` has None for a weight that had no gradient. */
-static bool collect_gradients(const questions *ask, PyObject *listed, PyObject *addresses, PyObject *grads) {
-    const size_t body_word = find_body_word(listed);
+static bool collect_gradients(const accessors *access, PyObject *listed, PyObject *addresses, PyObject *grads) {
     Py_ssize_t row = 0;
     for (Py_ssize_t i = 0; i < PyList_Size(listed); i++) {
-        prefetch_tensors(listed, i, body_word);
         PyObject *weight = PyList_GetItem(listed, i), *address = PyList_GetItem(addresses, i);
-        PyObject *grad = address ? ask->get(ask->grad, weight, NULL) : NULL;
+        PyObject *grad = address ? access->get(access->grad, weight, NULL) : NULL;
         if (grad == Py_None && address == Py_None) {
             Py_DECREF(grad);
             continue;
         }
         /* The list takes the reference over, even where it has no such place. */
-        if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None || !is_dense_at(ask, weight, address)) {
+        if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None ||
+            !is_dense_at(access, weight, address)) {
             return false;
         }
     }
@@ -179,14 +177,12 @@ static bool collect_gradients(const questions *ask, PyObject *listed, PyObject *
 }
 
 /* `layouts` has each gradient's dtype and size in bytes. */
-static bool point_at_gradients(const questions *ask, ost_py_table *rows, PyObject *grads, PyObject *layouts) {
-    const size_t body_word = find_body_word(grads);
+static bool point_at_gradients(const accessors *access, ost_py_table *rows, PyObject *grads, PyObject *layouts) {
     for (Py_ssize_t i = 0; i < rows->count; i++) {
-        prefetch_tensors(grads, i, body_word);
         PyObject *grad = PyList_GetItem(grads, i), *layout = PyList_GetItem(layouts, i);
         optstate_optim_param *param = &rows->params[i];
         const char *data;
-        if (!layout || !find_data(ask, grad, layout, param->grad_dtype, &data)) {
+        if (!layout || !find_data(access, grad, layout, param->grad_dtype, &data)) {
             return false;
         }
         param->grad = data ? data + param->begin * optstate_dtype_bytes(param->grad_dtype) : NULL;
@@ -197,18 +193,19 @@ static bool point_at_gradients(const questions *ask, ost_py_table *rows, PyObjec
 static PyObject *bind_gradients(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule, *listed, *addresses, *layouts, *exchange;
     ost_py_table *rows = NULL;
-    questions ask;
+    accessors access;
     if (!PyArg_ParseTuple(arguments, "OO!(O!O!)(OOO!O!O!O)", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
-                          &PyList_Type, &layouts, &ask.data_ptr, &ask.is_contiguous, &PyGetSetDescr_Type, &ask.grad,
-                          &PyGetSetDescr_Type, &ask.dtype, &PyGetSetDescr_Type, &ask.nbytes, &exchange) ||
+                          &PyList_Type, &layouts, &access.data_ptr, &access.is_contiguous, &PyGetSetDescr_Type,
+                          &access.grad, &PyGetSetDescr_Type, &access.dtype, &PyGetSetDescr_Type, &access.nbytes,
+                          &exchange) ||
         !(rows = ost_py_optim_table(capsule))) {
         return NULL;
     }
-    ask.get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
-    ask.look = dlpack_look_of(exchange);
+    access.get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
+    access.look = dlpack_look_of(exchange);
     PyObject *grads = PyList_New(rows->count);
     if (!grads ||
-        (collect_gradients(&ask, listed, addresses, grads) && point_at_gradients(&ask, rows, grads, layouts))) {
+        (collect_gradients(&access, listed, addresses, grads) && point_at_gradients(&access, rows, grads, layouts))) {
         return grads;
     }
     Py_DECREF(grads);
@@ -224,10 +221,8 @@ static PyObject *have_addresses(PyObject *Py_UNUSED(module), PyObject *arguments
     if (!PyArg_ParseTuple(arguments, "O!O!O", &PyList_Type, &tensors, &PyList_Type, &addresses, &data_ptr)) {
         return NULL;
     }
-    const size_t body_word = find_body_word(tensors);
     bool same = PyList_Size(tensors) == PyList_Size(addresses);
     for (Py_ssize_t i = 0; same && i < PyList_Size(tensors); i++) {
-        prefetch_tensors(tensors, i, body_word);
         same = is(call(data_ptr, PyList_GetItem(tensors, i)), PyList_GetItem(addresses, i));
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);

@@ -16,8 +16,10 @@ from support.training import assert_same_state, fresh, train, trained, whole_sta
 @pytest.fixture
 def copy_gate(monkeypatch):
     """Until it is set, a lazy save does not count as copied."""
-    gate, complaint = threading.Event(), background.Loan.complaint
-    monkeypatch.setattr(background.Loan, "complaint", lambda loan: gate.wait(60) and complaint(loan))
+    gate, describe_changes = threading.Event(), background.LazyTensors.describe_changes
+    monkeypatch.setattr(
+        background.LazyTensors, "describe_changes", lambda lazy: gate.wait(60) and describe_changes(lazy)
+    )
     yield gate
     gate.set()
 

@@ -21,10 +21,10 @@ def tier(request, tmp_path):
 
 
 @pytest.fixture(params=["dlpack", "methods"])
-def each_way_to_ask(request, monkeypatch):
+def each_accessor(request, monkeypatch):
     """A PyTorch without DLPack's exchange interface is asked about its tensors through their methods."""
     if request.param == "methods":
-        monkeypatch.setattr(binding, "_QUESTIONS", (*binding._QUESTIONS[:-1], None))
+        monkeypatch.setattr(binding, "_ACCESSORS", (*binding._ACCESSORS[:-1], None))
 
 
 def test_groups_schedulers_missing_gradients_and_added_groups(tier):
@@ -109,7 +109,7 @@ def test_a_weight_changed_from_outside_replaces_its_master(dtype, tier):
     assert_same_bits(snapshot(optimizer)["0/master"], expected)
 
 
-@pytest.mark.usefixtures("each_way_to_ask")
+@pytest.mark.usefixtures("each_accessor")
 def test_strided_and_channels_last_tensors():
     results = []
     for kind in (ost.AdamW, torch.optim.AdamW):
@@ -128,7 +128,7 @@ def test_strided_and_channels_last_tensors():
     assert_close(*results)
 
 
-@pytest.mark.usefixtures("each_way_to_ask")
+@pytest.mark.usefixtures("each_accessor")
 def test_follows_tensors_that_are_replaced_between_steps():
     changes = [
         lambda optimizer, weight: optimizer.state[weight].update(exp_avg=torch.ones(37, 5)),
@@ -235,7 +235,7 @@ def test_refuses_what_it_cannot_step_and_changes_nothing():
     assert_same_snapshots(snapshot(optimizer), before)
 
 
-@pytest.mark.usefixtures("each_way_to_ask")
+@pytest.mark.usefixtures("each_accessor")
 def test_gradients_that_change_their_dtype_size_or_layout_are_noticed():
     (weight,) = make_parameters(shapes=[(4, 4)])
     expected = weight.detach().clone()
@@ -253,13 +253,13 @@ def test_gradients_that_change_their_dtype_size_or_layout_are_noticed():
         optimizer.step()
 
 
-@pytest.mark.usefixtures("each_way_to_ask")
+@pytest.mark.usefixtures("each_accessor")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_new_gradients_alone_need_no_new_plan(dtype):
+def test_new_gradients_alone_need_no_new_binding(dtype):
     parameters = [torch.nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in [(), (3, 1, 4), (0, 2), (7,)]]
     optimizer = train(ost.AdamW(parameters), 1)
     set_gradients(parameters, 1)
-    bound = optimizer._plan.bind_as_before()
+    bound = optimizer._binding.bind_as_before()
     assert [id(grad) for grad in bound.grads] == [id(parameter.grad) for parameter in parameters]
 
 

@@ -10,6 +10,7 @@ import torch
 import optstate
 import optstate.torch as ost
 from optstate._native import optim
+from optstate.torch._core import staging
 from optstate.torch._optim import runners
 from support.ranks import run_ranks
 from support.stepping import SHAPES, assert_same_snapshots, make_parameters, parameters_of, snapshot, train
@@ -43,8 +44,8 @@ def force_staging(monkeypatch):
 
     monkeypatch.setenv("OPTSTATE_STAGING", "1")
     monkeypatch.setattr(runners, "BUCKET_ELEMS", optim.BLOCK_ELEMS)
-    monkeypatch.setattr(runners, "_copy", lambda *pair: started.append(pair))
-    monkeypatch.setattr(runners, "_mark_copies", lambda devices: [Event()])
+    monkeypatch.setattr(staging, "start_copy", lambda *pair: started.append(pair))
+    monkeypatch.setattr(staging, "record_events", lambda devices: [Event()])
     return started
 
 

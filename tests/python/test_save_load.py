@@ -12,7 +12,6 @@ from torch import nn
 
 import optstate
 import optstate.torch as ost
-from optstate.torch._checkpoint.load import reading
 from optstate.torch._core import staging
 from support.tensors import assert_same_bits
 from support.training import Net, assert_same_state, flip_a_bit, fresh, train, trained, whole_state
@@ -189,7 +188,7 @@ def test_a_lone_shard_is_not_taken_for_the_whole(tmp_path):
 
 def test_the_path_of_gpu_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "needs_staging", lambda local: True)
-    monkeypatch.setattr(reading, "_STAGING_BYTES", 500)
+    monkeypatch.setattr(staging, "BATCH_BYTES", 500)
     saved, loaded = trained(), fresh()
     expected = whole_state(**saved)
     pending = ost.async_save(saved, tmp_path, snapshot="lazy")

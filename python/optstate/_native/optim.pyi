@@ -9,7 +9,7 @@ BLOCK_ELEMS: int
 def make_table(rows: list[Any], /) -> Table: ...
 def set_addresses(table: Table, weights: list[int], grads: list[int], /) -> None: ...
 def bind_gradients(
-    table: Table, listed: list[Any], facts: tuple[list[Any], list[Any]], questions: tuple[Any, ...], /
+    table: Table, listed: list[Any], facts: tuple[list[Any], list[Any]], accessors: tuple[Any, ...], /
 ) -> list[Any] | None:
     """Points the table at the gradients and returns them; None if a parameter no longer matches its facts."""
 

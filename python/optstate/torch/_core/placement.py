@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
-from optstate._errors import ArgumentError, UnsupportedError
+from optstate._errors import ArgumentError, MismatchError, UnsupportedError
 from optstate._values import Piece, Shape
 
 AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
@@ -242,3 +242,73 @@ def span_pieces(span: Span, place: Place) -> list[Piece]:
             pieces.append(Piece(offset, extent, dtype_name(span.dtype), start, span.data, None, flat, stream))
         position += elems
     return pieces
+
+
+class Held(NamedTuple):
+    """What this rank holds of a tensor."""
+
+    shape: Shape
+    described: bool
+    shards: list[tuple[torch.Tensor, Place]]
+
+
+def _check_plain(name: str, local: Any) -> None:
+    if type(local) not in PLAIN:
+        if torch.nn.parameter.is_lazy(local):  # type: ignore[attr-defined,unused-ignore]
+            raise ArgumentError(f"{name} belongs to a lazy module and has no shape yet; run one forward pass first")
+        if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(f"{name} is a {type(local).__name__}; use the plain tensors inside it")
+    if local.layout is not torch.strided or local.is_quantized or local.is_nested:
+        raise UnsupportedError(f"{name} is sparse, quantized or nested; use its dense parts")
+    if local.is_meta:
+        raise ArgumentError(f"{name} is on the meta device, which has no memory; call to_empty(device=...) first")
+
+
+def held_by(name: str, tensor: Any, place: Place | None = None) -> Held:
+    """`place` is that of the parameter whose state this is."""
+    if type(tensor) not in PLAIN and is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
+        shape = tuple(tensor.size())
+        shards = [
+            (shard.tensor, box_place(shape, tuple(shard.metadata.shard_offsets), tuple(shard.tensor.shape)))
+            for shard in tensor.local_shards()
+        ]
+        for local, _ in shards:
+            _check_plain(name, local)
+        return Held(shape, True, shards)
+    local = local_tensor(tensor)
+    _check_plain(name, local)
+    try:
+        place = place or place_of(tensor)
+    except (ArgumentError, UnsupportedError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    if local.untyped_storage().nbytes() == 0 and local.numel() > 0:
+        raise ArgumentError(f"{name}: its memory has been freed, as FSDP does to gathered parameters; pass the module")
+    return Held(place.shape, place.described, [(local, place)])
+
+
+def is_expanded(local: torch.Tensor) -> bool:
+    return not local.is_contiguous() and any(n > 1 and s == 0 for n, s in zip(local.shape, local.stride(), strict=True))
+
+
+def placed_like(parameter: Any, local: torch.Tensor) -> torch.Tensor:
+    if not is_dtensor(parameter):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+
+def local_part(parameter: Any, saved: Any, what: str) -> torch.Tensor:
+    """This rank's box of a saved tensor, which may be a DTensor, the local tensor or the global one."""
+    if is_dtensor(saved) and is_dtensor(parameter) and saved.placements != parameter.placements:
+        saved = saved.redistribute(placements=parameter.placements)
+    local, place = local_tensor(saved), place_of(parameter)
+    if isinstance(local, torch.Tensor) and local.shape == local_tensor(parameter).shape:
+        return local
+    if not isinstance(local, torch.Tensor) or local.shape != place.shape:
+        found = list(local.shape) if isinstance(local, torch.Tensor) else type(local).__name__
+        raise MismatchError(f"{what} is {found}, and the parameter has the shape {list(parameter.shape)}")
+    for axis, runs in enumerate(place.runs):
+        local = torch.cat([local.narrow(axis, start, length) for start, length in runs or [(0, 0)]], axis)
+    return local

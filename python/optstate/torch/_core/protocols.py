@@ -11,6 +11,7 @@ import torch
 
 from optstate import _native
 from optstate.torch._core.placement import Span
+from optstate.torch._core.ranks import Ranks
 
 
 class SpanOptimizer(torch.optim.Optimizer, abc.ABC):
@@ -40,11 +41,11 @@ class SpanOptimizer(torch.optim.Optimizer, abc.ABC):
 
     @abc.abstractmethod
     def _held_state(
-        self, parameter: torch.Tensor, group: Mapping[str, Any], hurried: bool = False
+        self, parameter: torch.Tensor, group: Mapping[str, Any], trust_versions: bool = False
     ) -> tuple[int, dict[str, Span]] | None:
         """The parameter's step count and spans, the same names on every rank; None if it has no state yet.
 
-        Raises if the state is not fit to be saved. If `hurried`, it trusts a parameter that looks unchanged.
+        Raises if the state is not fit to be saved. With `trust_versions`, version counters tell what changed.
         """
 
     @abc.abstractmethod
@@ -74,11 +75,10 @@ class SubtreeModule(torch.nn.Module, abc.ABC):
     """
 
     @abc.abstractmethod
-    def _save_subtree(self, state: _native.State, name: str, group: Any) -> None:
+    def _save_subtree(self, state: _native.State, name: str, ranks: Ranks) -> None:
         """Puts a snapshot of this rank's share under `name`, where an empty map stands. The state owns the snapshot.
 
-        Every rank calls this in the same order, even after a failure, so it may be collective. `group` is the
-        process group of the ranks that save, or None for a lone process.
+        Every rank calls this in the same order, even after a failure, so it may be collective over `ranks`.
         """
 
     @abc.abstractmethod

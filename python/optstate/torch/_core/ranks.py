@@ -1,8 +1,11 @@
-"""The ranks of one save or load. Collectives run on the caller's thread, and a failure on one is raised on all."""
+"""Every collective of the package. They run on the caller's thread, and a failure on one rank is raised on all."""
 
 import contextlib
+import functools
+import hashlib
 import pickle
-from collections.abc import Callable, Iterator
+import socket
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +16,12 @@ from optstate._errors import ArgumentError, Error, StorageError
 
 T = TypeVar("T")
 Group = Any  # a torch.distributed.ProcessGroup, or None for the default one
+_Report = tuple[int, str, str]  # of a failure: the rank, the exception's class and its message
 _SLOT_BYTES = 512
+_CPU = torch.device("cpu")
 
 
-class LostContactError(StorageError):
+class LostContactError(StorageError, RuntimeError):
     """A collective failed, so what the other ranks went on to do is unknown."""
 
 
@@ -28,18 +33,125 @@ def _in_contact() -> Iterator[None]:
         raise LostContactError(f"another rank has died or did not make the same call in time: {error}") from error
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def global_rank() -> int:
+    return dist.get_rank()
+
+
+def digest(item: object) -> float:
+    """A hash of 48 bits, which a float64 holds exactly."""
+    data = item if isinstance(item, bytes) else repr(item).encode()
+    return float(int.from_bytes(hashlib.blake2b(data, digest_size=6).digest(), "little"))
+
+
+def attempt(work: Callable[[], T]) -> T | Exception:
+    """A rank that fails must still reach the next collective, where the others learn of it."""
+    try:
+        return work()
+    except Exception as error:
+        return error
+
+
+def _report(rank: int, failure: Exception) -> _Report:
+    return rank, type(failure).__name__, str(failure)
+
+
+def _as_reported(report: _Report, own: Exception | None) -> Exception:
+    """The exception that this rank raises for the failure of the same or another one."""
+    rank, kind, message = report
+    if own is not None and _report(rank, own) == report:
+        return own
+    known = getattr(_errors, kind, None)
+    error: Exception = known(f"on rank {rank}: {message}") if known else Error(f"on rank {rank}: {kind}: {message}")
+    error.__cause__ = own
+    return error
+
+
 class Ranks:
+    """One process group, or a lone process."""
+
     def __init__(self, group: Group = None, collective: bool = True) -> None:
-        joined = collective and dist.is_available() and dist.is_initialized()
+        joined = collective and is_distributed()
         self.rank = dist.get_rank(group) if joined else 0
         self.count = dist.get_world_size(group) if joined else 1
-        self.group = (group or dist.group.WORLD) if self.count > 1 else None
+        self._group: Any = (group or dist.group.WORLD) if self.count > 1 else None
         if self.rank < 0:
             raise ArgumentError("this process is not in `group`; only the group's members may make the call")
 
-    def _device(self) -> torch.device | None:
-        on_cpu = any(name in dist.get_backend(self.group) for name in ("gloo", "mpi"))
-        return torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
+    @staticmethod
+    def to_shard_over(shard: Any) -> "Ranks | None":
+        """Takes the option `shard`. None where there is nobody to share with."""
+        if shard is None or shard is False or (shard is True and not is_distributed()):
+            return None
+        group = dist.group.WORLD if shard is True else shard.get_group() if hasattr(shard, "get_group") else shard
+        if not isinstance(group, dist.ProcessGroup):
+            raise ArgumentError(f"shard must be True, False or a process group that this rank is in, not {shard!r}")
+        return Ranks(group) if group.size() > 1 else None
+
+    @functools.cached_property
+    def members(self) -> list[int]:
+        """Their global ranks."""
+        return dist.get_process_group_ranks(self._group)
+
+    @functools.cached_property
+    def _device_types(self) -> list[str]:
+        return [pair.partition(":")[0] for pair in dist.get_backend_config(self._group).split(",")]
+
+    def device_for(self, preferred: torch.device = _CPU) -> torch.device:
+        """`preferred` if the group's backend can send from there, or else a device from which it can."""
+        return preferred if preferred.type in self._device_types else torch.device(self._device_types[0])
+
+    # Tensors
+
+    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        with _in_contact():
+            dist.all_gather(list(rows.unbind()), own, self._group)
+
+    def stack(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, along a new first axis."""
+        own = own.to(self.device_for(own.device))
+        rows = own.new_empty((self.count, *own.shape))
+        self.gather_into(rows, own)
+        return rows
+
+    def maximize(self, numbers: torch.Tensor) -> None:
+        """Replaces each by the largest among the ranks."""
+        if self.count > 1:
+            moved = numbers.to(self.device_for())
+            with _in_contact():
+                dist.all_reduce(moved, dist.ReduceOp.MAX, self._group)
+            numbers.copy_(moved)
+
+    def add_up(self, numbers: torch.Tensor) -> None:
+        """Replaces each by the sum over the ranks."""
+        with _in_contact():
+            dist.all_reduce(numbers, group=self._group)
+
+    @contextlib.contextmanager
+    def adding_up(self, numbers: torch.Tensor) -> Iterator[None]:
+        """As add_up, while the block runs."""
+        with _in_contact():
+            work = dist.all_reduce(numbers, group=self._group, async_op=True)
+        yield
+        with _in_contact():
+            work.wait()
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """`sent` and `received` count the rows for and from each rank."""
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        with _in_contact():
+            dist.all_to_all_single(result, rows, received, sent, group=self._group)
+        return result
+
+    def any(self, flag: bool) -> bool:
+        flags = torch.tensor([int(flag)], device="cpu")
+        self.maximize(flags)
+        return bool(flags.item())
+
+    # Objects
 
     def gather(self, item: T) -> list[T]:
         """One collective where every item is short, as is usual; all_gather_object always takes two."""
@@ -48,51 +160,56 @@ class Ranks:
             return items
         message = pickle.dumps(item)
         slot = bytearray(message if len(message) <= _SLOT_BYTES else b"").ljust(_SLOT_BYTES, b"\0")
-        own = torch.frombuffer(slot, dtype=torch.uint8).to(self._device())
-        slots = own.new_empty(self.count, _SLOT_BYTES)
+        slots = self.stack(torch.frombuffer(slot, dtype=torch.uint8))
         with _in_contact():
-            dist.all_gather(list(slots), own, self.group)
             received = slots.cpu().numpy()
             if received[:, 0].all():  # a pickle never starts with a zero
                 return [pickle.loads(row.tobytes()) for row in received]
-            dist.all_gather_object(items, item, self.group)
+            dist.all_gather_object(items, item, self._group)
         return items
-
-    def maximize(self, numbers: torch.Tensor) -> None:
-        """Replaces each by the largest among the ranks."""
-        if self.count > 1:
-            moved = numbers.to(self._device())
-            with _in_contact():
-                dist.all_reduce(moved, dist.ReduceOp.MAX, self.group)
-            numbers.copy_(moved)
-
-    def any(self, flag: bool) -> bool:
-        flags = torch.tensor([int(flag)], device="cpu")
-        self.maximize(flags)
-        return bool(flags.item())
 
     def agree(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank and returns all results. If any raises, all raise as the lowest such rank did."""
         if self.count == 1:
             return [work()]
-        failure: Exception | None = None
-        try:
-            outcome: tuple[str | None, Any] = (None, work())
-        except Exception as error:
-            failure, outcome = error, (type(error).__name__, str(error))
-        outcomes = self.gather(outcome)
-        for rank, (kind, message) in enumerate(outcomes):
-            if kind is None:
-                continue
-            if failure is not None and outcome == (kind, message):
-                raise failure
-            if known := getattr(_errors, kind, None):
-                raise known(f"on rank {rank}: {message}") from failure
-            raise Error(f"on rank {rank}: {kind}: {message}") from failure
-        return [result for _, result in outcomes]
+        result = attempt(work)
+        failure = result if isinstance(result, Exception) else None
+        outcomes: list[Any] = self.gather((None, result) if failure is None else (_report(self.rank, failure), None))
+        for report, _ in outcomes:
+            if report:
+                raise _as_reported(report, failure)
+        return [each for _, each in outcomes]
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and returns its result on all."""
         results: list[Any] = self.agree(work if self.rank == 0 else lambda: None)
         first: T = results[0]
         return first
+
+
+class Grid:
+    """The ranks of one or more groups that are the axes of a mesh. They exchange numbers, which suits every step."""
+
+    def __init__(self, axes: Sequence[Ranks]) -> None:
+        self._axes = [axis for axis in axes if axis.count > 1]
+
+    def exchange(self, numbers: Sequence[float]) -> torch.Tensor:
+        """A row for each rank, in an order that is the same on all."""
+        rows = torch.tensor([numbers], dtype=torch.float64, device="cpu")
+        for axis in self._axes:
+            rows = axis.stack(rows).flatten(0, 1)
+        return rows.cpu()
+
+    def agree(self, failure: Exception | None, numbers: Sequence[float] = ()) -> torch.Tensor:
+        """As exchange, but raises on every rank if any has failed."""
+        rows = self.exchange([failure is not None, *numbers])
+        if not rows[:, 0].any():
+            return rows[:, 1:]
+        reports = [] if failure is None else [_report(global_rank(), failure)]
+        for axis in self._axes:
+            reports = [report for part in axis.gather(reports) for report in part][:1]
+        raise failure or _as_reported(reports[0], None)
+
+    def count_on_this_host(self) -> int:
+        host = digest(socket.gethostname())
+        return int((self.exchange([host]) == host).sum())

@@ -1,80 +1,70 @@
-"""Which memory stands behind a tensor, and the copies that stand in where the library cannot reach it."""
+"""Copies in host memory, which stand in for the tensors that the library cannot reach."""
 
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 
-from optstate._errors import ArgumentError, UnsupportedError
-from optstate._values import Shape
-from optstate.torch._core.placement import PLAIN, Place, box_place, is_instance, local_tensor, place_of
-
-
-class Held(NamedTuple):
-    """What this rank holds of a tensor."""
-
-    shape: Shape
-    described: bool
-    shards: list[tuple[torch.Tensor, Place]]
-
-
-def _check_plain(name: str, local: Any) -> None:
-    if type(local) not in PLAIN:
-        if torch.nn.parameter.is_lazy(local):  # type: ignore[attr-defined,unused-ignore]
-            raise ArgumentError(f"{name} belongs to a lazy module and has no shape yet; run one forward pass first")
-        if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise UnsupportedError(f"{name} is a {type(local).__name__}; use the plain tensors inside it")
-    if local.layout is not torch.strided or local.is_quantized or local.is_nested:
-        raise UnsupportedError(f"{name} is sparse, quantized or nested; use its dense parts")
-    if local.is_meta:
-        raise ArgumentError(f"{name} is on the meta device, which has no memory; call to_empty(device=...) first")
-
-
-def held_by(name: str, tensor: Any, place: Place | None = None) -> Held:
-    """`place` is that of the parameter whose state this is."""
-    if type(tensor) not in PLAIN and is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
-        shape = tuple(tensor.size())
-        shards = [
-            (shard.tensor, box_place(shape, tuple(shard.metadata.shard_offsets), tuple(shard.tensor.shape)))
-            for shard in tensor.local_shards()
-        ]
-        for local, _ in shards:
-            _check_plain(name, local)
-        return Held(shape, True, shards)
-    local = local_tensor(tensor)
-    _check_plain(name, local)
-    try:
-        place = place or place_of(tensor)
-    except (ArgumentError, UnsupportedError) as error:
-        raise type(error)(f"{name}: {error}") from None
-    if local.untyped_storage().nbytes() == 0 and local.numel() > 0:
-        raise ArgumentError(f"{name}: its memory has been freed, as FSDP does to gathered parameters; pass the module")
-    return Held(place.shape, place.described, [(local, place)])
-
-
-def is_expanded(local: torch.Tensor) -> bool:
-    return not local.is_contiguous() and any(n > 1 and s == 0 for n, s in zip(local.shape, local.stride(), strict=True))
+BATCH_BYTES = 256 << 20  # of the buffers that a load holds at once
+_ASYNCHRONOUS = ("cuda", "xpu")  # devices that copy to and from pinned memory in the background
 
 
 def needs_staging(local: torch.Tensor) -> bool:
     return not local.is_cpu or local.is_conj() or local.is_neg()
 
 
-def staging_for(local: torch.Tensor) -> torch.Tensor:
-    """PyTorch keeps pinned memory for reuse, so a later save pins nothing anew."""
-    return torch.empty(local.shape, dtype=local.dtype, device="cpu", pin_memory=local.is_cuda)
+def step_needs_staging(weights: Iterable[torch.Tensor]) -> bool:
+    return os.environ.get("OPTSTATE_STAGING") == "1" or any(map(needs_staging, weights))
+
+
+def host_buffer(shape: Sequence[int], dtype: torch.dtype, devices: Collection[torch.device]) -> torch.Tensor:
+    """PyTorch keeps pinned memory for reuse, so a later call pins nothing anew."""
+    pinned = any(device.type in _ASYNCHRONOUS for device in devices)
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+
+
+def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.copy_(source, non_blocking=(source if target.is_cpu else target).device.type in _ASYNCHRONOUS)
+
+
+def record_events(devices: Collection[torch.device]) -> list[Any]:
+    """Events whose synchronize() waits for the copies started so far."""
+    streams = (torch.accelerator.current_stream(device) for device in devices if device.type in _ASYNCHRONOUS)
+    return [stream.record_event() for stream in streams]
+
+
+def wait_for_copies(devices: Collection[torch.device]) -> None:
+    for event in record_events(devices):
+        event.synchronize()
 
 
 class Downloads:
-    """Copies to the CPU that overlap each other."""
+    """Copies to the host that overlap each other."""
 
     def __init__(self) -> None:
         self._devices: set[torch.device] = set()
 
     def start(self, local: torch.Tensor) -> torch.Tensor:
-        if local.is_cuda:
-            self._devices.add(local.device)
-        return staging_for(local).copy_(local.detach(), non_blocking=local.is_cuda)
+        self._devices.add(local.device)
+        buffer = host_buffer(local.shape, local.dtype, [local.device])
+        start_copy(buffer, local.detach())
+        return buffer
 
     def wait(self) -> None:
-        for device in self._devices:
-            torch.cuda.synchronize(device)
+        wait_for_copies(self._devices)
+
+
+def upload(targets: Sequence[torch.Tensor], fill: Callable[[dict[int, torch.Tensor]], None]) -> None:
+    """Writes the targets a batch at a time. `fill` gets a buffer for each of a batch, by its index in `targets`."""
+    buffers: dict[int, torch.Tensor] = {}
+    size = 0
+    for index, target in enumerate(targets):
+        buffers[index] = host_buffer(target.shape, target.dtype, [target.device])
+        size += target.nbytes
+        if size >= BATCH_BYTES or index == len(targets) - 1:
+            fill(buffers)
+            for filled, buffer in buffers.items():
+                start_copy(targets[filled].detach(), buffer)
+            wait_for_copies({targets[filled].device for filled in buffers})
+            buffers, size = {}, 0

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from optstate._native import optim
+from optstate.torch._core import staging
 from optstate.torch._core.placement import PLAIN, is_dtensor, local_tensor
-from optstate.torch._optim.runners import DirectRunner, Entry, StagedRunner, needs_staging
+from optstate.torch._optim.runners import DirectRunner, Entry, StagedRunner
 
-_QUESTIONS = (
+_ACCESSORS = (
     *(getattr(torch.Tensor, name) for name in ("data_ptr", "is_contiguous", "grad", "dtype", "nbytes")),
     getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
 )
@@ -61,7 +62,7 @@ def _flatten(mappings: Sequence[Mapping[Any, Any]]) -> list[Any]:
     return [each for mapping in mappings for item in mapping.items() for each in item]
 
 
-class Plan:
+class Binding:
     """It holds an alias of each tensor whose address it compares, so an equal address means the same memory."""
 
     def __init__(
@@ -72,7 +73,7 @@ class Plan:
         state: Mapping[Any, dict[str, Any]],
         conditions: object,
     ) -> None:
-        self.staged = needs_staging(tensors.weights)
+        self.staged = staging.step_needs_staging(tensors.weights)
         devices = {weight.device for weight in tensors.weights}
         self.runner = StagedRunner(entries, devices) if self.staged else DirectRunner(entries)
         self.has_masters = any(entry.weight_dtype != torch.float32 for entry in entries)
@@ -114,5 +115,5 @@ class Plan:
         """The usual case, in one sweep: plain contiguous CPU tensors, of which only the gradients have moved."""
         if self._facts is None or not isinstance(self.runner, DirectRunner):
             return None
-        grads = optim.bind_gradients(self.runner.table, self._listed, self._facts, _QUESTIONS)
+        grads = optim.bind_gradients(self.runner.table, self._listed, self._facts, _ACCESSORS)
         return None if grads is None else Tensors(self._parameters, self._parameters, grads)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from optstate._native import optim
+from optstate.torch._core import staging
 from optstate.torch._optim.native import Batch, Operation, Row
 from optstate.torch._optim.tiers import Array, StoredArray
 
@@ -42,10 +42,6 @@ def _locate(array: Array | None, start: int) -> int | optim.Array | None:
     if isinstance(array, StoredArray):
         return array.handle
     return None if array is None else array.data_ptr() + start * array.element_size()
-
-
-def needs_staging(weights: Sequence[torch.Tensor]) -> bool:
-    return os.environ.get("OPTSTATE_STAGING") == "1" or not all(weight.is_cpu for weight in weights)
 
 
 class DirectRunner:
@@ -109,15 +105,6 @@ def _padded_bytes(elems: int, dtype: torch.dtype) -> int:
     return -(-elems * dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    target.copy_(source, non_blocking=True)
-
-
-def _mark_copies(devices: set[torch.device]) -> list[Any]:
-    """Events whose synchronize() waits for the copies started so far."""
-    return [torch.accelerator.current_stream(device).record_event() for device in devices if device.type != "cpu"]
-
-
 class StagedRunner:
     """For tensors on a device. While the CPU updates one bucket, the next is fetched and the last sent back."""
 
@@ -125,8 +112,7 @@ class StagedRunner:
         self._entries, self._devices = entries, devices
         cuts = list(_cut_into_buckets(entries))
         size = max(sum(self._bytes_of(*cut) for cut in bucket) for bucket in cuts)
-        pinned = any(device.type in ("cuda", "xpu") for device in devices)
-        buffers = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in cuts[:BUFFERS]]
+        buffers = [staging.host_buffer([size], torch.uint8, devices) for _ in cuts[:BUFFERS]]
         self._buckets = list(map(self._lay_out, cuts, itertools.cycle(buffers)))
         self.release()
 
@@ -155,10 +141,10 @@ class StagedRunner:
 
     def _fetch(self, bucket: _Bucket, with_weights: bool) -> list[Any]:
         for part in bucket.parts:
-            _copy(part.grad, self._grads[part.parameter][part.elements])
+            staging.start_copy(part.grad, self._grads[part.parameter][part.elements])
             if with_weights:
-                _copy(part.weight, self._weights[part.parameter][part.elements])
-        return _mark_copies(self._devices)
+                staging.start_copy(part.weight, self._weights[part.parameter][part.elements])
+        return staging.record_events(self._devices)
 
     def _arrivals(self, with_weights: bool) -> Iterator[_Bucket]:
         """Each bucket once it is in its buffer. Its events also cover the sending of the bucket two before it, whose
@@ -171,8 +157,7 @@ class StagedRunner:
                 events = self._fetch(following, with_weights) if following else []
                 yield bucket
         finally:
-            for event in _mark_copies(self._devices):
-                event.synchronize()
+            staging.wait_for_copies(self._devices)
 
     def measure(self, batch: Batch) -> float:
         sum_squares = 0.0
@@ -189,5 +174,5 @@ class StagedRunner:
             if not norm < float("inf"):
                 break
             for part in bucket.parts:
-                _copy(self._weights[part.parameter][part.elements], part.weight)
+                staging.start_copy(self._weights[part.parameter][part.elements], part.weight)
         return norm

@@ -10,8 +10,9 @@ from torch.optim.optimizer import ParamsT
 
 from optstate._errors import ArgumentError, MismatchError, StorageError, UnsupportedError
 from optstate._native import optim
-from optstate.torch._core.placement import Span, local_tensor
+from optstate.torch._core.placement import Span, local_part, local_tensor, placed_like
 from optstate.torch._core.protocols import SpanOptimizer, wait_until_copied
+from optstate.torch._core.ranks import Ranks
 from optstate.torch._optim.masters import Versions, sample_is_in_line, sync_master
 from optstate.torch._optim.native import (
     MASTER,
@@ -21,7 +22,6 @@ from optstate.torch._optim.native import (
     Settings,
     role_dtypes,
 )
-from optstate.torch._optim.placing import local_part, placed_like
 from optstate.torch._optim.sharding import Sharding
 from optstate.torch._optim.tiers import Array, MemoryTier, StoredArray, StoreTier, values_of
 
@@ -58,7 +58,8 @@ class StateKeeper(SpanOptimizer):
             raise ArgumentError(f"offload_buffer_bytes is negative: {offload_buffer_bytes}")
         self.state_dtype = state_dtype
         self._offload = offload_dir, int(offload_buffer_bytes)
-        self._sharding = Sharding.over(shard)
+        ranks = Ranks.to_shard_over(shard)
+        self._sharding = Sharding(ranks) if ranks else None
         self._constructed = False
         super().__init__(params, defaults)
         self._open()
@@ -76,7 +77,7 @@ class StateKeeper(SpanOptimizer):
     def _settings(self, group: Group) -> Settings: ...
 
     @abc.abstractmethod
-    def _forget_plan(self) -> None: ...
+    def _unbind(self) -> None: ...
 
     def _initial_value(self, group: Group) -> float:
         return 0.0
@@ -92,7 +93,7 @@ class StateKeeper(SpanOptimizer):
 
     def _take_on(self, groups: Sequence[Group]) -> None:
         """Shares the parameters out and reserves their room, so that a full disk shows at set-up."""
-        self._forget_plan()
+        self._unbind()
         parameters = [parameter for group in groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
             raise ArgumentError("a parameter is listed twice in one group; list a tied weight once")
@@ -185,14 +186,14 @@ class StateKeeper(SpanOptimizer):
         if self._tier.store:
             optim.store_recover(self._tier.store)
 
-    def _sync_master(self, parameter: torch.Tensor, operation: Operation, hurried: bool = False) -> None:
+    def _sync_master(self, parameter: torch.Tensor, operation: Operation, trust_versions: bool = False) -> None:
         master = self.state.get(parameter, {}).get(MASTER)
         if master is None or parameter.dtype == torch.float32:
             return
         weight = self._owned_part(parameter, local_tensor(parameter))
         if not self._tier.holds(master, torch.float32) or master.numel() != weight.numel():
             raise MismatchError(f"the master of a parameter of shape {list(parameter.shape)} no longer fits it")
-        if not (hurried and self._versions.unchanged(parameter) and sample_is_in_line(weight, master)):
+        if not (trust_versions and self._versions.unchanged(parameter) and sample_is_in_line(weight, master)):
             sync_master(weight, master, self._tier.store, operation)
 
     # state_dict() and load_state_dict(). PyTorch handles the hooks and the groups. It would cast the state to the
@@ -276,7 +277,7 @@ class StateKeeper(SpanOptimizer):
         self._mark_sound()
 
     def _start_loading(self) -> None:
-        self._forget_plan()
+        self._unbind()
         self._follow_groups()
         self._versions = Versions()
         self._fault = "a load into this optimizer did not finish"
@@ -326,13 +327,13 @@ class StateKeeper(SpanOptimizer):
         }
 
     def _held_state(
-        self, parameter: torch.Tensor, group: Group, hurried: bool = False
+        self, parameter: torch.Tensor, group: Group, trust_versions: bool = False
     ) -> tuple[int, dict[str, Span]] | None:
         self._check_sound()
         if not self.state.get(parameter):
             return None
         state = self._ready_state(parameter, group)
-        self._sync_master(parameter, Operation.SYNC_MASTERS, hurried)
+        self._sync_master(parameter, Operation.SYNC_MASTERS, trust_versions)
         return int(state["step"]), self._spans(parameter)
 
     def _begin_load(self, parameters: Sequence[torch.Tensor]) -> list[dict[str, Span]]:

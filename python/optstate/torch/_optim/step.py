@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, overload
 
 import torch
-import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from optstate._errors import ArgumentError, MismatchError, StorageError, UnsupportedError
 from optstate._native import optim
 from optstate.torch._core.placement import dtype_name, place_of
-from optstate.torch._optim.binding import Plan, Tensors
+from optstate.torch._core.ranks import Grid, digest, global_rank
+from optstate.torch._optim.binding import Binding, Tensors
 from optstate.torch._optim.masters import Versions
 from optstate.torch._optim.native import STEPPABLE_DTYPES, Algorithm, Batch, Row, Settings
 from optstate.torch._optim.runners import Entry
-from optstate.torch._optim.sharding import Peers, digest, model_peers, sample_digest
+from optstate.torch._optim.sharding import count_holders, model_peers, sample_digest
 from optstate.torch._optim.state import StateKeeper
 
 SEED = "rounding_seed"
@@ -78,9 +78,9 @@ class Optimizer(StateKeeper):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "threads": self.threads}
 
-    def _forget_plan(self) -> None:
-        self._plan: Plan | None = None
-        self._met: tuple[bool, Peers | None] | None = None
+    def _unbind(self) -> None:
+        self._binding: Binding | None = None
+        self._peers: tuple[bool, Grid | None] | None = None
         self._copies: dict[int, int] = {}
         self._local_ranks = 0
         self._replicas_checked = False
@@ -105,7 +105,7 @@ class Optimizer(StateKeeper):
     @torch.no_grad()
     def _step_once(self) -> None:
         found_inf = getattr(self, "found_inf", None)
-        peers = self._meet(measuring=bool(self.max_grad_norm) or found_inf is not None)
+        peers = self._find_peers(measuring=bool(self.max_grad_norm) or found_inf is not None)
         # Where GradScaler has looked for infinities and nothing is clipped, the gradients need no pass of their own.
         sum_squares = math.inf if found_inf else None if self.max_grad_norm else 0.0
         self._stateless: list[torch.Tensor] = []
@@ -115,69 +115,69 @@ class Optimizer(StateKeeper):
         finally:
             for parameter in self._stateless:  # a step that did not happen leaves no state behind
                 self.state.pop(parameter, None)
-            if self._plan:
-                self._plan.runner.release()
+            if self._binding:
+                self._binding.runner.release()
         self.grad_norm = norm if self.max_grad_norm else None
         self.step_skipped = not math.isfinite(norm)
 
-    def _meet(self, measuring: bool) -> Peers | None:
+    def _find_peers(self, measuring: bool) -> Grid | None:
         """The ranks that this step concerns. The first time, it learns how they hold the model and share the host."""
-        if self._met is None or self._met[0] != measuring:
-            self._forget_plan()
+        if self._peers is None or self._peers[0] != measuring:
+            self._unbind()
             parameters = [parameter for parameter, _ in self._members()]
             peers = model_peers(parameters, self._sharding) if measuring else self._sharding
             if peers and measuring:
-                holders = peers.count_holders(parameters) if self.max_grad_norm else []
+                holders = count_holders(peers, parameters) if self.max_grad_norm else []
                 self._copies = {position: count // self._shard_count() for position, count in enumerate(holders)}
             if peers and (neighbours := peers.count_on_this_host()) > 1:
                 self._local_ranks = neighbours
-            self._met = measuring, peers
-        return self._met[1]
+            self._peers = measuring, peers
+        return self._peers[1]
 
     def _bind(self, settings: Sequence[Settings]) -> Tensors:
-        """Points the plan at this step's tensors, after making a new one if need be."""
+        """Points the binding at this step's tensors, after making a new one if need be."""
         conditions = [
             (len(group["params"]), each.amsgrad, each.momentum != 0)
             for group, each in zip(self.param_groups, settings, strict=True)
         ]
-        if self._plan and not self._plan.holds(self.param_groups, self.state, conditions):
-            self._plan = None
-        if self._plan and (tensors := self._plan.bind_as_before()):
+        if self._binding and not self._binding.holds(self.param_groups, self.state, conditions):
+            self._binding = None
+        if self._binding and (tensors := self._binding.bind_as_before()):
             return tensors
         listed = [parameter for parameter, _ in self._members()]
         tensors = Tensors.of(listed)
         sparse = any(each.grad is not None and each.grad.layout != torch.strided for each in listed)
         if sparse and settings[0].algorithm not in (Algorithm.SGD, Algorithm.ADAGRAD):
             raise UnsupportedError(f"{type(self).__name__} takes no sparse gradients; use KVEmbeddingBag or Adagrad")
-        if not (self._plan and self._plan.fits(tensors)):
-            self._plan = None
-            self._plan = Plan(listed, tensors, self._entries(tensors), self.state, conditions)
-        self._plan.bind(tensors)
+        if not (self._binding and self._binding.fits(tensors)):
+            self._binding = None
+            self._binding = Binding(listed, tensors, self._entries(tensors), self.state, conditions)
+        self._binding.bind(tensors)
         return tensors
 
     def _begin(self) -> tuple[Tensors, Batch]:
         self._check_sound()
         settings = list(map(self._settings, self.param_groups))
         tensors = self._bind(settings)
-        assert self._plan
+        assert self._binding
         scale = getattr(self, "grad_scale", None)
         seed = self.param_groups[0].get(SEED, 0) if self.param_groups else 0
         threads = self.threads or min(optim.threads(0), optim.threads(self._local_ranks))
-        threads = 1 if self._plan.overlaps else threads
+        threads = 1 if self._binding.overlaps else threads
         batch = Batch(settings, self._tier.store, float(scale or 0), self.max_grad_norm or 0.0, seed, threads)
         return tensors, batch
 
-    def _begin_together(self, peers: Peers | None, sum_squares: float | None) -> tuple[Tensors, Batch, float | None]:
+    def _begin_together(self, peers: Grid | None, sum_squares: float | None) -> tuple[Tensors, Batch, float | None]:
         """As _begin, and sums the squares over the ranks. What fails on one rank is raised on all."""
         if not peers:
             return *self._begin(), sum_squares
         failure, numbers = None, [0.0] * 4
         try:
             tensors, batch = self._begin()
-            assert self._plan
+            assert self._binding
             sample = sample_digest(tensors.grads) if self._sharding and not self._replicas_checked else 0.0
-            local = self._plan.runner.measure(batch) if sum_squares is None else sum_squares
-            numbers = [local, dist.get_rank(), self._layout_digest, sample]
+            local = self._binding.runner.measure(batch) if sum_squares is None else sum_squares
+            numbers = [local, global_rank(), self._layout_digest, sample]
         except Exception as error:
             failure = error
         rows = peers.agree(failure, numbers).tolist()
@@ -202,7 +202,7 @@ class Optimizer(StateKeeper):
         self._replicas_checked |= finite
 
     def _update(self, tensors: Tensors, batch: Batch, sum_squares: float | None) -> float:
-        assert self._plan
+        assert self._binding
         if sum_squares is not None and not math.isfinite(sum_squares):
             return sum_squares
         try:
@@ -210,9 +210,9 @@ class Optimizer(StateKeeper):
             if math.isfinite(norm):
                 self._stateless = []
                 tensors.write_back()
-                self._versions = Versions(tensors.parameters if self._plan.has_masters else ())
+                self._versions = Versions(tensors.parameters if self._binding.has_masters else ())
         except BaseException as error:
-            at_once = not (self._plan.staged or self._sharding or tensors.copied)
+            at_once = not (self._binding.staged or self._sharding or tensors.copied)
             refused = isinstance(error, ArgumentError) and not self._sharding  # before anything changed
             if isinstance(error, StorageError) or not (at_once or refused):
                 self._fault = f"an earlier step failed halfway ({str(error) or type(error).__name__})"
@@ -222,12 +222,12 @@ class Optimizer(StateKeeper):
         return norm
 
     def _run_and_gather(self, tensors: Tensors, batch: Batch, sum_squares: float | None) -> float:
-        assert self._plan
+        assert self._binding
         if not self._sharding:
-            return self._plan.runner.step(batch, sum_squares)
+            return self._binding.runner.step(batch, sum_squares)
         failure, norm = None, 0.0
         try:
-            norm = self._plan.runner.step(batch, sum_squares)
+            norm = self._binding.runner.step(batch, sum_squares)
         except Exception as error:
             failure = error
         self._sharding.agree(failure)

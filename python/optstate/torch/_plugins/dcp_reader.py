@@ -144,7 +144,11 @@ class StorageReader(storage.StorageReader):
                 stored = self._masters.get(stored.address, stored)
             if target.shape != item.lengths:
                 raise ArgumentError(f"{item.storage_index.fqn}: wanted {list(item.lengths)}, for {list(target.shape)}")
-            local = staging.staging_for(target) if staging.needs_staging(target) else target
+            local = (
+                staging.host_buffer(target.shape, target.dtype, [target.device])
+                if staging.needs_staging(target)
+                else target
+            )
             staged_bytes += 0 if local is target else local.nbytes
             offset = tuple(map(operator.index, item.storage_offsets))
             pieces = tensor_pieces(local, box_place(stored.shape, offset, tuple(item.lengths)))

@@ -21,7 +21,7 @@ from optstate._paths import folder_to_write
 from optstate._values import InertObject, NewTensor
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
 from optstate.torch._core import staging
-from optstate.torch._core.placement import box_place, dtype_name, tensor_pieces
+from optstate.torch._core.placement import box_place, dtype_name, held_by, tensor_pieces
 
 # A value that the tree has no type for is kept as the bytes that torch.save gave, in an object of this class.
 PICKLED = {"module": "optstate", "name": "TorchSaved", "call": "reduce"}
@@ -141,7 +141,7 @@ def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, 
         if item.tensor_data is None:
             leaves[name] = _value_of(item, planner)
             continue
-        local = staging.held_by(name, planner.resolve_data(item)).shards[0][0].detach()
+        local = held_by(name, planner.resolve_data(item)).shards[0][0].detach()
         local = downloads.start(local) if staging.needs_staging(local) else local
         chunk = item.tensor_data.chunk
         if local.shape != chunk.sizes:

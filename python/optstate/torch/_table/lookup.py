@@ -11,7 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from optstate._errors import ArgumentError
 from optstate._native import table as native
-from optstate.torch._table.routing import Route, attempt, send_ids
+from optstate.torch._core.ranks import attempt
+from optstate.torch._table.routing import Route, send_ids
 from optstate.torch._table.rows import int64_tensor
 from optstate.torch._table.settings import POOLINGS
 

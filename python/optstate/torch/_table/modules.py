@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from optstate._errors import ArgumentError
+from optstate.torch._core.ranks import attempt
 from optstate.torch._table.lookup import bag_batch, embed, untraced
-from optstate.torch._table.routing import attempt
 from optstate.torch._table.rows import Rows
 from optstate.torch._table.settings import POOLINGS, choose
 from optstate.torch._table.table import KVTable

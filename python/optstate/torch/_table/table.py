@@ -18,8 +18,9 @@ from optstate._errors import ArgumentError, CheckpointWarning, Error, Unsupporte
 from optstate._native import table as native
 from optstate.torch._core.placement import dtype_name
 from optstate.torch._core.protocols import SubtreeModule, subtrees_left_out
+from optstate.torch._core.ranks import Ranks, attempt
 from optstate.torch._table.lookup import Updates, distinct_ids, embed, id_batch, indices, untraced
-from optstate.torch._table.routing import attempt, place_rows, resolve_group, summing_over
+from optstate.torch._table.routing import place_rows, summing_over, table_ranks
 from optstate.torch._table.rows import RowForm, Rows, Snapshot, addresses, filled
 from optstate.torch._table.settings import (
     OPTIMIZERS,
@@ -91,8 +92,7 @@ class KVTable(SubtreeModule):
         self._threads = positive("threads", threads) or (
             0 if "OPTSTATE_THREADS" in os.environ else torch.get_num_threads()
         )
-        self._group = resolve_group(shard)
-        self._form = RowForm(self.dim, dtype, self.optimizer)
+        self._group = table_ranks(shard)
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
         decoupled = is_decoupled(self.optimizer, weight_decay_mode)
         hyper = Hyper(
@@ -102,6 +102,7 @@ class KVTable(SubtreeModule):
         self._open(Settings((seed + 2**63) % 2**64 - 2**63, name, init_range, *rule, 0, hyper))
 
     def _open(self, settings: Settings) -> None:
+        self._form = RowForm(self.dim, self.dtype, self.optimizer)
         self._updates = Updates(self)
         self._buffers_to_fill: Rows | None = None
         self._table: native.Table | None = native.create(
@@ -131,7 +132,7 @@ class KVTable(SubtreeModule):
         return self._table
 
     def _shard(self) -> tuple[int, int]:
-        return (0, 1) if self._group is None else (self._group.rank(), self._group.size())
+        return (0, 1) if self._group is None else (self._group.rank, self._group.count)
 
     def _describe(self) -> Info:
         return parse_info(native.describe(self._handle))
@@ -284,11 +285,10 @@ class KVTable(SubtreeModule):
 
     # ost.save and ost.load
 
-    def _save_subtree(self, state: _native.State, name: str, group: "dist.ProcessGroup | None") -> None:
-        snapshot = attempt(lambda: self._applied_snapshot("saving"))
-        place = place_rows(name, snapshot, *self._shard(), group)
-        if place is not None and isinstance(snapshot, Snapshot):
-            native.put_snapshot(snapshot.handle, state, name, *place)
+    def _save_subtree(self, state: _native.State, name: str, ranks: Ranks) -> None:
+        if placed := place_rows(name, lambda: self._applied_snapshot("saving"), *self._shard(), ranks):
+            snapshot, first_row, total_rows = placed
+            native.put_snapshot(snapshot.handle, state, name, first_row, total_rows)
 
     def _applied_snapshot(self, doing: str) -> Snapshot:
         if self._describe().is_staged:
@@ -364,7 +364,7 @@ class KVTable(SubtreeModule):
                 error_msgs.append(f"the table {prefix.rstrip('.')}: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_table": self._whole(), "_updates": None}
+        return {**self.__dict__, "_table": self._whole(), "_updates": None, "_form": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -11,8 +11,7 @@ from optstate.torch._checkpoint.kinds import COUNTING, ELEMENTWISE, is_stock, li
 from optstate.torch._checkpoint.load.reading import ABSENT, Reading, loses_precision, torch_dtype
 from optstate.torch._checkpoint.load.saved_optimizer import SavedOptimizer
 from optstate.torch._checkpoint.objects import Names, parameters_of, unwrap_optimizer
-from optstate.torch._core import staging
-from optstate.torch._core.placement import is_dtensor, place_of
+from optstate.torch._core.placement import held_by, is_dtensor, place_of
 from optstate.torch._core.protocols import SpanOptimizer
 
 _BETA_POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -175,7 +174,7 @@ class OptimizerLoad:
                 reading.used.add(full_name)
                 state[field] = reading.new(saved)
                 continue
-            held = staging.held_by(full_name, target, None if is_dtensor(target) else place_of(parameter))
+            held = held_by(full_name, target, None if is_dtensor(target) else place_of(parameter))
             if reading.fits(full_name, saved, held.shape, target.dtype):
                 state[field] = target
                 reads.append((saved, target, held))

@@ -12,10 +12,20 @@ from optstate._errors import ArgumentError, UnsupportedError
 from optstate._values import InertObject, Piece, Shape, StoredTensor, join_name
 from optstate.torch._checkpoint.save.describe import NUMPY
 from optstate.torch._core import staging
-from optstate.torch._core.placement import Place, Span, box_place, dtype_name, local_tensor, span_pieces, tensor_pieces
+from optstate.torch._core.placement import (
+    Held,
+    Place,
+    Span,
+    box_place,
+    dtype_name,
+    held_by,
+    is_expanded,
+    local_tensor,
+    span_pieces,
+    tensor_pieces,
+)
 
 ABSENT: Any = object()
-_STAGING_BYTES = 256 << 20
 
 
 @dataclass
@@ -98,7 +108,7 @@ class Reading:
             return True
         return False
 
-    def into_held(self, saved: StoredTensor, tensor: torch.Tensor, held: staging.Held) -> None:
+    def into_held(self, saved: StoredTensor, tensor: torch.Tensor, held: Held) -> None:
         for local, place in held.shards:
             if staging.needs_staging(local):
                 self._staged.append((saved, local, place))
@@ -109,8 +119,8 @@ class Reading:
             self.written.append(tensor)
 
     def into_tensor(self, name: str, saved: Any, tensor: torch.Tensor, narrows_quietly: bool = False) -> bool:
-        held = staging.held_by(name, tensor)
-        if any(staging.is_expanded(local) for local, _ in held.shards):
+        held = held_by(name, tensor)
+        if any(is_expanded(local) for local, _ in held.shards):
             raise ArgumentError(f"{name} is an expanded view, whose elements share memory; load into its clone()")
         if fits := self.fits(name, saved, held.shape, tensor.dtype, narrows_quietly):
             self.into_held(saved, tensor, held)
@@ -156,17 +166,11 @@ class Reading:
             begin()
         torch.autograd.graph.increment_version([tensor for tensor in self.written if not tensor.is_inference()])
         self.handle.read(self._requests)
-        while self._staged:
-            self._read_staged_batch()
+        staging.upload([local for _, local, _ in self._staged], self._read_staged)
 
-    def _read_staged_batch(self) -> None:
-        requests, copies, size = [], [], 0
-        while self._staged and size < _STAGING_BYTES:
-            saved, local, place = self._staged.pop()
-            buffer = staging.staging_for(local)
+    def _read_staged(self, buffers: dict[int, torch.Tensor]) -> None:
+        requests = []
+        for index, buffer in buffers.items():
+            saved, _, place = self._staged[index]
             requests += [(saved.address, piece) for piece in tensor_pieces(buffer, place)]
-            copies.append((local, buffer))
-            size += buffer.nbytes
         self.handle.read(requests)
-        for local, buffer in copies:
-            local.detach().copy_(buffer)

@@ -38,7 +38,7 @@ class _Save:
     def __init__(self, state: State, path: str | os.PathLike[str], ranks: Ranks, snapshot: str | None) -> None:
         self.path = folder_to_write(path)
         self.ranks = ranks
-        self.loan: background.Loan | None = None
+        self.lazy: background.LazyTensors | None = None
         self.handle = _native.create_state()
         try:
             self._prepare(state, snapshot)
@@ -81,7 +81,7 @@ class _Save:
     def _build(self, replicas: Replicas | None) -> dict[int, bytes]:
         digests = replicas.share_out() if replicas else {}
         if self.description.borrowed or self.description.borrows_spans:
-            self.loan = background.Loan(self.description.borrowed)
+            self.lazy = background.LazyTensors(self.description.borrowed)
         for key, item in self.description.tree.items():
             try:
                 self.handle.put(key, item)
@@ -93,7 +93,7 @@ class _Save:
         failures = []
         for name, subtree in self.description.subtrees:
             try:
-                subtree._save_subtree(self.handle, name, self.ranks.group)
+                subtree._save_subtree(self.handle, name, self.ranks)
             except Exception as error:  # the later ones may be collective, so they run all the same
                 failures.append(error)
         if failures:
@@ -124,7 +124,7 @@ def start_save(
     """async_save, which calls `then` on its own thread once the save is committed."""
     job = _Save(state, path, ranks, snapshot)
     # No collective follows, which would compete with the copy: a rank that fails now tells the others in the folder.
-    return background.start(job.handle, job.options(timeout), job.loan, then)
+    return background.start(job.handle, job.options(timeout), job.lazy, then)
 
 
 def async_save(

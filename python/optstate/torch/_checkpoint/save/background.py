@@ -34,23 +34,23 @@ class PendingSave(concurrent.futures.Future[Path]):
         return error
 
 
-class Loan:
+class LazyTensors:
     """Tensors that a save has yet to copy, and what they looked like when it started."""
 
     def __init__(self, tensors: list[tuple[str, torch.Tensor, list[Piece]]]) -> None:
         self._tensors = tensors
-        self._before = self._looks()
+        self._before = self._fingerprints()
 
-    def _looks(self) -> list[object]:
+    def _fingerprints(self) -> list[object]:
         # The version misses a write through `.data`, and one that is still going on; the sample seldom does.
         return [
             (_version(tensor), [(_version(piece.owner), _native.sample(piece)) for piece in pieces])
             for _, tensor, pieces in self._tensors
         ]
 
-    def complaint(self) -> str | None:
-        looks = zip(self._tensors, self._before, self._looks(), strict=True)
-        changed = [name for (name, _, _), before, after in looks if before != after]
+    def describe_changes(self) -> str | None:
+        fingerprints = zip(self._tensors, self._before, self._fingerprints(), strict=True)
+        changed = [name for (name, _, _), before, after in fingerprints if before != after]
         if not changed:
             return None
         return (
@@ -96,25 +96,25 @@ def _make_steps_wait() -> None:
     register_optimizer_step_pre_hook(lambda *_: wait_until_copied())
 
 
-def _release_once_copied(saver: _native.Saver, loan: Loan | None) -> None:
-    complaint: str | None = "the check of the lazily copied tensors failed"
+def _release_once_copied(saver: _native.Saver, lazy: LazyTensors | None) -> None:
+    refusal: str | None = "the check of the lazily copied tensors failed"
     try:
-        if loan is not None:
+        if lazy is not None:
             saver.wait_copied()
-        complaint = loan.complaint() if loan else None
+        refusal = lazy.describe_changes() if lazy else None
     finally:
-        saver.release(complaint)
+        saver.release(refusal)
 
 
 def start(
-    state: _native.State, options: "_native.SaveOptions", loan: Loan | None, then: Callable[[], None]
+    state: _native.State, options: "_native.SaveOptions", lazy: LazyTensors | None, then: Callable[[], None]
 ) -> PendingSave:
-    """Takes `state` over and saves it. With a `loan`, steps wait until it has been copied."""
+    """Takes `state` over and saves it. Steps wait until the `lazy` tensors have been copied."""
     global _saver, _pending
     saver = _saver = _saver or _native.create_saver()
     pending, started, copied = PendingSave(), threading.Event(), threading.Event()
 
-    def see_through() -> None:
+    def finish() -> None:
         started.wait()
         if pending.cancelled():
             return
@@ -123,7 +123,7 @@ def start(
                 afterwards.callback(state.close)
                 afterwards.callback(saver.wait)
                 afterwards.callback(copied.set)
-                _release_once_copied(saver, loan)
+                _release_once_copied(saver, lazy)
             then()
         except BaseException as error:
             pending.set_exception(error)
@@ -131,10 +131,10 @@ def start(
             pending.set_result(Path(os.fsdecode(options[0])))
 
     # Started while the cores are still free. It is no daemon, so a normal exit waits for it.
-    threading.Thread(target=see_through, name="optstate-save", daemon=False).start()
+    threading.Thread(target=finish, name="optstate-save", daemon=False).start()
     try:
         _pending = pending
-        if loan is not None:
+        if lazy is not None:
             _make_steps_wait()
             borrowers[:] = [copied.wait]
         saver.start(state, options)

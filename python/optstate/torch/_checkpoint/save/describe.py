@@ -22,7 +22,7 @@ from optstate.torch._checkpoint.objects import (
 )
 from optstate.torch._checkpoint.save.replicas import Claim
 from optstate.torch._core import staging
-from optstate.torch._core.placement import Place, dtype_name, is_dtensor, place_of, span_pieces, tensor_pieces
+from optstate.torch._core.placement import Place, dtype_name, held_by, is_dtensor, place_of, span_pieces, tensor_pieces
 from optstate.torch._core.protocols import SpanOptimizer, SubtreeModule
 
 MASTER_OF = "master_of"  # the attribute that names a master's weight, where that is not model/<its key>
@@ -61,7 +61,7 @@ class Description:
         self.facts = Facts()
         self._rank = rank
         self._lazy = snapshot == "lazy"
-        self._hurried = snapshot is not None
+        self._trust_versions = snapshot is not None
         self._names = Names(state)
         self._downloads = staging.Downloads()
         self.tree: dict[Any, Any] = self._mapping("", state)
@@ -151,7 +151,7 @@ class Description:
         lazy: bool = False,
         place: Place | None = None,
     ) -> NewTensor:
-        held = staging.held_by(name, tensor, place)
+        held = held_by(name, tensor, place)
         self.facts.sharded_tensors |= held.described
         lazy &= self._lazy
         pieces = []
@@ -242,7 +242,9 @@ class Description:
     def _span_states(self, name: str, holder: SpanOptimizer, keys: dict[int, Any]) -> dict[Any, Any]:
         self.facts.sharded_optimizer |= holder._shard_count() > 1
         held = [
-            (p, holder._held_state(p, group, self._hurried)) for group in holder.param_groups for p in group["params"]
+            (p, holder._held_state(p, group, self._trust_versions))
+            for group in holder.param_groups
+            for p in group["params"]
         ]
         steps = np.array([state[0] if state else 0 for _, state in held], np.float32)
         steps_address = steps.ctypes.data

@@ -33,12 +33,12 @@ class _Share(NamedTuple):
     team: int  # stands for the set of ranks that hold it
 
 
-class _Plan(NamedTuple):
+class _Assignment(NamedTuple):
     signature: bytes  # of every rank's layout, in order
     shares: list[_Share]
 
 
-_last_plan = _Plan(b"", [])
+_last_assignment = _Assignment(b"", [])
 
 
 def _digest(parts: Iterable[bytes], size: int = 16) -> bytes:
@@ -56,8 +56,8 @@ def _hashes(claims: list[Claim]) -> bytes:
 
 
 def layout_of(claims: list[Claim]) -> tuple[bytes, bytes]:
-    """What each rank tells the others first: its layout now, and the one that its last plan was made for."""
-    return _digest([_hashes(claims)]), _last_plan.signature
+    """What each rank tells the others first: its layout now, and the one that its last assignment was made for."""
+    return _digest([_hashes(claims)]), _last_assignment.signature
 
 
 def _find_shares(claims: list[Claim], ranks: Ranks) -> list[_Share]:
@@ -76,15 +76,15 @@ def _find_shares(claims: list[Claim], ranks: Ranks) -> list[_Share]:
 class Replicas:
     def __init__(self, claims: list[Claim], layouts: list[tuple[bytes, bytes]], ranks: Ranks) -> None:
         """Collective, unless every rank's layout is as it was at the last save."""
-        global _last_plan
+        global _last_assignment
         signature = _digest(layout for layout, _ in layouts)
         # Two groups can have equal layouts and number this process differently, hence the rank.
-        if any(planned != signature + b"%d" % rank for rank, (_, planned) in enumerate(layouts)):
-            _last_plan = _Plan(signature + b"%d" % ranks.rank, _find_shares(claims, ranks))
+        if any(assigned != signature + b"%d" % rank for rank, (_, assigned) in enumerate(layouts)):
+            _last_assignment = _Assignment(signature + b"%d" % ranks.rank, _find_shares(claims, ranks))
         self._claims = claims
-        self._shares = _last_plan.shares
+        self._shares = _last_assignment.shares
         self._ranks = ranks
-        self._prints: dict[int, dict[tuple[str, str], bytes]] = {}
+        self._fingerprints: dict[int, dict[tuple[str, str], bytes]] = {}
 
     def share_out(self) -> dict[int, bytes]:
         """Tells each piece who holds it. Returns a digest of this rank's copies for each team that it is in."""
@@ -97,8 +97,8 @@ class Replicas:
                     mark += b"%x" % zlib.crc32(_native.sample(tensor.pieces[piece]))
                 elif share.holder > 0:
                     tensor.pieces.clear()
-            self._prints.setdefault(share.team, {})[name, str(box)] = mark
-        return {team: _digest(marks[key] for key in sorted(marks)) for team, marks in self._prints.items()}
+            self._fingerprints.setdefault(share.team, {})[name, str(box)] = mark
+        return {team: _digest(marks[key] for key in sorted(marks)) for team, marks in self._fingerprints.items()}
 
     def compare(self, digests: list[dict[int, bytes]]) -> None:
         """Takes what share_out gave on every rank."""
@@ -106,7 +106,7 @@ class Replicas:
         split = {team for each in digests for team, digest in each.items() if first.setdefault(team, digest) != digest}
         if not split:
             return
-        own = {key: _digest([mark]) for team in split for key, mark in self._prints.get(team, {}).items()}
+        own = {key: _digest([mark]) for team in split for key, mark in self._fingerprints.get(team, {}).items()}
         seen: dict[tuple[str, str], tuple[int, bytes]] = {}
         differing: dict[str, str] = {}
         for rank, marks in enumerate(self._ranks.gather(own)):
