@@ -1,5 +1,6 @@
 #include "kernels/cast.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/checked.h"
@@ -7,6 +8,7 @@
 #include "kernels/fp8.h"
 
 #define BLOCK_ELEMS 1024
+#define SCAN_ELEMS 256
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an integer's low bytes are taken to come first");
 
@@ -130,4 +132,60 @@ void ost_cast(void *to, optstate_dtype to_dtype, const void *from, optstate_dtyp
     } else {
         cast_through_floats(to, to_dtype, from, from_dtype, elems);
     }
+}
+
+/* From this magnitude on, a number does not round to a finite value: the largest, and half of its last place. */
+static double overflow_limit(optstate_dtype dtype) {
+    switch (dtype) {
+    case OPTSTATE_F8_E4M3FNUZ:
+        return 248;
+    case OPTSTATE_F8_E4M3:
+        return 464;
+    case OPTSTATE_F8_E5M2:
+    case OPTSTATE_F8_E5M2FNUZ:
+        return 61440;
+    case OPTSTATE_F16:
+        return 65520;
+    case OPTSTATE_F64:
+        return INFINITY;
+    default:
+        return 0x1.ffffffp127;
+    }
+}
+
+bool ost_cast_can_overflow(optstate_dtype to, optstate_dtype from) {
+    return is_real(to) && is_real(from) && overflow_limit(to) < overflow_limit(from);
+}
+
+/* Of a fixed length and without a branch, so that the compiler makes vector code of it. */
+static bool any_finite_from(const float block[SCAN_ELEMS], float limit) {
+    int found = 0;
+    for (size_t i = 0; i < SCAN_ELEMS; i++) {
+        found |= (fabsf(block[i]) >= limit) & (fabsf(block[i]) < INFINITY);
+    }
+    return found;
+}
+
+double ost_cast_find_overflow(optstate_dtype to_dtype, const void *from, optstate_dtype from_dtype, size_t elems) {
+    const double limit = overflow_limit(to_dtype);
+    const size_t bytes = optstate_dtype_bytes(from_dtype);
+    float block[SCAN_ELEMS] = {0};
+    for (size_t at = 0; at < elems; at += SCAN_ELEMS) {
+        const size_t count = OST_MIN(elems - at, SCAN_ELEMS);
+        const char *run = (const char *)from + at * bytes;
+        if (from_dtype != OPTSTATE_F64) {
+            to_floats(block, run, from_dtype, count);
+            if (!any_finite_from(block, (float)limit)) {
+                continue;
+            }
+        }
+        for (size_t i = 0; i < count; i++) {
+            double value = 0;
+            ost_cast(&value, OPTSTATE_F64, run + i * bytes, from_dtype, 1);
+            if (isfinite(value) && fabs(value) >= limit) {
+                return value;
+            }
+        }
+    }
+    return 0;
 }

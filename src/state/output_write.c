@@ -144,6 +144,7 @@ static optstate_status run_task(void *context, size_t index, int worker_index, o
     write_task *task = work->order[index];
     write_worker *worker = &work->workers[worker_index];
     open_output *target = task->target;
+    worker->gatherer.refuses_overflow = true;
     OST_TRY(reserve_digests(target, error));
     OST_TRY(ost_range_begin(&worker->range, &target->file, task->begin, error));
     for (ost_extent *extent = task->extent; extent && extent->offset < task->end; extent = extent->next) {

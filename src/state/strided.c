@@ -80,11 +80,18 @@ static void move(char *to, const char *from, ost_axis axis, int64_t bytes) {
     move_lines(to, from, (ost_axis){1, 0, 0}, axis, (size_t)bytes);
 }
 
+static void note_overflow(const ost_strided *copy, const char *from, int64_t count) {
+    if (copy->overflow && *copy->overflow == 0) {
+        *copy->overflow = ost_cast_find_overflow(copy->via, from, copy->from, (size_t)count);
+    }
+}
+
 static void copy_line(const ost_strided *copy, ost_axis axis, char *to, const char *from) {
     const int64_t from_bytes = (int64_t)optstate_dtype_bytes(copy->from);
     const int64_t to_bytes = (int64_t)optstate_dtype_bytes(copy->to);
     if (is_dense(copy, &axis) && (copy->via == copy->from || copy->via == copy->to)) {
         ost_cast(to, copy->to, from, copy->from, (size_t)axis.length);
+        note_overflow(copy, from, axis.length);
         return;
     }
     if (keeps_bits(copy)) {
@@ -96,6 +103,7 @@ static void copy_line(const ost_strided *copy, ost_axis axis, char *to, const ch
     for (int64_t done = 0; done < axis.length; done += BATCH_ELEMS) {
         const int64_t count = OST_MIN(axis.length - done, BATCH_ELEMS);
         move(packed, from + done * axis.from_step, (ost_axis){count, axis.from_step, from_bytes}, from_bytes);
+        note_overflow(copy, packed, count);
         ost_cast(rounded, copy->via, packed, copy->from, (size_t)count);
         ost_cast(packed, copy->to, rounded, copy->via, (size_t)count);
         move(to + done * axis.to_step, packed, (ost_axis){count, to_bytes, axis.to_step}, to_bytes);

@@ -20,6 +20,7 @@ typedef struct gather {
     int64_t elems_found;
     const ost_piece *piece;
     ost_strided copy;
+    double overflow;
 } gather;
 
 static optstate_status read_bytes(const gather *work, uint64_t offset, void *data, int64_t size,
@@ -99,6 +100,9 @@ static optstate_status gather_piece(void *context, const ost_piece *piece, optst
     work->elems_found += ost_box_elems(&piece->box);
     work->piece = piece;
     work->copy.from = piece->dtype;
+    const bool is_watched = work->gatherer->refuses_overflow && piece->dtype != work->copy.via &&
+                            ost_cast_can_overflow(work->copy.via, piece->dtype);
+    work->copy.overflow = is_watched ? &work->overflow : NULL;
     ost_strided_plan(&work->copy, &piece->box, piece->strides, work->strides);
     char *to = work->out +
                ost_box_distance(work->box, &piece->box, work->strides) * (int64_t)optstate_dtype_bytes(work->copy.to);
@@ -124,6 +128,12 @@ optstate_status ost_gather_box(ost_gatherer *gatherer, const ost_tensor *tensor,
     ost_row_major_strides(box->ndim, box->extent, row_major);
     gather work = {gatherer, box, out, strides ? strides : row_major, .copy = {.via = tensor->dtype, .to = dtype}};
     OST_TRY(ost_plan_overlaps(tensor, box, gather_piece, &work, error));
+    if (work.overflow != 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "a tensor holds %g, which is too large for %s. Choose a --dtype with a wider range, or "
+                        "--exclude the tensor; `optstate inspect --stats` shows the range of each",
+                        work.overflow, optstate_dtype_name(tensor->dtype));
+    }
     if (work.elems_found != ost_box_elems(box)) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,
                         "the stored pieces hold %" PRId64 " elements of the part %s, not %" PRId64, work.elems_found,

@@ -1,9 +1,12 @@
-"""The library's casts against Tensor.to(), through a load into other dtypes."""
+"""The library's casts against Tensor.to(), and conversions that a dtype's range does not allow."""
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import optstate.torch as ost
+from support.cli import optstate
+from support.tensors import assert_same_bits
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, *FP8]
@@ -28,3 +31,38 @@ def test_casts_equal_pytorchs(source, tmp_path):
         found, expected = loaded[str(dtype)].double(), values.to(dtype).double()
         same = (found == expected) & (found.signbit() == expected.signbit()) | (found.isnan() & expected.isnan())
         assert same.all(), f"to {dtype}: {values.double()[~same][:5]} gave {found[~same][:5]}"
+
+
+@pytest.mark.parametrize("target", ["native", "safetensors", "hf", "torch", "dcp", "deepspeed"])
+def test_no_writer_casts_a_weight_to_infinity(target, tmp_path):
+    weight = torch.ones(700, 300, dtype=torch.bfloat16)
+    weight[-1, -1] = -(2**17)
+    torch.save({"model": {"weight": weight}}, source := tmp_path / "run.pt")
+    words = ["convert", source, tmp_path / "out", "--to", target, *["--dp", 1] * (target == "deepspeed"), "--dtype"]
+    assert "-131072, which is too large for F16" in optstate(*words, "fp16", status=2).stderr
+    assert list(tmp_path.iterdir()) == [source]
+    optstate(*words, "fp32")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("source", "name", "target", "fits", "too_large"),
+    [
+        (torch.float32, "fp16", torch.float16, 65519, 65520),
+        (torch.float64, "fp16", torch.float16, 65519, 1e300),
+        (torch.float64, "fp32", torch.float32, 3.4e38, 3.5e38),
+        (torch.float16, "F8_E4M3", torch.float8_e4m3fn, 463, 465),
+        (torch.float32, "F8_E5M2", torch.float8_e5m2, 61439, 61440),
+    ],
+)
+def test_all_that_rounds_into_the_range_converts(source, name, target, fits, too_large, transposed, tmp_path):
+    def convert(value, status):
+        weight = torch.tensor([[1, float("-inf"), 0], [value, 2, 3]], dtype=source)
+        weight = weight.T if transposed else weight
+        torch.save({"model": {"w": weight}}, tmp_path / "run.pt")
+        optstate("convert", tmp_path / "run.pt", tmp_path / "out.safetensors", "--dtype", name, status=status)
+        return weight
+
+    convert(too_large, status=2)
+    expected = convert(fits, status=0).to(target)
+    assert_same_bits(load_file(tmp_path / "out.safetensors")["model/w"], expected)
