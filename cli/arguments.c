@@ -28,6 +28,7 @@ typedef enum option_id {
     JSON,
     STATS,
     LAYOUT,
+    QUICK,
     VERIFY,
     INCLUDE,
     EXCLUDE,
@@ -65,7 +66,8 @@ static const struct {
     [JSON] = {"json", NULL, TAKES_JSON, "print JSON, for scripts"},
     [STATS] = {"stats", NULL, TAKES_INSPECT, "read every tensor: range, norm, NaN, infinity, impossible state"},
     [LAYOUT] = {"layout", "NAME", TAKES_INSPECT, "draw which rank holds which part of that tensor"},
-    [VERIFY] = {"verify", NULL, TAKES_LATEST, "read and check every byte, not only the metadata and the files' sizes"},
+    [QUICK] = {"quick", NULL, TAKES_LATEST, "check only the metadata and the files' sizes"},
+    [VERIFY] = {"verify", NULL, TAKES_LATEST, "read and check every byte (the default; overrides --quick)"},
     [INCLUDE] = {"include", "GLOB", TAKES_READING, "keep only these names; * also matches / (repeatable)"},
     [EXCLUDE] = {"exclude", "GLOB", TAKES_READING, "leave out these names (repeatable)"},
     [SET] = {"set", "GLOB=VALUE", TAKES_READING, "replace or supply values, given in JSON (repeatable)"},
@@ -135,7 +137,7 @@ static bool apply_option(option_id id, const char *text, size_t list_length, arg
     bool *switches[OPTION_COUNT] = {
         [FORCE] = &convert->force, [DRY_RUN] = &convert->dry_run, [IGNORE_CRCS] = &convert->ignore_crcs,
         [JSON] = &given->json,     [STATS] = &given->stats,       [VERIFY] = &given->verify,
-        [HELP] = &given->help};
+        [QUICK] = &given->quick,   [HELP] = &given->help};
     if (switches[id]) {
         *switches[id] = true;
         return true;

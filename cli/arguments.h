@@ -29,6 +29,7 @@ typedef struct arguments {
     const char *layout_of;
     bool json;
     bool stats;
+    bool quick;
     bool verify;
     bool help;
     const char **lists; /* the memory behind the lists in `open` */

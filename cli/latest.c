@@ -12,8 +12,9 @@ static void warn(void *context, const char *text) {
 
 int run_latest(const arguments *given) {
     const char *folder = given->paths[0];
-    optstate_latest_options options = {.verify = given->verify, .warn = warn};
-    if (given->verify) {
+    /* A stock trainer that is handed the path checks no checksum. */
+    optstate_latest_options options = {.verify = given->verify || !given->quick, .warn = warn};
+    if (options.verify) {
         options.work = progress_start("verifying", 0);
     }
     optstate_run_step latest;

@@ -140,11 +140,11 @@ def test_latest_falls_back_with_warnings(tmp_path):
     shards[12].unlink()
     shards[11].write_bytes(shards[11].read_bytes()[:-1])
     flip_bit(shards[10], MARK)
-    run = optstate("latest", run_folder)
+    run = optstate("latest", run_folder, "--quick")
     assert run.stdout == f"{steps[10]}\n"
     assert f"{steps[13]}, an unfinished save" in run.stderr
     assert all(f"{steps[step]}, which is damaged" in run.stderr for step in (11, 12))
-    assert optstate("latest", run_folder, "--verify").stdout == f"{steps[9]}\n"
+    assert optstate("latest", run_folder).stdout == f"{steps[9]}\n"
 
     shutil.rmtree(steps[9])
     assert "every checkpoint" in optstate("latest", run_folder, "--verify", status=2).stderr
