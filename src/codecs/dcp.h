@@ -14,6 +14,7 @@
  * PyTorch ignores, make up for that. In their paths, a key that is no string is wrapped in a tuple. */
 #define OST_DCP_EXACT_PATHS "optstate_paths"     /* flat key to path, where PyTorch's is not exact */
 #define OST_DCP_EMPTY_MAPS "optstate_empty_maps" /* a list of paths */
+#define OST_DCP_RECORD "optstate_training"       /* a third: the state's record */
 
 /* A tensor or a value. */
 typedef struct ost_dcp_item {

@@ -220,6 +220,12 @@ static optstate_status read_fields(metadata *m, optstate_error *error) {
     OST_TRY(add_paths(m, OST_DCP_EXACT_PATHS, true, error));
     ost_node *empty_maps = ost_node_get(m->graph.root, OST_DCP_EMPTY_MAPS);
     ost_pickle_builder builder = {.graph = &m->graph, .arena = &m->index->scratch, .lasting = &m->index->state->arena};
+    ost_state *state = m->index->state;
+    ost_node *record = ost_node_get(m->graph.root, OST_DCP_RECORD);
+    if (record) {
+        OST_TRY(ost_pickle_build(&builder, record, &state->record, error));
+        OST_NEED(state->record = ost_value_copy(&state->arena, state->record), error);
+    }
     return empty_maps ? ost_pickle_build(&builder, empty_maps, &m->index->empty_maps, error) : OPTSTATE_OK;
 }
 

@@ -5,6 +5,8 @@
 #include "codecs/pickle.h"
 #include "state/state.h"
 
+#define OST_TORCH_RECORD_ENTRY "optstate.json"
+
 /* One for each storage of a file, so tensors share memory exactly when they point to the same one. */
 typedef struct ost_torch_storage {
     const ost_source *source;
@@ -28,6 +30,7 @@ typedef struct ost_torch_file {
     size_t view_count;
     ost_check *checks;   /* of the zip's CRCs, for `verify` */
     const char *warning; /* about what could not be kept, or NULL */
+    ost_value *record;   /* what ost_torch_write_recorded was given, or NULL. It lasts as the sources do */
 } ost_torch_file;
 
 /* Whether a file that starts with these bytes is a zip, or torch.save's older form. */
@@ -84,5 +87,8 @@ bool ost_torch_loads_safely(const ost_value *object);
  * Places in the tree that hold the same ost_tensor share one storage, which is how to tie weights. */
 OST_FALLIBLE ost_torch_write(ost_output_file *file, const ost_value *root, ost_torch_objects objects,
                              optstate_error *error);
+/* The same with a state's record, which may be NULL, as JSON in an entry that torch.load passes over. */
+OST_FALLIBLE ost_torch_write_recorded(ost_output_file *file, const ost_value *root, const ost_value *record,
+                                      ost_torch_objects objects, optstate_error *error);
 
 #endif

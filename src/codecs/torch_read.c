@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "base/pool.h"
 #include "base/text.h"
+#include "codecs/json.h"
 #include "codecs/pickle_opcodes.h"
 #include "codecs/torch_tensors.h"
 #include "codecs/zip.h"
@@ -86,6 +87,30 @@ static optstate_status locate_entries(reading *r, const ost_zip *zip, const char
     return OPTSTATE_OK;
 }
 
+static optstate_status read_record(reading *r, const ost_zip *zip, const char *folder, optstate_error *error) {
+    const char *name = ost_arena_printf(zip->arena, "%s" OST_TORCH_RECORD_ENTRY, folder);
+    OST_NEED(name, error);
+    const ost_zip_entry *entry = ost_zip_find(zip, name);
+    if (!entry) {
+        return OPTSTATE_OK;
+    }
+    if (entry->bytes > OST_JSON_MAX_BYTES) {
+        return FAIL(r, error, OPTSTATE_CORRUPT, "the entry %s is larger than any that optstate writes", name);
+    }
+    const ost_source *source = NULL;
+    uint64_t start = 0;
+    OST_TRY(zip->has_crcs ? ost_zip_check_entry(zip, entry, NULL, error) : OPTSTATE_OK);
+    OST_TRY(ost_zip_locate(zip, r->lasting, entry, &source, &start, error));
+    char *text = OST_NEW(zip->arena, char, entry->bytes + 1);
+    OST_NEED(text, error);
+    OST_TRY(ost_source_read(zip->reader, source, start, text, entry->bytes, error));
+    const optstate_status status = ost_json_parse(r->lasting, text, entry->bytes, &r->file->record, error);
+    if (status != OPTSTATE_OK) {
+        ost_error_prefix(error, "%s: %s", zip->source->path, name);
+    }
+    return status;
+}
+
 static optstate_status read_zip(reading *r, uint64_t offset, uint64_t size, optstate_error *error) {
     ost_zip zip = {r->graph.arena, r->graph.reader, r->graph.source, offset, size};
     OST_TRY(ost_zip_open(&zip, error));
@@ -98,6 +123,7 @@ static optstate_status read_zip(reading *r, uint64_t offset, uint64_t size, opts
     const char *folder = ost_arena_copy(zip.arena, pickle->name, strlen(pickle->name) - strlen(PICKLE_ENTRY));
     OST_NEED(folder, error);
     OST_TRY(check_byte_order(r, &zip, folder, error));
+    OST_TRY(read_record(r, &zip, folder, error));
     /* A flipped bit here would change a shape or a learning rate, and the check costs little. */
     if (zip.has_crcs && pickle->bytes <= MAX_CHECKED_PICKLE_BYTES) {
         OST_TRY(ost_zip_check_entry(&zip, pickle, NULL, error));

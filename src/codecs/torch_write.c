@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "codecs/json.h"
 #include "codecs/pickle_opcodes.h"
 #include "codecs/pickle_writer.h"
 #include "codecs/torch_tensors.h"
@@ -71,8 +72,19 @@ static optstate_status put_tensor(ost_pickler *pickler, ost_tensor *tensor, opts
     return OPTSTATE_OK;
 }
 
+static optstate_status add_record(ost_zip_writer *zip, const ost_value *record, optstate_error *error) {
+    ost_buffer text = {0};
+    ost_json_write(&text, record, 0);
+    optstate_status status = ost_buffer_check(&text, error);
+    if (status == OPTSTATE_OK) {
+        status = ost_zip_add_bytes(zip, FOLDER OST_TORCH_RECORD_ENTRY, text.data, text.size, error);
+    }
+    ost_buffer_release(&text);
+    return status;
+}
+
 static optstate_status write_archive(ost_pickler *pickler, ost_output_file *file, const ost_value *root,
-                                     optstate_error *error) {
+                                     const ost_value *record, optstate_error *error) {
     ost_value *tensors = ost_value_new(&pickler->arena, OPTSTATE_MAP);
     OST_NEED(pickler->context = tensors, error);
     OST_TRY(ost_pickler_dump(pickler, root, error));
@@ -84,17 +96,23 @@ static optstate_status write_archive(ost_pickler *pickler, ost_output_file *file
         OST_TRY(ost_zip_add_tensor(&zip, name, tensors->items[i]->tensor, error));
     }
     OST_TRY(ost_zip_add_bytes(&zip, FOLDER "version", "3\n", 2, error));
+    OST_TRY(record ? add_record(&zip, record, error) : OPTSTATE_OK);
     return ost_zip_finish(&zip, error);
 }
 
 optstate_status ost_torch_write(ost_output_file *file, const ost_value *root, ost_torch_objects objects,
                                 optstate_error *error) {
+    return ost_torch_write_recorded(file, root, NULL, objects, error);
+}
+
+optstate_status ost_torch_write_recorded(ost_output_file *file, const ost_value *root, const ost_value *record,
+                                         ost_torch_objects objects, optstate_error *error) {
     ost_pickler pickler = {
         .protocol = 2,
         .keeps_object = objects == OST_TORCH_OBJECTS_AS_DATA ? ost_torch_loads_safely : NULL,
         .put_tensor = put_tensor,
     };
-    const optstate_status status = write_archive(&pickler, file, root, error);
+    const optstate_status status = write_archive(&pickler, file, root, record, error);
     ost_pickler_release(&pickler);
     return status;
 }

@@ -35,9 +35,10 @@ typedef struct optstate_state {
     ost_value *warned;        /* the same as the keys of a map */
     uint32_t source_warnings; /* how many of them came from opening it */
     const char *format;
-    const char *path;     /* as opened; NULL for a state built in memory */
-    const char *identity; /* a reader may set it; otherwise it is derived from the sources */
-    const char *optimizer;
+    const char *path;      /* as opened; NULL for a state built in memory */
+    const char *identity;  /* a reader may set it; otherwise it is derived from the sources */
+    const char *optimizer; /* what the files call its class */
+    ost_value *record;     /* what its save wrote down of its meaning (training/record.h), or NULL */
     optstate_layout layout;
     ost_check *checks;
     struct ost_crc_watch *crc_watch;

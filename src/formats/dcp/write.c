@@ -266,6 +266,7 @@ static optstate_status add_metadata(writer *w, optstate_error *error) {
                             {"version", ost_value_string(&w->scratch, "1.0.0")},
                             {OST_DCP_EXACT_PATHS, w->exact_paths},
                             {OST_DCP_EMPTY_MAPS, w->empty_maps},
+                            {w->state->record ? OST_DCP_RECORD : NULL, w->state->record},
                             {0}};
     ost_output_file *file = NULL;
     ost_pickler pickler = {.protocol = 4, .keeps_object = is_metadata_class, .put_tensor = refuse_tensor};

@@ -194,6 +194,7 @@ static optstate_status read_native(ost_state *state, const ost_input *input, opt
     state->root = manifest->root;
     state->layout = manifest->layout;
     state->optimizer = manifest->optimizer;
+    state->record = manifest->record;
     state->identity = ost_arena_strdup(arena, ost_save_id_text(&manifest->id).text);
     OST_NEED(state->identity, error);
     return ost_state_add_check(state, &(ost_check){verify_manifest, manifest}, error);

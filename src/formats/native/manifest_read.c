@@ -42,6 +42,7 @@ static optstate_status read_info(ost_arena *arena, ost_manifest *manifest, optst
     }
     manifest->optimizer = ost_value_as_string(ost_map_get(info, "optimizer"));
     manifest->warnings = ost_map_get(info, "warnings");
+    manifest->record = ost_map_get(info, "training");
     return OPTSTATE_OK;
 }
 

@@ -165,7 +165,7 @@ optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *fold
     part->folder = ost_arena_strdup(arena, folder);
     part->unstable.arena = part->stable.arena = arena;
     ost_manifest manifest = {part->options.id, state->layout, state->optimizer,
-                             .tensors = ost_value_new(arena, OPTSTATE_LIST)};
+                             .tensors = ost_value_new(arena, OPTSTATE_LIST), .record = state->record};
     /* A converted state goes on saying how many ranks trained it. */
     manifest.layout.ranks = state->path ? state->layout.ranks : part->options.ranks;
     OST_NEED(part->folder && manifest.tensors, error);

@@ -138,6 +138,7 @@ static optstate_status add_part(uniting *work, const ost_manifest *part, optstat
     whole->optimizer = whole->optimizer ? whole->optimizer : ost_arena_strdup(arena, part->optimizer);
     OST_NEED(whole->optimizer || !part->optimizer, error);
     OST_TRY(merge(work, &whole->root, part->root, 0, error));
+    OST_TRY(part->record ? merge(work, &whole->record, part->record, 0, error) : OPTSTATE_OK);
     for (uint32_t i = 0; i < part->tensors->count; i++) {
         const ost_tensor *tensor = part->tensors->items[i]->tensor;
         const ost_box box = ost_tensor_box(tensor);

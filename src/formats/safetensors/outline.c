@@ -136,6 +136,11 @@ optstate_status ost_outline_write(ost_state *state, ost_buffer *text, ost_value 
         ost_json_write_string(text, state->optimizer, strlen(state->optimizer));
         ost_buffer_text(text, ",");
     }
+    if (state->record) {
+        ost_buffer_text(text, "\"training\":");
+        ost_json_write(text, state->record, 0);
+        ost_buffer_text(text, ",");
+    }
     ost_buffer_text(text, "\"tree\":");
     walk at = {.state = state, .tensors = tensors, .out = text, .error = error};
     const optstate_status status = write_node(&at, state->root, 0);
@@ -301,6 +306,8 @@ static optstate_status read_outline(walk *at, const ost_value *outline) {
     }
     const char *optimizer = ost_value_as_string(ost_map_get(outline, "optimizer"));
     OST_TRY(optimizer ? optstate_state_set_optimizer(state, optimizer, at->error) : OPTSTATE_OK);
+    const ost_value *record = ost_map_get(outline, "training");
+    OST_NEED(!record || (state->record = ost_value_copy(&state->arena, record)), at->error);
     ost_value *root = NULL;
     OST_TRY(read_node(at, ost_map_get(outline, "tree"), 0, &root));
     if (!ost_value_is(root, OPTSTATE_MAP)) {

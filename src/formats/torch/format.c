@@ -98,6 +98,7 @@ static optstate_status read_file(ost_state *state, const ost_input *input, optst
     ost_torch_file file;
     OST_TRY(ost_torch_load(state, input->path, &file, error));
     OST_TRY(set_root(state, file.root, error));
+    state->record = file.record;
     tie_search search = {.state = state, .file = &file};
     const optstate_status status = mark_ties(&search, state->root, error);
     ost_buffer_release(&search.name);
@@ -113,7 +114,7 @@ static optstate_status write_file(ost_state *state, const optstate_convert_optio
     OST_TRY(ost_pytorch_prepare(state, &root, error));
     OST_TRY(ost_pytorch_warn_of_objects(state, error));
     OST_TRY(ost_output_add_file(output, "", &file, error));
-    return ost_torch_write(file, root, OST_TORCH_OBJECTS_AS_DATA, error);
+    return ost_torch_write_recorded(file, root, state->record, OST_TORCH_OBJECTS_AS_DATA, error);
 }
 
 const ost_format ost_format_torch = {
