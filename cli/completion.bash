@@ -19,7 +19,7 @@ _optstate() {
         diff) choices="--atol --rtol $reading" ;;
         convert) choices="--to --dp --tp --stage --config --dtype --weights --max-shard-size --force --dry-run --ignore-crcs $reading" ;;
         config) choices=--json ;;
-        latest) choices=--quick --verify ;;
+        latest) choices="--quick --verify" ;;
         esac
         choices+=' --help'
     else
