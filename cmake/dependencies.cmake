@@ -17,6 +17,7 @@ endmacro()
 
 find_dependency_library(json-c json-c/json.h libjson-c-dev)
 find_dependency_library(yaml yaml.h libyaml-dev)
+find_dependency_library(pcre2-8 pcre2.h libpcre2-dev)
 find_dependency_library(xxhash xxhash.h libxxhash-dev)
 find_dependency_library(deflate libdeflate.h libdeflate-dev)
 find_dependency_library(z zlib.h zlib1g-dev)

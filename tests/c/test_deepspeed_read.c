@@ -8,6 +8,20 @@
 #include "io/hook.h"
 #include "support/testing.h"
 
+static optstate_status match(const char *pattern, const char *name, bool *matches) {
+    ost_arena arena = {0};
+    ost_dsr_patterns patterns = {0};
+    const ost_value *meaning = NULL;
+    ost_value text = {OPTSTATE_STRING, .text = pattern, .size = strlen(pattern)};
+    optstate_status status = ost_dsr_patterns_add(&arena, &patterns, &text, &text, &test_error);
+    if (status == OPTSTATE_OK) {
+        status = ost_dsr_patterns_find(&patterns, name, &meaning, &test_error);
+    }
+    *matches = meaning != NULL;
+    ost_arena_release(&arena);
+    return status;
+}
+
 static void patterns_match_as_pythons_do(UNUSED void **state) {
     static const struct {
         const char *pattern;
@@ -26,24 +40,59 @@ static void patterns_match_as_pythons_do(UNUSED void **state) {
         {"(?:[a-c]\\w)+?x", "a1b_x", true},
         {"ab?c*$", "a", true},
         {"a|b", "b", true},
-        {"(a*)*b", "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", false},
+        {"(?!lm_head).*", "lm_head.weight", false},
+        {"(?!lm_head).*", "embed.weight", true},
+        {"(?P<n>\\d{1,2})\\.(?P=n)\\Z", "12.12", true},
+        {"a\\Z", "a\n", false},
+        {"a{,2}b", "aab", true},
+        {"a{,2}b", "a{,2}b", false},
+        {"[{,2}]", "0", false},
+        {"[]{,2}]", "0", false},
+        {"[[:alpha:]]", "x", false},
+        {"[[:alpha:]]", "a]", true},
+        {"[.a.]", "a", true},
+        {"\\v", "\n", false},
+        {"\\\\Z", "\\Z", true},
+        {"\\w.$", "\xc3\xa9\xc3\xa9", true},
+        {"\\u00e9", "\xc3\xa9", true},
+        {"a", "a\xff", true},
+        {"b",
+         "a\xff"
+         "b",
+         false},
         {"", "", true},
     };
     for (size_t i = 0; i < OST_COUNT_OF(cases); i++) {
         bool matches = !cases[i].matches;
-        assert_ok(ost_dsr_pattern_matches(cases[i].pattern, cases[i].name, &matches, &test_error));
+        assert_ok(match(cases[i].pattern, cases[i].name, &matches));
         assert_int_equal(matches, cases[i].matches);
     }
 }
 
-static void other_patterns_are_refused(UNUSED void **state) {
-    static const char *const patterns[] = {
-        "a{2}", "(?!a)", "(a", "a)", "[a", "[a-", "a\\", "\\1", "*a", "a**", "((((((((((a))))))))))",
-    };
+static void bad_and_endless_patterns_are_refused(UNUSED void **state) {
+    static const char *const patterns[] = {"(a", "a)", "[a", "[a-", "a\\", "\\1", "*a", "a**", "\\C", "(a+)+$"};
     for (size_t i = 0; i < OST_COUNT_OF(patterns); i++) {
         bool matches = false;
-        assert_fails(ost_dsr_pattern_matches(patterns[i], "aa", &matches, &test_error), OPTSTATE_UNSUPPORTED,
+        assert_fails(match(patterns[i], "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaab", &matches), OPTSTATE_UNSUPPORTED,
                      patterns[i]);
+    }
+}
+
+static long allocations_left;
+
+static bool refuse_last_allocation(void) {
+    return allocations_left-- == 0;
+}
+
+static void a_pattern_survives_each_failed_allocation(UNUSED void **state) {
+    allocations_left = -1;
+    for (long nth = 0; allocations_left < 0; nth++) {
+        bool matches = false;
+        allocations_left = nth;
+        ost_alloc_set_hook(refuse_last_allocation);
+        const optstate_status status = match(".*\\.(q|kv)_proj", "attn.kv_proj", &matches);
+        ost_alloc_set_hook(NULL);
+        assert_true(allocations_left < 0 ? status == OPTSTATE_NO_MEMORY : matches);
     }
 }
 
@@ -113,7 +162,8 @@ static void opening_survives_io_errors(UNUSED void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(patterns_match_as_pythons_do),
-        cmocka_unit_test(other_patterns_are_refused),
+        cmocka_unit_test(bad_and_endless_patterns_are_refused),
+        cmocka_unit_test(a_pattern_survives_each_failed_allocation),
         cmocka_unit_test(round_robin_positions_follow_the_deal),
         cmocka_unit_test(opening_survives_a_lack_of_memory),
         cmocka_unit_test(opening_survives_io_errors),

@@ -300,8 +300,8 @@ def test_nvme_files_may_not_lie_outside_the_checkpoint(tmp_path):
 
 def test_a_pattern_that_cannot_be_matched_is_refused(tmp_path):
     tag = copy_case(AUTOTP, tmp_path)
-    set_split_info(tag, {"tp_replicated_parameter_patterns": ["(?!lm_head).*"]})
-    assert "(?!lm_head)" in optstate("inspect", tag, status=2).stderr
+    set_split_info(tag, {"tp_replicated_parameter_patterns": ["(lm_head"]})
+    assert "(lm_head" in optstate("inspect", tag, status=2).stderr
 
 
 def test_client_state_is_kept(tmp_path):

@@ -1,158 +1,137 @@
 #include "formats/deepspeed/read/pattern.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 #include <string.h>
 
-#define MAX_NAME_BYTES 1023
-#define MAX_NESTING 8
-#define MAX_STEPS 100000
+#include "base/alloc.h"
+#include "base/checked.h"
+#include "base/text.h"
 
-/* The positions in the name at which the part of the pattern so far can end. */
-typedef struct positions {
-    bool at[MAX_NAME_BYTES + 1];
-} positions;
+#define MATCH_LIMIT 100000
+#define HEAP_LIMIT_KIB 16384
+#define MAX_COMPILED_BYTES (16 * OST_MIB)
+/* As Python has it for a str: \d and \w know Unicode. */
+#define OPTIONS (PCRE2_ANCHORED | PCRE2_UTF | PCRE2_UCP | PCRE2_MATCH_INVALID_UTF | PCRE2_NEVER_BACKSLASH_C)
 
-typedef struct matcher {
-    const char *next; /* in the pattern */
-    const unsigned char *name;
-    size_t length;
-    int steps;
-    bool failed;
-} matcher;
+typedef struct regex {
+    pcre2_code *code;
+    const char *pattern;
+    const ost_value *meaning;
+} regex;
+
+typedef struct ost_dsr_regexes {
+    pcre2_general_context *memory;
+    pcre2_compile_context *compiling;
+    pcre2_match_context *matching;
+    pcre2_match_data *match;
+    regex *items;
+    size_t count;
+    size_t capacity;
+    size_t compiled_bytes;
+} regexes;
+
+static void *allocate(size_t size, void *unused) {
+    (void)unused;
+    return ost_malloc(size);
+}
+
+static void deallocate(void *memory, void *unused) {
+    (void)unused;
+    ost_free(memory);
+}
+
+static void release(void *argument) {
+    regexes *all = argument;
+    for (size_t i = 0; i < all->count; i++) {
+        pcre2_code_free(all->items[i].code);
+    }
+    pcre2_match_data_free(all->match);
+    pcre2_match_context_free(all->matching);
+    pcre2_compile_context_free(all->compiling);
+    pcre2_general_context_free(all->memory);
+}
+
+static regexes *create_regexes(ost_arena *arena) {
+    regexes *all = OST_NEW(arena, regexes, 1);
+    if (!all || !ost_arena_defer(arena, release, all)) {
+        return NULL;
+    }
+    all->memory = pcre2_general_context_create(allocate, deallocate, NULL);
+    if (!all->memory) {
+        return NULL;
+    }
+    all->compiling = pcre2_compile_context_create(all->memory);
+    all->matching = pcre2_match_context_create(all->memory);
+    all->match = pcre2_match_data_create(1, all->memory);
+    if (!all->compiling || !all->matching || !all->match) {
+        return NULL;
+    }
+    pcre2_set_newline(all->compiling, PCRE2_NEWLINE_LF);
+    pcre2_set_match_limit(all->matching, MATCH_LIMIT);
+    pcre2_set_heap_limit(all->matching, HEAP_LIMIT_KIB);
+    return all;
+}
+
+/* Respells what PCRE2 would take to mean something else than Python does, or would refuse. */
+static void translate(const char *pattern, ost_buffer *out) {
+    const char *class_start = NULL; /* where a ']' is still a member */
+    for (const char *at = pattern; *at;) {
+        const char *respelled = NULL;
+        size_t length = at[0] == '\\' && at[1] ? 2 : 1;
+        if (ost_starts_with(at, "\\u") && strspn(at + 2, "0123456789abcdefABCDEF") >= 4) {
+            ost_buffer_printf(out, "\\x{%.4s}", at + 2);
+            respelled = "";
+            length = 6;
+        } else if (length == 2) {
+            respelled = at[1] == 'Z' ? "\\z" : at[1] == 'v' ? "\\x0b" : NULL;
+        } else if (class_start) {
+            respelled = *at == '[' ? "\\[" : *at == ':' ? "\\:" : *at == '.' ? "\\." : *at == '=' ? "\\=" : NULL;
+            class_start = *at == ']' && at > class_start ? NULL : class_start;
+        } else if (*at == '[') {
+            class_start = at + 1 + (at[1] == '^');
+        } else if (ost_starts_with(at, "{,") && at[2 + strspn(at + 2, "0123456789")] == '}') {
+            respelled = "{0";
+        }
+        ost_buffer_append(out, respelled ? respelled : at, respelled ? strlen(respelled) : length);
+        at += length;
+    }
+}
+
+static optstate_status refuse(const char *pattern, int code, optstate_error *error) {
+    PCRE2_UCHAR cause[128] = {0};
+    if (code == PCRE2_ERROR_HEAP_FAILED || code == PCRE2_ERROR_NOMEMORY) {
+        return OST_NO_MEMORY(error);
+    }
+    pcre2_get_error_message(code, cause, sizeof cause);
+    return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                    "the pattern \"%.200s\" of universal_checkpoint_info cannot be matched: %s", pattern,
+                    (const char *)cause);
+}
+
+static optstate_status add_regex(ost_arena *arena, regexes *all, const char *pattern, const ost_value *meaning,
+                                 optstate_error *error) {
+    OST_NEED(OST_GROW(arena, all->items, all->capacity, all->count + 1), error);
+    ost_buffer translated = {0};
+    translate(pattern, &translated);
+    int fault = PCRE2_ERROR_HEAP_FAILED;
+    size_t fault_at = 0, bytes = 0;
+    pcre2_code *code = translated.failed ? NULL
+                                         : pcre2_compile((PCRE2_SPTR)ost_buffer_string(&translated), translated.size,
+                                                         OPTIONS, &fault, &fault_at, all->compiling);
+    ost_buffer_release(&translated);
+    if (!code) {
+        return refuse(pattern, fault, error);
+    }
+    all->items[all->count++] = (regex){code, pattern, meaning};
+    pcre2_pattern_info(code, PCRE2_INFO_SIZE, &bytes);
+    all->compiled_bytes += bytes;
+    return all->compiled_bytes > MAX_COMPILED_BYTES ? refuse(pattern, PCRE2_ERROR_PATTERN_TOO_LARGE, error)
+                                                    : OPTSTATE_OK;
+}
 
 static bool is_word(int c) {
     return c == '_' || (c >= '0' && c <= '9') || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z');
-}
-
-/* Reads a character or an escape, and marks what it stands for. Returns the character, or -1 for a class of them. */
-static int read_symbol(matcher *m, bool accepts[256]) {
-    const bool escaped = *m->next == '\\';
-    const int c = (unsigned char)m->next[escaped];
-    m->failed = m->failed || c == 0;
-    m->next += escaped + (c != 0);
-    if (!escaped || !is_word(c) || c == '_') {
-        accepts[c] = true;
-        return c;
-    }
-    m->failed = m->failed || !strchr("dws", c);
-    for (int i = 1; i < 256; i++) {
-        accepts[i] |= c == 'd' ? i >= '0' && i <= '9' : c == 'w' ? is_word(i) : strchr(" \t\n\r\f\v", i) != NULL;
-    }
-    return -1;
-}
-
-static void read_class(matcher *m, bool accepts[256]) {
-    const bool negated = *m->next == '^';
-    m->next += negated;
-    do {
-        const int low = read_symbol(m, accepts);
-        if (low >= 0 && m->next[0] == '-' && m->next[1] != ']') {
-            m->next++;
-            for (int c = read_symbol(m, accepts); c >= low; c--) {
-                accepts[c] = true;
-            }
-        }
-    } while (!m->failed && *m->next != ']');
-    m->next += !m->failed;
-    for (int c = 0; negated && c < 256; c++) {
-        accepts[c] = !accepts[c];
-    }
-}
-
-static void match_alternatives(matcher *m, positions *ends, int depth);
-
-static void match_atom(matcher *m, positions *ends, int depth) {
-    const char c = *m->next;
-    bool accepts[256] = {false};
-    m->failed = m->failed || ++m->steps > MAX_STEPS || strchr("*+?{", c);
-    if (m->failed) {
-        return;
-    }
-    if (c == '(') {
-        m->next += strncmp(m->next, "(?:", 3) == 0 ? 3 : 1;
-        match_alternatives(m, ends, depth + 1);
-        m->failed = m->failed || *m->next != ')';
-        m->next += !m->failed;
-        return;
-    }
-    if (c == '^' || c == '$') {
-        m->next++;
-        for (size_t i = 0; i <= m->length; i++) {
-            ends->at[i] &= i == (c == '^' ? 0 : m->length);
-        }
-        return;
-    }
-    if (c == '.') {
-        m->next++;
-        memset(accepts, true, sizeof accepts);
-    } else if (c == '[') {
-        m->next++;
-        read_class(m, accepts);
-    } else {
-        read_symbol(m, accepts);
-    }
-    for (size_t i = m->length; i > 0; i--) {
-        ends->at[i] = ends->at[i - 1] && accepts[m->name[i - 1]];
-    }
-    ends->at[0] = false;
-}
-
-/* Returns whether `to` gained a position. */
-static bool unite(const matcher *m, positions *to, const positions *from) {
-    bool grew = false;
-    for (size_t i = 0; i <= m->length; i++) {
-        grew |= from->at[i] && !to->at[i];
-        to->at[i] |= from->at[i];
-    }
-    return grew;
-}
-
-static void match_repeat(matcher *m, positions *ends, int depth) {
-    const char *atom = m->next;
-    positions other = *ends;
-    match_atom(m, ends, depth);
-    const char quantifier = *m->next;
-    if (m->failed || (quantifier != '*' && quantifier != '+' && quantifier != '?')) {
-        return;
-    }
-    if (quantifier != '+') {
-        unite(m, ends, &other);
-    }
-    for (bool grew = quantifier != '?'; grew && !m->failed;) {
-        other = *ends;
-        m->next = atom;
-        match_atom(m, &other, depth);
-        grew = unite(m, ends, &other);
-    }
-    /* A lazy quantifier matches the same names. */
-    m->next += m->failed ? 0 : m->next[1] == '?' ? 2 : 1;
-}
-
-static void match_alternatives(matcher *m, positions *ends, int depth) {
-    const positions starts = *ends;
-    *ends = (positions){0};
-    m->failed = m->failed || depth > MAX_NESTING;
-    for (bool more = true; more && !m->failed; m->next += more) {
-        positions branch = starts;
-        while (!m->failed && !strchr("|)", *m->next)) {
-            match_repeat(m, &branch, depth);
-        }
-        unite(m, ends, &branch);
-        more = !m->failed && *m->next == '|';
-    }
-}
-
-optstate_status ost_dsr_pattern_matches(const char *pattern, const char *name, bool *matches, optstate_error *error) {
-    matcher m = {pattern, (const unsigned char *)name, strlen(name), 0, false};
-    positions ends = {.at = {true}};
-    m.failed = m.length > MAX_NAME_BYTES;
-    match_alternatives(&m, &ends, 0);
-    if (m.failed || *m.next) {
-        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
-                        "the pattern \"%.200s\" of universal_checkpoint_info cannot be matched against %.200s", pattern,
-                        name);
-    }
-    *matches = memchr(ends.at, true, m.length + 1) != NULL;
-    return OPTSTATE_OK;
 }
 
 /* Turns "^a\.b$" into "a.b", in place. False if the pattern can match anything else. */
@@ -182,20 +161,27 @@ optstate_status ost_dsr_patterns_add(ost_arena *arena, ost_dsr_patterns *pattern
     }
     char *name = ost_arena_strdup(arena, pattern->text);
     OST_NEED(name, error);
-    const bool is_exact = unescape_exact(name);
-    ost_value **map = is_exact ? &patterns->exact : &patterns->others;
-    *map = *map ? *map : ost_value_new(arena, OPTSTATE_MAP);
-    OST_NEED(ost_map_set(arena, *map, is_exact ? name : pattern->text, meaning), error);
-    return OPTSTATE_OK;
+    if (unescape_exact(name)) {
+        patterns->exact = patterns->exact ? patterns->exact : ost_value_new(arena, OPTSTATE_MAP);
+        OST_NEED(ost_map_set(arena, patterns->exact, name, meaning), error);
+        return OPTSTATE_OK;
+    }
+    OST_NEED(patterns->others || (patterns->others = create_regexes(arena)), error);
+    return add_regex(arena, patterns->others, pattern->text, meaning, error);
 }
 
 optstate_status ost_dsr_patterns_find(const ost_dsr_patterns *patterns, const char *name, const ost_value **meaning,
                                       optstate_error *error) {
+    const regexes *all = patterns->others;
     *meaning = ost_map_get(patterns->exact, name);
-    for (size_t i = 0; !*meaning && i < ost_value_count(patterns->others); i++) {
-        bool matches = false;
-        OST_TRY(ost_dsr_pattern_matches(patterns->others->keys[i]->text, name, &matches, error));
-        *meaning = matches ? patterns->others->items[i] : NULL;
+    for (size_t i = 0; !*meaning && all && i < all->count; i++) {
+        const int found =
+            pcre2_match(all->items[i].code, (PCRE2_SPTR)name, strlen(name), 0, 0, all->match, all->matching);
+        if (found < 0 && found != PCRE2_ERROR_NOMATCH) {
+            return refuse(all->items[i].pattern, found, error);
+        }
+        /* PCRE2 also anchors after each byte that is not UTF-8. */
+        *meaning = found >= 0 && pcre2_get_startchar(all->match) == 0 ? all->items[i].meaning : NULL;
     }
     return OPTSTATE_OK;
 }
