@@ -32,6 +32,8 @@ int run_latest(const arguments *given) {
         return EXIT_TROUBLE;
     }
     print_padded(folder, 0);
-    printf("%s%s\n", folder[strlen(folder) - 1] == '/' ? "" : "/", latest.name);
+    printf("%s", folder[strlen(folder) - 1] == '/' ? "" : "/");
+    print_padded(latest.name, 0);
+    printf("\n");
     return 0;
 }

@@ -7,60 +7,21 @@
 
 #include "arguments.h"
 #include "optstate/json.h"
+#include "optstate/text.h"
 #include "progress.h"
 
 static bool json_failed;
 
-/* The length of the UTF-8 character at `text`, or 0 if there is none. */
-static int decode(const unsigned char *text, unsigned *code) {
-    static const unsigned smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-    const int length = *text < 0x80 ? 1 : *text < 0xc0 ? 0 : *text < 0xe0 ? 2 : *text < 0xf0 ? 3 : *text < 0xf8 ? 4 : 0;
-    *code = length > 1 ? *text & (0x7fu >> length) : *text;
-    for (int i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80) {
-            return 0;
-        }
-        *code = *code << 6 | (text[i] & 0x3f);
-    }
-    return *code >= smallest[length] ? length : 0;
-}
-
-/* Both ranges of control characters, and those that reorder a line. */
-static bool is_control(unsigned code) {
-    return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
-           (code >= 0x2066 && code <= 0x2069);
-}
-
-/* Returns the columns taken. `to` may be NULL. */
-static int write_escaped(FILE *to, const char *text, size_t size, bool for_json) {
-    int width = 0;
-    for (size_t at = 0; at < size;) {
-        unsigned code = 0;
-        const int length = decode((const unsigned char *)text + at, &code);
-        if (length && !is_control(code)) {
-            if (to) {
-                fwrite_unlocked(text + at, 1, (size_t)length, to);
-            }
-            width++;
-        } else {
-            char escape[16];
-            code = length ? code : (unsigned char)text[at];
-            width += snprintf(escape, sizeof escape, for_json || code > 0xff ? "\\u%04x" : "\\x%02x", code);
-            if (to) {
-                fputs(escape, to);
-            }
-        }
-        at += length ? (size_t)length : 1;
-    }
-    return width;
+static void write_to(void *file, const char *text, size_t size) {
+    fwrite_unlocked(text, 1, size, file);
 }
 
 int text_width(const char *text) {
-    return write_escaped(NULL, text, strlen(text), false);
+    return (int)optstate_text_escape(text, strlen(text), NULL, NULL);
 }
 
 void print_padded(const char *text, int width) {
-    const int taken = write_escaped(stdout, text, strlen(text), false);
+    const int taken = (int)optstate_text_escape(text, strlen(text), write_to, stdout);
     printf("%*s", taken < width ? width - taken : 0, "");
 }
 
@@ -70,7 +31,7 @@ void print_message(FILE *to, const char *label, const char *text) {
     fputs(label, to);
     do {
         const size_t size = strcspn(text, "\n");
-        write_escaped(to, text, size, false);
+        optstate_text_escape(text, size, write_to, to);
         text += size + (text[size] != 0);
         fputs(*text ? "\n  " : "\n", to);
     } while (*text);
@@ -104,12 +65,8 @@ void print_warnings(const optstate_value *warnings) {
     }
 }
 
-static void write_json(void *to, const char *text, size_t size) {
-    write_escaped(to, text, size, true);
-}
-
 void print_json(const optstate_value *value) {
-    json_failed |= optstate_value_write_json(value, write_json, stdout, NULL) != OPTSTATE_OK;
+    json_failed |= optstate_value_write_json(value, write_to, stdout, NULL) != OPTSTATE_OK;
 }
 
 bool finish_output(void) {

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/utf8.h"
+
 bool ost_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
@@ -58,12 +60,14 @@ bool ost_match_numbers(const char *pattern, const char *text, int *numbers) {
 }
 
 void ost_replace_controls(char *text) {
-    for (unsigned char *at = (unsigned char *)text; *at; at++) {
-        if ((*at < 0x20 && *at != '\n') || *at == 0x7f) {
-            *at = '?';
-        } else if (*at == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) { /* U+0080 to U+009F are controls too */
-            at[0] = at[1] = '?';
+    for (size_t left = strlen(text); left > 0;) {
+        uint32_t code_point = 0;
+        const size_t length = ost_utf8_decode(text, left, &code_point);
+        if (ost_is_control(code_point) && code_point != '\n') {
+            memset(text, '?', length);
         }
+        text += length ? length : 1;
+        left -= length ? length : 1;
     }
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "base/utf8.h"
 #include "base/value.h"
 
 #define LONGEST_BIG_INT_BYTES 256
@@ -11,23 +12,22 @@ static void format_value(ost_buffer *out, const ost_value *value, size_t stop, i
 
 static void format_text(ost_buffer *out, const ost_value *value, size_t stop) {
     const bool is_bytes = value->kind == OPTSTATE_BYTES;
-    const uint8_t *text = (const uint8_t *)value->text;
     ost_buffer_text(out, is_bytes ? "b'" : "'");
-    for (size_t i = 0; i < value->size; i++) {
-        const bool inside_character = !is_bytes && (text[i] & 0xc0) == 0x80;
-        if (out->size >= stop && !inside_character) {
+    for (size_t at = 0, length = 0; at < value->size; at += length ? length : 1) {
+        uint32_t code_point = (uint8_t)value->text[at];
+        length = is_bytes ? 1 : ost_utf8_decode(value->text + at, value->size - at, &code_point);
+        if (out->size >= stop) {
             ost_buffer_text(out, "...");
             break;
         }
-        if (!is_bytes && text[i] == 0xc2 && text[i + 1] >= 0x80 && text[i + 1] < 0xa0) {
-            ost_buffer_printf(out, "\\x%02x", text[++i]);
-        } else if (text[i] == '\n') {
+        /* Stored names are made of this text, so what is escaped here must not change. */
+        if (code_point == '\n') {
             ost_buffer_text(out, "\\n");
-        } else if (text[i] < 0x20 || text[i] == 0x7f || (is_bytes && text[i] > 0x7f)) {
-            ost_buffer_printf(out, "\\x%02x", text[i]);
+        } else if (length && code_point <= 0xff && (ost_is_control(code_point) || (is_bytes && code_point > 0x7f))) {
+            ost_buffer_printf(out, "\\x%02x", (unsigned)code_point);
         } else {
-            ost_buffer_text(out, text[i] == '\\' || text[i] == '\'' ? "\\" : "");
-            ost_buffer_append(out, text + i, 1);
+            ost_buffer_text(out, code_point == '\\' || code_point == '\'' ? "\\" : "");
+            ost_buffer_append(out, value->text + at, length ? length : 1);
         }
     }
     ost_buffer_text(out, "'");

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "codecs/text_file.h"
+#include "base/utf8.h"
 
 #define DIGITS "0123456789"
 #define PUNCTUATORS "{}[],:"
@@ -103,7 +103,7 @@ static optstate_status parse_escape(parser *p) {
         code_point = 0x10000 + ((code_point & 0x3ff) << 10 | (low & 0x3ff));
         p->at += 6;
     }
-    ost_text_append_utf8(&p->string, (uint32_t)code_point);
+    ost_utf8_append(&p->string, (uint32_t)code_point);
     return OPTSTATE_OK;
 }
 

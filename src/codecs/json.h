@@ -19,7 +19,10 @@ OST_FALLIBLE ost_json_read(ost_arena *arena, const char *path, ost_value **value
 /* Appends any value, on one line if `indent` is 0. Tuples and sets become arrays, and objects their maps. Bytes,
  * tensors and keys that are not strings become strings, as Python would print them. */
 void ost_json_write(ost_buffer *out, const ost_value *value, int indent);
-/* Appends a quoted string. Control characters are escaped, and each byte that is not UTF-8 becomes U+FFFD. */
+/* The same on one line, for any parser: what is not finite is a string, and no map has a key twice. */
+void ost_json_write_strict(ost_buffer *out, const ost_value *value);
+/* Appends a quoted string. Control characters are escaped. A byte that is not UTF-8 becomes the text \xNN, and a lone
+ * surrogate the text \uNNNN. */
 void ost_json_write_string(ost_buffer *out, const char *text, size_t size);
 /* Whether the bytes are UTF-8, and so survive ost_json_write_string. */
 bool ost_json_is_text(const char *text, size_t size);

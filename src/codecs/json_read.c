@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "codecs/json.h"
-#include "io/file.h"
+#include "codecs/text_file.h"
 
 static optstate_status refuse(const char *text, size_t at, const char *cause, optstate_error *error) {
     size_t line = 1;
@@ -157,7 +157,7 @@ optstate_status ost_json_read(ost_arena *arena, const char *path, ost_value **va
     ost_arena scratch = {0};
     const char *text = NULL;
     size_t size = 0;
-    optstate_status status = ost_file_slurp(&scratch, path, OST_JSON_MAX_BYTES, &text, &size, error);
+    optstate_status status = ost_text_read(&scratch, path, OST_JSON_MAX_BYTES, &text, &size, error);
     if (status == OPTSTATE_OK) {
         status = ost_json_parse(arena, text, size, value, error);
         if (status != OPTSTATE_OK) {

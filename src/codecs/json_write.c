@@ -1,58 +1,27 @@
-#include <inttypes.h>
+#include <float.h>
 #include <math.h>
 
-#include "base/text.h"
+#include "base/utf8.h"
 #include "codecs/json.h"
 
-/* The length of the UTF-8 character at `bytes`, or 0 for none: overlong forms and surrogates are none. */
-static size_t character_bytes(const uint8_t *bytes, size_t left) {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (bytes[0] < 0x80) {
-        return 1;
-    }
-    const size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
-    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || length > left) {
-        return 0;
-    }
-    uint32_t point = bytes[0] & (0x7fU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80) {
-            return 0;
-        }
-        point = point << 6 | (bytes[i] & 0x3fU);
-    }
-    return point < least[length] || point > 0x10ffff || (point >= 0xd800 && point < 0xe000) ? 0 : length;
-}
+typedef struct writer {
+    ost_buffer *out;
+    int indent;
+    bool is_strict;
+} writer;
 
 bool ost_json_is_text(const char *text, size_t size) {
-    for (size_t at = 0; at < size;) {
-        const size_t length = character_bytes((const uint8_t *)text + at, size - at);
-        if (length == 0) {
-            return false;
-        }
-        at += length;
-    }
-    return true;
-}
-
-/* The code point to escape, or -1 for a character that stands for itself. C1 controls can drive a terminal too. */
-static int escaped_point(const uint8_t *bytes, size_t length) {
-    if (length == 1) {
-        return bytes[0] < 0x20 || bytes[0] == 0x7f || bytes[0] == '"' || bytes[0] == '\\' ? bytes[0] : -1;
-    }
-    if (length == 0) {
-        return 0xfffd;
-    }
-    return bytes[0] == 0xc2 && bytes[1] < 0xa0 ? bytes[1] : -1;
+    return ost_is_utf8(text, size);
 }
 
 void ost_json_write_string(ost_buffer *out, const char *text, size_t size) {
     size_t written = 0;
     ost_buffer_text(out, "\"");
     for (size_t at = 0; at < size;) {
-        const size_t length = character_bytes((const uint8_t *)text + at, size - at);
-        const int point = escaped_point((const uint8_t *)text + at, length);
-        if (point < 0) {
+        uint32_t point = (uint8_t)text[at];
+        const size_t length = point < 0x80 ? 1 : ost_utf8_decode(text + at, size - at, &point);
+        const bool is_character = length && !ost_is_surrogate(point);
+        if (is_character && !ost_is_control(point) && point != '"' && point != '\\') {
             at += length;
             continue;
         }
@@ -60,8 +29,10 @@ void ost_json_write_string(ost_buffer *out, const char *text, size_t size) {
         if (point == '"' || point == '\\' || point == '\n') {
             const char pair[] = {'\\', point == '\n' ? 'n' : (char)point};
             ost_buffer_append(out, pair, sizeof pair);
-        } else {
+        } else if (is_character) {
             ost_buffer_printf(out, "\\u%04x", (unsigned)point);
+        } else {
+            ost_buffer_printf(out, length ? "\\\\u%04x" : "\\\\x%02x", (unsigned)point);
         }
         at += OST_MAX(length, 1);
         written = at;
@@ -70,9 +41,17 @@ void ost_json_write_string(ost_buffer *out, const char *text, size_t size) {
     ost_buffer_text(out, "\"");
 }
 
+static const char *name_of_not_finite(double real) {
+    return isnan(real) ? "NaN" : real < 0 ? "-Infinity" : "Infinity";
+}
+
 static void write_as_string(ost_buffer *out, const ost_value *value) {
     if (value->kind == OPTSTATE_STRING) {
         ost_json_write_string(out, value->text, value->size);
+        return;
+    }
+    if (value->kind == OPTSTATE_FLOAT && !isfinite(value->real)) {
+        ost_buffer_printf(out, "\"%s\"", name_of_not_finite(value->real));
         return;
     }
     ost_buffer printed = {0};
@@ -82,25 +61,65 @@ static void write_as_string(ost_buffer *out, const ost_value *value) {
     ost_buffer_release(&printed);
 }
 
-static void write_float(ost_buffer *out, double real) {
-    if (isfinite(real)) {
-        ost_format_double(out, real);
+/* Strict parsers refuse a number beyond the range of a double. */
+static bool is_number(const writer *to, const ost_value *value) {
+    if (value->kind == OPTSTATE_FLOAT) {
+        return isfinite(value->real) || !to->is_strict;
+    }
+    return value->kind == OPTSTATE_BIG_INT && value->size > 0 && value->size <= DBL_MAX_EXP / 8;
+}
+
+static void write_number(ost_buffer *out, const ost_value *value) {
+    if (value->kind == OPTSTATE_FLOAT && !isfinite(value->real)) {
+        ost_buffer_text(out, name_of_not_finite(value->real));
     } else {
-        ost_buffer_text(out, isnan(real) ? "NaN" : real < 0 ? "-Infinity" : "Infinity");
+        ost_value_format(out, value, SIZE_MAX / 2);
     }
 }
 
-/* Python prints a big integer in decimal; should ours print as anything else, it is quoted. */
-static void write_big_int(ost_buffer *out, const ost_value *value) {
-    const size_t start = out->size;
-    ost_value_format(out, value, SIZE_MAX / 2);
-    for (size_t at = start; at < out->size; at++) {
-        if (out->data[at] != '-' && (out->data[at] < '0' || out->data[at] > '9')) {
-            ost_buffer_truncate(out, start);
-            write_as_string(out, value);
-            return;
+static bool is_text(const ost_value *key) {
+    return key->kind == OPTSTATE_STRING && ost_is_utf8(key->text, key->size);
+}
+
+static bool take_spelling(ost_arena *arena, ost_value *taken, const ost_buffer *spelling, bool *is_new) {
+    ost_value *key = spelling->failed ? NULL : ost_value_bytes(arena, OPTSTATE_STRING, spelling->data, spelling->size);
+    *is_new = key && !ost_map_find(taken, key);
+    return ost_map_put(arena, taken, key, key);
+}
+
+/* Keys such as 1 and "1" would be written alike. Those that are text keep their spelling, and another that is taken
+ * gets its position too. Returns the quoted keys, or NULL when memory runs out. */
+static ost_value **spell_keys(ost_arena *arena, const ost_value *map) {
+    ost_value **spelled = OST_NEW(arena, ost_value *, map->count);
+    ost_value *taken = ost_value_new(arena, OPTSTATE_MAP);
+    ost_buffer spelling = {0};
+    bool has_memory = spelled && taken;
+    for (int of_text = 1; of_text >= 0; of_text--) {
+        for (size_t i = 0; has_memory && i < map->count; i++) {
+            if (is_text(map->keys[i]) != of_text) {
+                continue;
+            }
+            bool is_new = false;
+            ost_buffer_truncate(&spelling, 0);
+            write_as_string(&spelling, map->keys[i]);
+            while ((has_memory = take_spelling(arena, taken, &spelling, &is_new)) && !is_new) {
+                ost_buffer_truncate(&spelling, spelling.size - 1);
+                ost_buffer_printf(&spelling, " #%zu\"", i);
+            }
+            spelled[i] = has_memory ? taken->keys[taken->count - 1] : NULL;
         }
     }
+    ost_buffer_release(&spelling);
+    return has_memory ? spelled : NULL;
+}
+
+static bool has_only_text_keys(const ost_value *map) {
+    for (size_t i = 0; i < map->count; i++) {
+        if (!is_text(map->keys[i])) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static void break_line(ost_buffer *out, int indent, int depth) {
@@ -110,42 +129,52 @@ static void break_line(ost_buffer *out, int indent, int depth) {
     }
 }
 
-static void write_value(ost_buffer *out, const ost_value *value, int indent, int depth);
+static void write_value(const writer *to, const ost_value *value, int depth);
 
-static void write_container(ost_buffer *out, const ost_value *value, int indent, int depth) {
+static void write_container(const writer *to, const ost_value *value, int depth) {
+    ost_buffer *out = to->out;
     const bool keyed = ost_value_has_keys(value);
+    ost_arena scratch = {0};
+    ost_value **spelled = NULL;
+    if (keyed && to->is_strict && !has_only_text_keys(value)) {
+        spelled = spell_keys(&scratch, value);
+        out->failed |= !spelled;
+    }
     ost_buffer_text(out, keyed ? "{" : "[");
     for (size_t i = 0; i < value->count; i++) {
         ost_buffer_text(out, i ? "," : "");
-        break_line(out, indent, depth + 1);
-        if (keyed) {
+        break_line(out, to->indent, depth + 1);
+        if (spelled) {
+            ost_buffer_append(out, spelled[i]->text, spelled[i]->size);
+        } else if (keyed) {
             write_as_string(out, value->keys[i]);
-            ost_buffer_text(out, indent > 0 ? ": " : ":");
         }
-        write_value(out, value->items[i], indent, depth + 1);
+        ost_buffer_text(out, !keyed ? "" : to->indent > 0 ? ": " : ":");
+        write_value(to, value->items[i], depth + 1);
     }
-    break_line(out, value->count ? indent : 0, depth);
+    break_line(out, value->count ? to->indent : 0, depth);
     ost_buffer_text(out, keyed ? "}" : "]");
+    ost_arena_release(&scratch);
 }
 
-static void write_value(ost_buffer *out, const ost_value *value, int indent, int depth) {
+static void write_value(const writer *to, const ost_value *value, int depth) {
     if (!value || value->kind == OPTSTATE_NONE) {
-        ost_buffer_text(out, "null");
+        ost_buffer_text(to->out, "null");
     } else if (value->kind == OPTSTATE_BOOLEAN) {
-        ost_buffer_text(out, value->integer ? "true" : "false");
-    } else if (value->kind == OPTSTATE_INT) {
-        ost_buffer_printf(out, "%" PRId64, value->integer);
-    } else if (value->kind == OPTSTATE_FLOAT) {
-        write_float(out, value->real);
-    } else if (value->kind == OPTSTATE_BIG_INT) {
-        write_big_int(out, value);
+        ost_buffer_text(to->out, value->integer ? "true" : "false");
+    } else if (value->kind == OPTSTATE_INT || is_number(to, value)) {
+        write_number(to->out, value);
     } else if (ost_value_is_container(value)) {
-        write_container(out, value, indent, depth);
+        write_container(to, value, depth);
     } else {
-        write_as_string(out, value);
+        write_as_string(to->out, value);
     }
 }
 
 void ost_json_write(ost_buffer *out, const ost_value *value, int indent) {
-    write_value(out, value, indent, 0);
+    write_value(&(writer){out, indent, .is_strict = false}, value, 0);
+}
+
+void ost_json_write_strict(ost_buffer *out, const ost_value *value) {
+    write_value(&(writer){out, 0, .is_strict = true}, value, 0);
 }

@@ -1,111 +1,93 @@
 #include "codecs/text_file.h"
 
+#include <errno.h>
+#include <iconv.h>
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/utf8.h"
+#include "io/file.h"
 #include "io/folder.h"
 
 #define MAX_TEXT_BYTES (16 * OST_MIB)
-#define REPLACEMENT_CHARACTER 0xfffd
 
 typedef struct encoding {
-    size_t unit_bytes;
-    bool big_endian;
+    const char *name;
+    const char *mark;
+    size_t mark_bytes;
 } encoding;
 
-void ost_text_append_utf8(ost_buffer *out, uint32_t code_point) {
-    if (code_point > 0x10ffff || (code_point >= 0xd800 && code_point < 0xe000)) {
-        code_point = REPLACEMENT_CHARACTER;
+/* UTF-32LE's mark starts with UTF-16LE's, and the last row fits any text. */
+static const encoding encodings[] = {
+    {"UTF-32LE", "\xff\xfe\0\0", 4}, {"UTF-32BE", "\0\0\xfe\xff", 4}, {"UTF-16LE", "\xff\xfe", 2},
+    {"UTF-16BE", "\xfe\xff", 2},     {"UTF-8", "\xef\xbb\xbf", 3},    {"UTF-8", "", 0},
+};
+
+/* Gives as much as is valid, followed by a zero byte. */
+static optstate_status convert(ost_arena *arena, const char *label, const encoding *from, const char **text,
+                               size_t *size, bool *is_whole, optstate_error *error) {
+    char *in = (char *)*text, *converted = ost_arena_alloc(arena, *size + 1, 2), *out = converted;
+    size_t in_left = *size, out_left = 2 * *size;
+    OST_NEED(converted, error);
+    iconv_t converter = iconv_open("UTF-8", from->name);
+    if ((intptr_t)converter == -1) {
+        return OST_FAIL_ERRNO(error, errno, "%s is %s, which this system's iconv cannot read", label, from->name);
     }
-    static const uint8_t lead_bits[] = {0x00, 0xc0, 0xe0, 0xf0};
-    const int trailing = (code_point >= 0x80) + (code_point >= 0x800) + (code_point >= 0x10000);
-    ost_buffer_uint(out, lead_bits[trailing] | code_point >> (6 * trailing), 1);
-    for (int i = trailing - 1; i >= 0; i--) {
-        ost_buffer_uint(out, 0x80 | (code_point >> (6 * i) & 0x3f), 1);
-    }
+    *is_whole = iconv(converter, &in, &in_left, &out, &out_left) != (size_t)-1;
+    iconv_close(converter);
+    *text = converted;
+    *size = (size_t)(out - converted);
+    return OPTSTATE_OK;
 }
 
-/* Without a byte order mark, the zeros around a first character that is ASCII tell. */
-static encoding detect_encoding(const uint8_t *bytes, size_t size) {
-    if (size >= 4 && size % 4 == 0 && !bytes[0] && !bytes[1]) {
-        return (encoding){4, true};
+/* UTF-8 is only checked, not copied. */
+static optstate_status to_utf8(ost_arena *arena, const char *label, optstate_status refusal, const char **text,
+                               size_t *size, optstate_error *error) {
+    const encoding *from = encodings;
+    while (*size < from->mark_bytes || memcmp(*text, from->mark, from->mark_bytes) != 0) {
+        from++;
     }
-    if (size >= 4 && size % 4 == 0 && !bytes[2] && !bytes[3]) {
-        return (encoding){4, false};
+    *text += from->mark_bytes;
+    *size -= from->mark_bytes;
+    bool is_whole = true;
+    OST_TRY(strcmp(from->name, "UTF-8") == 0 ? OPTSTATE_OK : convert(arena, label, from, text, size, &is_whole, error));
+    if (memchr(*text, 0, *size)) {
+        return OST_FAIL(error, refusal,
+                        "%s is not a text file, or is UTF-16 or UTF-32 without a byte order mark: it has zero bytes; "
+                        "save it as UTF-8",
+                        label);
     }
-    if (size >= 2 && (!bytes[0] || (bytes[0] == 0xfe && bytes[1] == 0xff))) {
-        return (encoding){2, true};
+    const size_t valid = ost_utf8_span(*text, *size, false);
+    if (is_whole && valid == *size) {
+        return OPTSTATE_OK;
     }
-    if (size >= 2 && (!bytes[1] || (bytes[0] == 0xff && bytes[1] == 0xfe))) {
-        return (encoding){2, false};
+    size_t line = 1;
+    for (size_t i = 0; i < valid; i++) {
+        line += (*text)[i] == '\n';
     }
-    return (encoding){1, false};
+    return OST_FAIL(error, refusal, "%s, line %zu: this is not %s; save the file as UTF-8", label, line, from->name);
 }
 
-static uint32_t unit_at(const uint8_t *bytes, encoding form) {
-    uint32_t unit = 0;
-    for (size_t i = 0; i < form.unit_bytes; i++) {
-        unit = unit << 8 | bytes[form.big_endian ? i : form.unit_bytes - 1 - i];
-    }
-    return unit;
-}
-
-/* These two return how many of the `left` bytes they took. */
-static size_t decode_utf8(const uint8_t *bytes, size_t left, uint32_t *code_point) {
-    const size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
-    *code_point = bytes[0];
-    if (bytes[0] < 0xc2 || bytes[0] > 0xf4 || length > left) {
-        return 1;
-    }
-    uint32_t decoded = bytes[0] & (0x7fu >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80) {
-            return 1;
-        }
-        decoded = decoded << 6 | (bytes[i] & 0x3f);
-    }
-    *code_point = decoded;
-    return length;
-}
-
-static size_t decode_character(const uint8_t *bytes, size_t left, encoding form, uint32_t *code_point) {
-    if (form.unit_bytes == 1) {
-        return decode_utf8(bytes, left, code_point);
-    }
-    *code_point = unit_at(bytes, form);
-    if (form.unit_bytes == 2 && left >= 4 && (*code_point & 0xfc00) == 0xd800) {
-        const uint32_t low = unit_at(bytes + 2, form);
-        if ((low & 0xfc00) == 0xdc00) {
-            *code_point = 0x10000 + ((*code_point & 0x3ff) << 10 | (low & 0x3ff));
-            return 4;
-        }
-    }
-    return form.unit_bytes;
+optstate_status ost_text_read(ost_arena *arena, const char *path, uint64_t limit, const char **text, size_t *size,
+                              optstate_error *error) {
+    OST_TRY(ost_file_slurp(arena, path, limit, text, size, error));
+    return to_utf8(arena, path, OPTSTATE_CORRUPT, text, size, error);
 }
 
 optstate_status ost_text_decode(ost_arena *arena, const char *label, const void *data, size_t size, const char **text,
                                 optstate_error *error) {
-    const uint8_t *bytes = data;
-    const encoding form = detect_encoding(bytes, size);
-    ost_buffer out = {0};
-    bool is_text = size % form.unit_bytes == 0;
-    uint32_t previous = 0;
-    for (size_t at = 0; at < size && is_text;) {
-        uint32_t code_point = 0;
-        at += decode_character(bytes + at, size - at, form, &code_point);
-        is_text = code_point != 0;
-        const bool is_mark = code_point == 0xfeff && out.size == 0;
-        if (!is_mark && !(code_point == '\n' && previous == '\r')) {
-            ost_text_append_utf8(&out, code_point == '\r' ? '\n' : code_point);
+    const char *utf8 = data;
+    OST_TRY(to_utf8(arena, label, OPTSTATE_BAD_ARGUMENT, &utf8, &size, error));
+    char *out = ost_arena_alloc(arena, size + 1, 1);
+    OST_NEED(out, error);
+    *text = out;
+    for (size_t i = 0; i < size; i++) {
+        if (utf8[i] != '\r') {
+            *out++ = utf8[i];
+        } else if (i + 1 == size || utf8[i + 1] != '\n') {
+            *out++ = '\n';
         }
-        previous = code_point;
     }
-    *text = out.failed ? NULL : ost_arena_strdup(arena, ost_buffer_string(&out));
-    ost_buffer_release(&out);
-    if (!is_text) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a text file", label);
-    }
-    OST_NEED(*text, error);
     return OPTSTATE_OK;
 }
 

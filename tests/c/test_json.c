@@ -1,6 +1,9 @@
+#include <math.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "codecs/json.h"
+#include "optstate/json.h"
 #include "support/testing.h"
 
 static void assert_rewritten(const char *text, int indent, const char *expected) {
@@ -56,14 +59,43 @@ static void bad_and_inexact_text_is_refused(UNUSED void **unused) {
 }
 
 static void bytes_that_are_not_text_become_valid_json(UNUSED void **unused) {
-    static const char *const BAD[] = {"\xff", "\xc3", "\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80"};
-    for (size_t i = 0; i < OST_COUNT_OF(BAD); i++) {
+    static const char *const CASES[][2] = {
+        {"\xff", "\"\\\\xff\""},
+        {"a\xc3", "\"a\\\\xc3\""},
+        {"\xc0\x80", "\"\\\\xc0\\\\x80\""},
+        {"\xed\xa0\x80", "\"\\\\ud800\""},
+        {"\xf4\x90\x80\x80", "\"\\\\xf4\\\\x90\\\\x80\\\\x80\""},
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(CASES); i++) {
         ost_buffer out = {0};
-        ost_json_write_string(&out, BAD[i], strlen(BAD[i]));
-        assert_false(ost_json_is_text(BAD[i], strlen(BAD[i])));
-        assert_int_equal(out.size, 2 + strlen("\\ufffd") * strlen(BAD[i]));
+        ost_json_write_string(&out, CASES[i][0], strlen(CASES[i][0]));
+        assert_false(ost_is_utf8(CASES[i][0], strlen(CASES[i][0])));
+        assert_string_equal(out.data, CASES[i][1]);
         ost_buffer_release(&out);
     }
+}
+
+static void append(void *buffer, const char *text, size_t size) {
+    ost_buffer_append(buffer, text, size);
+}
+
+static void the_public_call_is_strict(UNUSED void **unused) {
+    ost_arena arena = {0};
+    ost_value *keys[] = {ost_value_int(&arena, 1),         ost_value_string(&arena, "1"),
+                         ost_value_string(&arena, "1 #0"), ost_value_float(&arena, INFINITY),
+                         ost_value_string(&arena, "\xff"), ost_value_string(&arena, "\\xff")};
+    const double numbers[] = {NAN, INFINITY, -INFINITY, 0.5, 1, 2};
+    ost_value *map = ost_value_new(&arena, OPTSTATE_MAP);
+    for (size_t i = 0; i < OST_COUNT_OF(keys); i++) {
+        assert_true(ost_map_put(&arena, map, keys[i], ost_value_float(&arena, numbers[i])));
+    }
+    ost_buffer out = {0};
+    assert_ok(optstate_value_write_json(map, append, &out, &test_error));
+    assert_string_equal(out.data,
+                        "{\"1 #0 #0\":\"NaN\",\"1\":\"Infinity\",\"1 #0\":\"-Infinity\",\"Infinity\":0.5,"
+                        "\"\\\\xff #4\":1.0,\"\\\\xff\":2.0}");
+    ost_buffer_release(&out);
+    ost_arena_release(&arena);
 }
 
 int main(void) {
@@ -71,6 +103,7 @@ int main(void) {
         cmocka_unit_test(values_survive),
         cmocka_unit_test(bad_and_inexact_text_is_refused),
         cmocka_unit_test(bytes_that_are_not_text_become_valid_json),
+        cmocka_unit_test(the_public_call_is_strict),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

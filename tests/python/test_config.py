@@ -165,12 +165,12 @@ SAVED_AS = {
     "plain": lambda text: text.encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16 with crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be without bom": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "tabs": lambda text: text.replace("  ", "\t").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
-    "latin-1 comment": lambda text: ("# caf\xe9\n" + text).encode("latin-1"),
+    "comment": lambda text: ("# caf\xe9\n" + text).encode(),
 }
 
 

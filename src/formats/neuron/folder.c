@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "codecs/json.h"
+#include "codecs/text_file.h"
 #include "codecs/torch_file.h"
 #include "formats/neuron/neuron.h"
 #include "formats/neuron/rank_file.h"
@@ -114,7 +115,7 @@ static optstate_status read_side_files(ost_state *state, const char *base, optst
         const char *text = NULL;
         size_t size = 0;
         OST_NEED(path, error);
-        OST_TRY(ost_file_slurp(arena, path, MOST_SIDE_FILE_BYTES, &text, &size, error));
+        OST_TRY(ost_text_read(arena, path, MOST_SIDE_FILE_BYTES, &text, &size, error));
         ost_value *framework = ost_map_branch(arena, ost_state_trainer(state), "framework");
         OST_NEED(ost_map_set(arena, framework, *name, ost_value_bytes(arena, OPTSTATE_STRING, text, size)), error);
     }

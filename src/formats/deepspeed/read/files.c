@@ -6,6 +6,7 @@
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "codecs/text_file.h"
 #include "formats/deepspeed/deepspeed.h"
 #include "io/folder.h"
 
@@ -84,7 +85,7 @@ static optstate_status read_marker(ost_arena *arena, const ost_input *input, con
     }
     const char *text = NULL;
     size_t size = 0;
-    OST_TRY(ost_file_slurp(arena, path, MAX_TAG_BYTES, &text, &size, error));
+    OST_TRY(ost_text_read(arena, path, MAX_TAG_BYTES, &text, &size, error));
     while (size > 0 && isspace((unsigned char)text[size - 1])) {
         size--;
     }
@@ -140,7 +141,10 @@ optstate_status ost_deepspeed_probe(ost_arena *scratch, const ost_input *input, 
     const char *stale = NULL;
     ost_value *tags = NULL;
     if (input->entries && !files.entries) {
-        OST_TRY(follow_markers(scratch, input, &files, &stale, error));
+        /* A marker that is no text is for the reader to refuse, since the folder may hold another format too. */
+        const optstate_status status = follow_markers(scratch, input, &files, &stale, error);
+        OST_TRY(status == OPTSTATE_CORRUPT ? OPTSTATE_OK : status);
+        stale = status == OPTSTATE_CORRUPT ? markers[0] : stale;
     }
     if (input->entries && !files.entries && !stale) {
         OST_TRY(list_tags(scratch, input, &tags, error));
@@ -166,14 +170,16 @@ static optstate_status find_folder(ost_arena *arena, const ost_input *input, ost
     }
     const char *stale = NULL;
     ost_value *tags = NULL;
-    OST_TRY(follow_markers(arena, input, files, &stale, error));
-    if (files->entries) {
-        return OPTSTATE_OK;
+    const optstate_status status = follow_markers(arena, input, files, &stale, error);
+    if (status != OPTSTATE_CORRUPT && (status != OPTSTATE_OK || files->entries)) {
+        return status;
     }
     OST_TRY(list_tags(arena, input, &tags, error));
-    if (stale) {
+    if (status == OPTSTATE_OK && stale) {
         ost_error_set(error, OPTSTATE_CORRUPT, "%s/%s names \"%s\", which is no folder of DeepSpeed's files in %s",
                       input->path, stale, files->tag, input->path);
+    }
+    if (status != OPTSTATE_OK || stale) {
         append_tags(tags, error);
         return OPTSTATE_CORRUPT;
     }
