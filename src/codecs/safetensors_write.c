@@ -90,7 +90,7 @@ optstate_status ost_safetensors_write(ost_output_file *file, const ost_value *te
     ost_buffer header = {0};
     optstate_status status = build_header(&header, tensors, &settings, error);
     if (status == OPTSTATE_OK) {
-        status = ost_output_buffer(file, &header, error);
+        status = ost_output_take(file, &header, error);
     }
     ost_buffer_release(&header);
     OST_TRY(status);

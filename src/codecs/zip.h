@@ -78,6 +78,8 @@ ost_zip_writer ost_zip_writer_start(ost_arena *scratch, ost_output_file *file);
 /* Names are borrowed until the archive is finished. */
 OST_FALLIBLE ost_zip_add_bytes(ost_zip_writer *writer, const char *name, const void *data, size_t size,
                                optstate_error *error);
+/* Leaves the buffer empty. */
+OST_FALLIBLE ost_zip_take_buffer(ost_zip_writer *writer, const char *name, ost_buffer *buffer, optstate_error *error);
 OST_FALLIBLE ost_zip_add_tensor(ost_zip_writer *writer, const char *name, ost_tensor *tensor, optstate_error *error);
 OST_FALLIBLE ost_zip_finish(ost_zip_writer *writer, optstate_error *error);
 

@@ -89,6 +89,14 @@ optstate_status ost_zip_add_bytes(ost_zip_writer *writer, const char *name, cons
     return add_entry(writer, entry, data, error);
 }
 
+optstate_status ost_zip_take_buffer(ost_zip_writer *writer, const char *name, ost_buffer *buffer,
+                                    optstate_error *error) {
+    OST_TRY(ost_buffer_check(buffer, error));
+    const uint32_t crc = libdeflate_crc32(0, buffer->data, buffer->size);
+    OST_TRY(add_entry(writer, (ost_zip_entry){.name = name, .bytes = buffer->size, .crc = crc}, NULL, error));
+    return ost_output_take(writer->file, buffer, error);
+}
+
 optstate_status ost_zip_add_tensor(ost_zip_writer *writer, const char *name, ost_tensor *tensor,
                                    optstate_error *error) {
     OST_TRY(add_entry(writer, (ost_zip_entry){.name = name, .bytes = ost_tensor_bytes(tensor)}, NULL, error));
@@ -146,7 +154,7 @@ optstate_status ost_zip_finish(ost_zip_writer *writer, optstate_error *error) {
         put_central_entry(&out, &writer->entries[i]);
     }
     put_end_records(&out, writer->count, at - writer->start);
-    optstate_status status = ost_output_buffer(writer->file, &out, error);
+    optstate_status status = ost_output_take(writer->file, &out, error);
     ost_buffer_release(&out);
     for (size_t i = 0; i < writer->count && status == OPTSTATE_OK; i++) {
         const ost_zip_entry *entry = &writer->entries[i];

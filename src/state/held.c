@@ -92,8 +92,8 @@ optstate_status optstate_tensor_add_piece(optstate_state *state, optstate_tensor
         OST_NEED(held, error);
         OST_TRY(ost_tensor_add(arena, tensor, &part, error));
         *held = (ost_held){part, piece->holder, holders, piece->lazy};
-        *(tensor->last_held ? &tensor->last_held->next : &tensor->held) = held;
-        tensor->last_held = held;
+        *(tensor->held ? &tensor->held->last->next : &tensor->held) = held;
+        tensor->held->last = held;
         part.byte_offset += (uint64_t)ost_box_elems(&part.box) * optstate_dtype_bytes(part.dtype);
     }
     return OPTSTATE_OK;

@@ -11,6 +11,7 @@ typedef struct ost_held {
     int holders;
     bool lazy;
     struct ost_held *next;
+    struct ost_held *last; /* set in the first */
 } ost_held;
 
 /* An optstate_piece with its defaults filled in. */

@@ -18,6 +18,7 @@ typedef struct ost_output_file {
     uint64_t checksum_seed;
     ost_extent *first;
     ost_extent *last;
+    const struct ost_output_group *group; /* if set, it has no extents until that describes it again */
     struct ost_output_file *next;
 } ost_output_file;
 
@@ -26,7 +27,19 @@ typedef struct ost_output {
     ost_arena *arena;
     ost_output_file *first;
     ost_output_file *last;
+    size_t kept_bytes; /* of memory, in the groups that were kept */
 } ost_output;
+
+/* How much memory the descriptions of groups may take: those that are kept, and those that are being written. */
+#define OST_OUTPUT_GROUP_BYTES (8 * OST_MIB)
+
+typedef optstate_status (*ost_describe_fn)(void *context, size_t index, ost_output *output, optstate_error *error);
+
+typedef struct ost_output_group {
+    ost_describe_fn describe;
+    void *context;
+    size_t index;
+} ost_output_group;
 
 typedef struct ost_crc_slot {
     uint64_t offset;
@@ -47,6 +60,10 @@ struct ost_extent {
 
 /* `name` may hold folders; they are made. */
 OST_FALLIBLE ost_output_add_file(ost_output *output, const char *name, ost_output_file **file, optstate_error *error);
+/* Adds the files that `group.describe` adds, with memory from the arena of the output that it is given. Once the groups
+ * take much memory, only names and sizes are kept, and it is called again just before its files are written. So it
+ * must give the same files each time, and its context must last as long as `output`. */
+OST_FALLIBLE ost_output_add_group(ost_output *output, ost_output_group group, optstate_error *error);
 /* The bytes are copied. */
 OST_FALLIBLE ost_output_bytes(ost_output_file *file, const void *data, size_t size, optstate_error *error);
 /* The bytes are borrowed. */
@@ -54,8 +71,11 @@ OST_FALLIBLE ost_output_borrowed(ost_output_file *file, const void *data, size_t
                                  optstate_error *error);
 /* A copy of a buffer, which is checked first. */
 OST_FALLIBLE ost_output_buffer(ost_output_file *file, const ost_buffer *buffer, optstate_error *error);
-/* The tensor's elements in row-major order. It is sealed, and must have no gap. `extent` may be NULL. */
-OST_FALLIBLE ost_output_tensor(ost_output_file *file, ost_tensor *tensor, ost_extent **extent, optstate_error *error);
+/* The same, but a large buffer's memory is taken over. The buffer is left empty. */
+OST_FALLIBLE ost_output_take(ost_output_file *file, ost_buffer *buffer, optstate_error *error);
+/* The tensor's elements in row-major order. It must have no gap. `extent` may be NULL. */
+OST_FALLIBLE ost_output_tensor(ost_output_file *file, const ost_tensor *tensor, ost_extent **extent,
+                               optstate_error *error);
 /* All of the file at `path`. */
 OST_FALLIBLE ost_output_copy(ost_output_file *file, const char *path, optstate_error *error);
 /* Has the extent's CRC-32, computed on its way through, stored over the four bytes at `offset` of the same file. */

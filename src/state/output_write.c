@@ -1,6 +1,7 @@
 /* The transfer engine's writing side: cuts the files of an output into tasks, and runs them on threads. */
 #include <libdeflate.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <zlib.h>
 
 #include "base/alloc.h"
@@ -43,6 +44,9 @@ typedef struct write_worker {
 
 typedef struct writing {
     ost_arena arena;
+    ost_arena groups; /* the descriptions of the batch at hand */
+    const char *path;
+    ost_value *folders;
     int threads;
     uint64_t task_bytes;
     open_output *files;
@@ -198,33 +202,62 @@ static void interleave(writing *work) {
     }
 }
 
-/* Writes either the markers or the other files, and syncs the folders that they are in. */
-static optstate_status write_files(writing *work, const ost_output *output, const char *path, bool markers,
-                                   optstate_error *error) {
-    ost_value *folders = ost_value_new(&work->arena, OPTSTATE_MAP);
-    OST_NEED(folders, error);
-    work->file_count = work->task_count = 0;
-    for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
-        if (plan->is_marker != markers) {
-            continue;
-        }
-        open_output *target = &work->files[work->file_count++];
-        *target =
-            (open_output){plan, {ost_path_join(&work->arena, path, plan->name), plan->size, PTHREAD_MUTEX_INITIALIZER}};
-        const char *folder = ost_path_parent(&work->arena, target->file.path);
-        OST_NEED(folder, error);
-        if (!ost_map_get(folders, folder)) {
-            OST_NEED(ost_map_branch(&work->arena, folders, folder), error);
-            OST_TRY(ost_folder_create(folder, error));
-        }
-        OST_TRY(cut_file(work, target, error));
+static optstate_status add_file(writing *work, const ost_output_file *plan, optstate_error *error) {
+    const char *path = ost_path_join(&work->arena, work->path, plan->name);
+    const char *folder = ost_path_parent(&work->arena, path);
+    OST_NEED(folder, error);
+    open_output *target = &work->files[work->file_count++];
+    *target = (open_output){plan, {path, plan->size, PTHREAD_MUTEX_INITIALIZER}};
+    if (!ost_map_get(work->folders, folder)) {
+        OST_NEED(ost_map_branch(&work->arena, work->folders, folder), error);
+        OST_TRY(ost_folder_create(folder, error));
     }
+    return cut_file(work, target, error);
+}
+
+/* Writes the files that were added, and forgets them. */
+static optstate_status write_batch(writing *work, optstate_error *error) {
     work->order = OST_NEW(&work->arena, write_task *, work->task_count);
     OST_NEED(work->order, error);
     interleave(work);
     OST_TRY(ost_pool_run(work->threads, work->task_count, run_task, work, error));
-    for (uint32_t i = 0; i < folders->count; i++) {
-        OST_TRY(ost_folder_sync(folders->keys[i]->text, error));
+    work->file_count = work->task_count = 0;
+    ost_arena_release(&work->groups);
+    return OPTSTATE_OK;
+}
+
+/* Describes the group of `*listed` again and adds its files. Leaves `listed` at the last of them. */
+static optstate_status add_group(writing *work, const ost_output_file **listed, bool markers, optstate_error *error) {
+    const ost_output_group *group = (*listed)->group;
+    ost_output again = {.arena = &work->groups};
+    OST_TRY(work->groups.total_bytes >= OST_OUTPUT_GROUP_BYTES ? write_batch(work, error) : OPTSTATE_OK);
+    OST_TRY(group->describe(group->context, group->index, &again, error));
+    const ost_output_file *plan = again.first;
+    while (plan && strcmp(plan->name, (*listed)->name) != 0) {
+        plan = plan->next;
+    }
+    for (const ost_output_file *file = *listed; file && file->group == group; file = file->next, plan = plan->next) {
+        if (!plan || plan->size != file->size) {
+            return OST_FAIL(error, OPTSTATE_IO, "%s: its source changed during the conversion; convert it again",
+                            file->name);
+        }
+        OST_TRY(plan->is_marker == markers ? add_file(work, plan, error) : OPTSTATE_OK);
+        *listed = file;
+    }
+    return OPTSTATE_OK;
+}
+
+/* Writes either the markers or the other files, and syncs the folders that they are in. */
+static optstate_status write_files(writing *work, const ost_output *output, bool markers, optstate_error *error) {
+    OST_NEED(work->folders = ost_value_new(&work->arena, OPTSTATE_MAP), error);
+    for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
+        if (plan->is_marker == markers) {
+            OST_TRY(plan->group ? add_group(work, &plan, markers, error) : add_file(work, plan, error));
+        }
+    }
+    OST_TRY(write_batch(work, error));
+    for (uint32_t i = 0; i < work->folders->count; i++) {
+        OST_TRY(ost_folder_sync(work->folders->keys[i]->text, error));
     }
     return OPTSTATE_OK;
 }
@@ -233,7 +266,8 @@ optstate_status ost_output_write(const ost_output *output, const char *path, con
                                  optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     const uint64_t total_bytes = ost_output_size(output);
-    writing work = {.threads = ost_work_threads(options, OST_RANGE_MEMORY_BYTES + TURNED_STEP_BYTES),
+    writing work = {.path = path,
+                    .threads = ost_work_threads(options, OST_RANGE_MEMORY_BYTES + TURNED_STEP_BYTES),
                     .progress = ost_progress_start(options, total_bytes)};
     /* Several tasks for each thread, so that they end together. */
     const uint64_t fair_bytes = OST_MIN(total_bytes / (uint64_t)work.threads / 8, USUAL_TASK_BYTES);
@@ -245,8 +279,8 @@ optstate_status ost_output_write(const ost_output *output, const char *path, con
     work.files = OST_NEW(&work.arena, open_output, file_count);
     work.workers = OST_NEW(&work.arena, write_worker, (size_t)work.threads);
     OST_NEED_CLEANUP(work.files && work.workers, error);
-    OST_TRY_CLEANUP(write_files(&work, output, path, false, error));
-    status = write_files(&work, output, path, true, error);
+    OST_TRY_CLEANUP(write_files(&work, output, false, error));
+    status = write_files(&work, output, true, error);
 cleanup:
     for (int i = 0; work.workers && i < work.threads; i++) {
         ost_range_release(&work.workers[i].range);
@@ -257,6 +291,7 @@ cleanup:
         close_output(&work.files[i]);
     }
     ost_free(work.tasks);
+    ost_arena_release(&work.groups);
     ost_arena_release(&work.arena);
     return status;
 }

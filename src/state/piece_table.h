@@ -19,6 +19,15 @@ typedef struct ost_packed_piece {
     int64_t geometry[]; /* offsets, then extents, then strides */
 } ost_packed_piece;
 
+/* A tensor's only piece, if that is all of it in row-major order. Most tensors have no other, and so no table. */
+typedef struct ost_whole_piece {
+    const ost_source *source;
+    uint64_t byte_offset;
+    int rank;
+    uint8_t dtype;
+    ost_blocks blocks[]; /* one, where the source has block checksums */
+} ost_whole_piece;
+
 typedef struct ost_piece_list {
     ost_packed_piece **items;
     size_t count;
@@ -37,6 +46,7 @@ typedef struct ost_piece_table {
 
 OPTSTATE_MUST_USE bool ost_piece_pack(ost_arena *arena, ost_piece_list *list, const ost_piece *piece, uint32_t arrival);
 void ost_piece_unpack(const ost_packed_piece *packed, ost_piece *piece);
+void ost_piece_of_whole(const ost_tensor *tensor, ost_piece *piece);
 
 typedef optstate_status (*ost_packed_fn)(void *context, const ost_packed_piece *piece, optstate_error *error);
 /* Visits the pieces that overlap `box`. `index` may be NULL. */

@@ -68,14 +68,8 @@ static optstate_status visit_packed(void *context, const ost_packed_piece *packe
 static optstate_status plan_unsealed(const ost_tensor *tensor, clipper *wanted, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
-    const ost_piece_list *list = &tensor->pieces->pieces;
-    ost_piece_table table = {
-        {ost_arena_copy(&scratch, list->items, list->count * sizeof *list->items), list->count, list->count}};
-    ost_tensor copy = *tensor;
-    copy.pieces = &table;
-    OST_NEED_CLEANUP(table.pieces.items, error);
-    OST_TRY_CLEANUP(ost_tensor_seal(&scratch, &copy, error));
-    status = ost_piece_search(&table.pieces, table.index, wanted->box, visit_packed, wanted, error);
+    OST_TRY_CLEANUP(ost_tensor_sealed_copy(&scratch, &tensor, error));
+    status = ost_piece_search(&tensor->pieces->pieces, tensor->pieces->index, wanted->box, visit_packed, wanted, error);
 cleanup:
     ost_arena_release(&scratch);
     return status;
@@ -87,6 +81,14 @@ optstate_status ost_plan_overlaps(const ost_tensor *tensor, const ost_box *box, 
     if (tensor->find_pieces) {
         return tensor->find_pieces(tensor, box, visit_clipped, &wanted, error);
     }
+    if (tensor->whole) {
+        ost_piece piece;
+        ost_piece_of_whole(tensor, &piece);
+        return ost_piece_clip(&piece, box, &piece) ? visit(context, &piece, error) : OPTSTATE_OK;
+    }
+    if (!tensor->pieces) {
+        return OPTSTATE_OK;
+    }
     if (tensor->held && !tensor->pieces->sealed) {
         return plan_unsealed(tensor, &wanted, error);
     }
@@ -95,5 +97,8 @@ optstate_status ost_plan_overlaps(const ost_tensor *tensor, const ost_box *box, 
 
 optstate_status ost_plan_replicas(const ost_tensor *tensor, const ost_box *box, ost_piece_fn visit, void *context,
                                   optstate_error *error) {
+    if (!tensor->pieces) {
+        return OPTSTATE_OK;
+    }
     return ost_piece_search(&tensor->pieces->replicas, NULL, box, visit_packed, &(clipper){box, visit, context}, error);
 }

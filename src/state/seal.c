@@ -153,7 +153,7 @@ static optstate_status yield_to(void *context, const ost_packed_piece *other, op
 
 optstate_status ost_tensor_seal(ost_arena *arena, ost_tensor *tensor, optstate_error *error) {
     ost_piece_table *table = tensor->pieces;
-    if (table->sealed) {
+    if (!table || table->sealed) {
         return OPTSTATE_OK;
     }
     OST_TRY(sort_and_index(arena, table, tensor->ndim, error));
@@ -179,6 +179,25 @@ optstate_status ost_tensor_seal(ost_arena *arena, ost_tensor *tensor, optstate_e
     }
     table->sealed = true;
     return OPTSTATE_OK;
+}
+
+static ost_piece_list copy_list(ost_arena *arena, const ost_piece_list *list) {
+    return (ost_piece_list){ost_arena_copy(arena, list->items, list->count * sizeof *list->items), list->count,
+                            list->count};
+}
+
+optstate_status ost_tensor_sealed_copy(ost_arena *arena, const ost_tensor **tensor, optstate_error *error) {
+    const ost_piece_table *table = (*tensor)->pieces;
+    if (!table || table->sealed) {
+        return OPTSTATE_OK;
+    }
+    const ost_piece_table copied = {copy_list(arena, &table->pieces), copy_list(arena, &table->replicas),
+                                    table->arrivals};
+    ost_tensor *copy = ost_arena_copy(arena, *tensor, sizeof *copy);
+    OST_NEED(copy && copied.pieces.items && copied.replicas.items, error);
+    OST_NEED(copy->pieces = ost_arena_copy(arena, &copied, sizeof copied), error);
+    *tensor = copy;
+    return ost_tensor_seal(arena, copy, error);
 }
 
 static optstate_status subtract_elems(void *missing, const ost_piece *piece, optstate_error *error) {

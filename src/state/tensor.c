@@ -30,13 +30,11 @@ optstate_status ost_tensor_create(ost_arena *arena, optstate_dtype dtype, int nd
     }
     ost_tensor *made = OST_NEW(arena, ost_tensor, 1);
     int64_t *kept_shape = OST_NEW(arena, int64_t, (size_t)ndim);
-    ost_piece_table *pieces = OST_NEW(arena, ost_piece_table, 1);
-    OST_NEED(made && kept_shape && pieces, error);
+    OST_NEED(made && kept_shape, error);
     for (int axis = 0; axis < ndim; axis++) {
         kept_shape[axis] = shape[axis];
     }
-    pieces->sealed = true;
-    *made = (ost_tensor){dtype, ndim, kept_shape, empty ? 0 : volume, .pieces = pieces};
+    *made = (ost_tensor){dtype, ndim, kept_shape, empty ? 0 : volume};
     *tensor = made;
     return OPTSTATE_OK;
 }
@@ -76,6 +74,55 @@ void ost_piece_unpack(const ost_packed_piece *packed, ost_piece *piece) {
     piece->dtype = packed->dtype;
     piece->rank = packed->rank;
     piece->blocks = packed->blocks ? *packed->blocks : (ost_blocks){0};
+}
+
+void ost_piece_of_whole(const ost_tensor *tensor, ost_piece *piece) {
+    const ost_whole_piece *whole = tensor->whole;
+    piece->box = ost_tensor_box(tensor);
+    ost_row_major_strides(tensor->ndim, tensor->shape, piece->strides);
+    piece->source = whole->source;
+    piece->byte_offset = whole->byte_offset;
+    piece->dtype = whole->dtype;
+    piece->rank = whole->rank;
+    piece->blocks = whole->source->block_bytes ? whole->blocks[0] : (ost_blocks){0};
+}
+
+static bool is_whole(const ost_tensor *tensor, const ost_piece *piece) {
+    int64_t stride = 1;
+    for (int axis = tensor->ndim - 1; axis >= 0; stride *= tensor->shape[axis--]) {
+        if (piece->box.extent[axis] != tensor->shape[axis] || piece->strides[axis] != stride) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool keep_whole(ost_arena *arena, ost_tensor *tensor, const ost_piece *piece) {
+    const bool has_blocks = piece->source->block_bytes != 0;
+    tensor->whole = ost_arena_alloc(arena, 1, sizeof *tensor->whole + has_blocks * sizeof piece->blocks);
+    if (tensor->whole) {
+        *tensor->whole = (ost_whole_piece){piece->source, piece->byte_offset, piece->rank, piece->dtype};
+        memcpy(tensor->whole->blocks, &piece->blocks, has_blocks * sizeof piece->blocks);
+    }
+    return tensor->whole != NULL;
+}
+
+static bool start_table(ost_arena *arena, ost_tensor *tensor) {
+    ost_piece_table *table = OST_NEW(arena, ost_piece_table, 1);
+    if (!table) {
+        return false;
+    }
+    if (tensor->whole) {
+        ost_piece first;
+        ost_piece_of_whole(tensor, &first);
+        if (!ost_piece_pack(arena, &table->pieces, &first, table->arrivals++)) {
+            return false;
+        }
+    }
+    table->sealed = true;
+    tensor->whole = NULL;
+    tensor->pieces = table;
+    return true;
 }
 
 bool ost_strided_span(const ost_box *box, const int64_t *strides, int64_t *elems) {
@@ -120,6 +167,10 @@ optstate_status ost_tensor_add(ost_arena *arena, ost_tensor *tensor, const ost_p
                         " bytes; restore it or copy it again",
                         piece->source->path, ost_box_format(box).text, piece->byte_offset, piece->source->size);
     }
+    if (!tensor->whole && !tensor->pieces && is_whole(tensor, piece)) {
+        return keep_whole(arena, tensor, piece) ? OPTSTATE_OK : OST_NO_MEMORY(error);
+    }
+    OST_NEED(tensor->pieces || start_table(arena, tensor), error);
     ost_piece_table *table = tensor->pieces;
     OST_NEED(ost_piece_pack(arena, &table->pieces, piece, table->arrivals++), error);
     table->sealed = table->pieces.count == 1;
@@ -158,7 +209,10 @@ ost_value *ost_value_scalar_tensor(ost_arena *arena, float number) {
 }
 
 void ost_tensor_set_rank(ost_tensor *tensor, int rank) {
-    for (size_t i = 0; i < tensor->pieces->pieces.count; i++) {
+    if (tensor->whole) {
+        tensor->whole->rank = rank;
+    }
+    for (size_t i = 0; tensor->pieces && i < tensor->pieces->pieces.count; i++) {
         tensor->pieces->pieces.items[i]->rank = rank;
     }
 }
@@ -168,5 +222,5 @@ bool ost_tensor_has_shape(const ost_tensor *tensor, int ndim, const int64_t *sha
 }
 
 bool ost_tensor_has_pieces(const ost_tensor *tensor) {
-    return tensor->find_pieces || tensor->pieces->pieces.count > 0;
+    return tensor->find_pieces || tensor->whole || (tensor->pieces && tensor->pieces->pieces.count > 0);
 }

@@ -29,10 +29,10 @@ struct optstate_tensor {
     int ndim;
     const int64_t *shape;
     int64_t elems;
-    ost_value *attributes;          /* a map, or NULL; training/attributes.h has the keys */
-    struct ost_piece_table *pieces; /* reached through state/planner.h */
-    struct ost_held *held;          /* what optstate_tensor_add_piece was given, for a save */
-    struct ost_held *last_held;
+    ost_value *attributes;         /* a map, or NULL; training/attributes.h has the keys */
+    struct ost_whole_piece *whole; /* at most one of these two is set; both are reached through state/planner.h */
+    struct ost_piece_table *pieces;
+    struct ost_held *held; /* what optstate_tensor_add_piece was given, for a save */
     /* If set, the pieces stay on disk, and this visits at least those that touch `box`. They are disjoint. */
     optstate_status (*find_pieces)(const ost_tensor *tensor, const ost_box *box, ost_piece_fn visit, void *context,
                                    optstate_error *error);
@@ -61,9 +61,11 @@ OPTSTATE_MUST_USE bool ost_strided_span(const ost_box *box, const int64_t *strid
 /* Says which rank wrote all of the tensor's pieces. */
 void ost_tensor_set_rank(ost_tensor *tensor, int rank);
 
-/* Settles overlaps (the losers become replicas) and indexes the pieces. Adding a piece undoes it. Finishing a state,
- * or appending to an output, seals; a reader seals a tensor itself to read it, or to cut many views from it. */
+/* Settles overlaps (the losers become replicas) and indexes the pieces. Adding a piece undoes it. Finishing a state
+ * seals; a reader seals a tensor itself to read it, or to cut many views from it. */
 OST_FALLIBLE ost_tensor_seal(ost_arena *arena, ost_tensor *tensor, optstate_error *error);
+/* Replaces a tensor that is not sealed by a sealed copy. The tensor is not changed, so it may outlive the arena. */
+OST_FALLIBLE ost_tensor_sealed_copy(ost_arena *arena, const ost_tensor **tensor, optstate_error *error);
 /* For a sealed tensor: OPTSTATE_CORRUPT, saying how much is missing and where, unless every element is stored. */
 OST_FALLIBLE ost_tensor_check_coverage(const ost_tensor *tensor, optstate_error *error);
 
