@@ -23,6 +23,7 @@ typedef enum option_id {
     FORCE,
     DRY_RUN,
     IGNORE_CRCS,
+    TRUST_OBJECTS,
     ATOL,
     RTOL,
     JSON,
@@ -61,6 +62,7 @@ static const struct {
     [FORCE] = {"force", NULL, TAKES_CONVERT, "replace the checkpoint at DST, once the new one is whole"},
     [DRY_RUN] = {"dry-run", NULL, TAKES_CONVERT, "print the files and their sizes, and write nothing"},
     [IGNORE_CRCS] = {"ignore-crcs", NULL, TAKES_CONVERT, "convert zip entries that fail their CRC, as they are"},
+    [TRUST_OBJECTS] = {"trust-objects", NULL, TAKES_CONVERT, "for torch and dcp: keep pickled objects of any class"},
     [ATOL] = {"atol", "X", TAKES_DIFF, "floats agree where |a - b| <= atol + rtol * |b|"},
     [RTOL] = {"rtol", "X", TAKES_DIFF, "see --atol; with neither, the comparison is bit for bit"},
     [JSON] = {"json", NULL, TAKES_JSON, "print JSON, for scripts"},
@@ -134,10 +136,15 @@ static bool apply_option(option_id id, const char *text, size_t list_length, arg
                                         [LAYOUT] = &given->layout_of,
                                         [NAMES] = &given->open.names_file,
                                         [PLAN] = &given->open.plan_file};
-    bool *switches[OPTION_COUNT] = {
-        [FORCE] = &convert->force, [DRY_RUN] = &convert->dry_run, [IGNORE_CRCS] = &convert->ignore_crcs,
-        [JSON] = &given->json,     [STATS] = &given->stats,       [VERIFY] = &given->verify,
-        [QUICK] = &given->quick,   [HELP] = &given->help};
+    bool *switches[OPTION_COUNT] = {[FORCE] = &convert->force,
+                                    [DRY_RUN] = &convert->dry_run,
+                                    [IGNORE_CRCS] = &convert->ignore_crcs,
+                                    [TRUST_OBJECTS] = &convert->trust_objects,
+                                    [JSON] = &given->json,
+                                    [STATS] = &given->stats,
+                                    [VERIFY] = &given->verify,
+                                    [QUICK] = &given->quick,
+                                    [HELP] = &given->help};
     if (switches[id]) {
         *switches[id] = true;
         return true;

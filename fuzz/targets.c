@@ -64,7 +64,7 @@ static void fuzz_tree(optstate_status (*parse)(ost_state *, const ost_source *, 
         fuzz_worked(ost_state_finish(state, &error), &error)) {
         read_everything(state);
         if (fuzz_worked(ost_output_add_file(&output, "", &file, &error), &error)) {
-            fuzz_worked(ost_torch_write(file, root, (ost_torch_objects)(size % 2), &error), &error);
+            fuzz_worked(ost_torch_write(file, root, &error), &error);
         }
     }
     optstate_state_close(state);

@@ -13,9 +13,10 @@ typedef struct optstate_convert_options {
     optstate_dtype dtype;    /* for the floating tensors under model/ */
     bool weights_from_master;
     uint64_t max_shard_bytes;
-    bool force;       /* replace a checkpoint at the destination, once the new one is whole */
-    bool dry_run;     /* plan, and write nothing */
-    bool ignore_crcs; /* convert zip entries whose CRC shows them to be damaged */
+    bool force;         /* replace a checkpoint at the destination, once the new one is whole */
+    bool dry_run;       /* plan, and write nothing */
+    bool ignore_crcs;   /* convert zip entries whose CRC shows them to be damaged */
+    bool trust_objects; /* for torch and dcp: write pickled objects of any class, whose code their loader will run */
     optstate_work_options work;
 } optstate_convert_options;
 

@@ -178,9 +178,9 @@ static optstate_status rebuild(ost_arena *arena, ost_value **branch, ost_value *
         *branch = NULL;
         return OPTSTATE_OK;
     }
-    ost_value *made = ost_value_new(arena, kept == old->count ? old->kind : OPTSTATE_MAP);
+    ost_value *made = kept == old->count || old->kind == OPTSTATE_MAP ? ost_value_like(arena, old)
+                                                                      : ost_value_new(arena, OPTSTATE_MAP);
     OST_NEED(made, error);
-    made->per_rank = old->per_rank;
     for (uint32_t i = 0; i < old->count; i++) {
         OST_NEED(!items[i] || (ost_value_has_keys(made) ? ost_map_put(arena, made, key_at(arena, old, i), items[i])
                                                         : ost_list_append(arena, made, items[i])),

@@ -3,12 +3,44 @@
 
 #include <string.h>
 
+#include "base/python_class.h"
+
+/* So that no other value pays for the pointer. */
+typedef struct default_dict {
+    ost_value map;
+    ost_value *factory;
+} default_dict;
+
 ost_value *ost_value_new(ost_arena *arena, optstate_kind none_or_container) {
     ost_value *value = OST_NEW(arena, ost_value, 1);
     if (value) {
         value->kind = none_or_container;
     }
     return value;
+}
+
+ost_value *ost_value_default_dict(ost_arena *arena, ost_value *factory) {
+    default_dict *made = factory ? OST_NEW(arena, default_dict, 1) : NULL;
+    if (!made) {
+        return NULL;
+    }
+    *made = (default_dict){{.kind = OPTSTATE_MAP, .python_class = OST_CLASS_DEFAULT_DICT}, factory};
+    return &made->map;
+}
+
+ost_value *ost_value_factory(const ost_value *value) {
+    return value && value->python_class == OST_CLASS_DEFAULT_DICT ? ((const default_dict *)value)->factory : NULL;
+}
+
+ost_value *ost_value_like(ost_arena *arena, const ost_value *model) {
+    const ost_value *factory = ost_value_factory(model);
+    ost_value *made =
+        factory ? ost_value_default_dict(arena, ost_value_copy(arena, factory)) : ost_value_new(arena, model->kind);
+    if (made) {
+        made->per_rank = model->per_rank;
+        made->python_class = model->python_class;
+    }
+    return made;
 }
 
 static ost_value *store(ost_arena *arena, ost_value contents) {
@@ -106,12 +138,16 @@ ost_value *ost_value_copy(ost_arena *arena, const ost_value *value) {
         return NULL;
     }
     if (ost_value_has_text(value)) {
-        return ost_value_bytes(arena, value->kind, value->text, value->size);
+        ost_value *text = ost_value_bytes(arena, value->kind, value->text, value->size);
+        if (text) {
+            text->python_class = value->python_class;
+        }
+        return text;
     }
     if (!ost_value_is_container(value)) {
         return store(arena, *value);
     }
-    ost_value *copy = store(arena, (ost_value){value->kind, value->per_rank, .items = NULL, .count = 0});
+    ost_value *copy = ost_value_like(arena, value);
     for (uint32_t i = 0; i < value->count; i++) {
         ost_value *item = ost_value_copy(arena, value->items[i]);
         if (!(ost_value_has_keys(value) ? ost_map_put(arena, copy, ost_value_copy(arena, value->keys[i]), item)

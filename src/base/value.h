@@ -19,7 +19,8 @@ typedef struct optstate_tensor ost_tensor;
 
 struct optstate_value {
     optstate_kind kind;
-    bool per_rank; /* a map keyed by rank */
+    bool per_rank;        /* a map keyed by rank */
+    uint8_t python_class; /* see base/python_class.h */
     union {
         int64_t integer; /* a boolean too */
         double real;
@@ -48,6 +49,11 @@ ost_value *ost_value_bytes(ost_arena *arena, optstate_kind kind, const void *dat
 ost_value *ost_value_tensor(ost_arena *arena, ost_tensor *tensor);
 /* A list or tuple of integers, such as a shape. */
 ost_value *ost_value_ints(ost_arena *arena, optstate_kind kind, const int64_t *integers, size_t count);
+/* An empty container of the same kind and class as `model`. */
+ost_value *ost_value_like(ost_arena *arena, const ost_value *model);
+/* An empty map that was a defaultdict with that factory, and the factory of one; NULL for any other value. */
+ost_value *ost_value_default_dict(ost_arena *arena, ost_value *factory);
+ost_value *ost_value_factory(const ost_value *value);
 /* An OPTSTATE_OBJECT with its "module", "name" and "call". */
 ost_value *ost_value_object(ost_arena *arena, const char *module, const char *name, const char *call);
 

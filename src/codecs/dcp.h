@@ -10,11 +10,12 @@
 #define OST_DCP_DATA "__#_#.distcp"
 #define OST_DCP_MODULE "torch.distributed.checkpoint.metadata"
 
-/* PyTorch's paths turn every key into a string, and leave out empty maps. Two fields of our own in the metadata, which
+/* PyTorch's paths turn every key into a string, and leave out empty maps. Fields of our own in the metadata, which
  * PyTorch ignores, make up for that. In their paths, a key that is no string is wrapped in a tuple. */
 #define OST_DCP_EXACT_PATHS "optstate_paths"     /* flat key to path, where PyTorch's is not exact */
 #define OST_DCP_EMPTY_MAPS "optstate_empty_maps" /* a list of paths */
-#define OST_DCP_RECORD "optstate_training"       /* a third: the state's record */
+#define OST_DCP_RECORD "optstate_training"       /* the state's record */
+#define OST_DCP_CLASSES "optstate_classes"       /* as ost_classes_of gives them */
 
 /* A tensor or a value. */
 typedef struct ost_dcp_item {
@@ -51,6 +52,7 @@ typedef struct ost_dcp_index {
     size_t source_capacity;
     ost_value *paths; /* flat key to path, in the order of the saved state */
     ost_value *empty_maps;
+    ost_value *classes;
 } ost_dcp_index;
 
 /* Adds what the metadata file `name` lists. `rank` is its writer's, or 0. */

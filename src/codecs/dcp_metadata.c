@@ -226,6 +226,8 @@ static optstate_status read_fields(metadata *m, optstate_error *error) {
         OST_TRY(ost_pickle_build(&builder, record, &state->record, error));
         OST_NEED(state->record = ost_value_copy(&state->arena, state->record), error);
     }
+    ost_node *classes = ost_node_get(m->graph.root, OST_DCP_CLASSES);
+    OST_TRY(classes ? ost_pickle_build(&builder, classes, &m->index->classes, error) : OPTSTATE_OK);
     return empty_maps ? ost_pickle_build(&builder, empty_maps, &m->index->empty_maps, error) : OPTSTATE_OK;
 }
 

@@ -1,10 +1,14 @@
 /* Python's pickles, protocols 2 to 5, as data. Nothing is imported or run.
  *
  * Dictionaries of any standard kind become maps; sets and frozensets, sets; torch.Size, a tuple; NumPy scalars,
- * numbers; NumPy arrays of numbers, tensors. Anything else stays an OPTSTATE_OBJECT: torch.float16          {module:
- * "torch", name: "float16", call: "global"} ZeroStageEnum(2)       {module, name, call: "reduce", args: (2,)} a
- * LossScaler           {module, name, call: "new", state: {"cur_scale": ...}} The result is a tree: what the pickle
- * refers to twice is made twice. Only numbers and strings may be shared.
+ * numbers; NumPy arrays of numbers, tensors. Each remembers its class (base/python_class.h), and is written as that.
+ * Anything else stays an OPTSTATE_OBJECT:
+ *
+ *   torch.float16     {module: "torch", name: "float16", call: "global"}
+ *   ZeroStageEnum(2)  {module, name, call: "reduce", args: (2,)}
+ *   a LossScaler      {module, name, call: "new", state: {"cur_scale": ...}}
+ *
+ * The result is a tree: what the pickle refers to twice is made twice. Only numbers and strings may be shared.
  */
 #ifndef OST_CODECS_PICKLE_H
 #define OST_CODECS_PICKLE_H

@@ -4,6 +4,7 @@
 #define OST_CODECS_PICKLE_GRAPH_H
 
 #include "base/checked.h"
+#include "base/python_class.h"
 #include "codecs/pickle.h"
 
 /* docs/formats.md states these limits. */
@@ -39,8 +40,9 @@ typedef enum ost_node_kind {
 /* Only the fields of its kind exist. */
 typedef struct ost_node {
     ost_node_kind kind;
-    uint8_t open_depth; /* while it is being built, or else 0 */
-    bool is_cyclic;     /* it has been built, and held a reference back to itself or to what holds it */
+    uint8_t open_depth;   /* while it is being built, or else 0 */
+    uint8_t python_class; /* of a frozenset or a bytearray that has an opcode of its own */
+    bool is_cyclic;       /* it has been built, and held a reference back to itself or to what holds it */
     union {
         int64_t integer;
         double real;

@@ -80,6 +80,7 @@ static optstate_status build_scalar(ost_pickle_builder *builder, const ost_node 
     char *bytes = NULL;
     OST_TRY(copy_bytes(builder, text, is_latin1, optstate_dtype_bytes(dtype), &bytes, error));
     OST_NEED(*value = number_of(builder->arena, dtype, bytes), error);
+    (*value)->python_class = (uint8_t)(OST_CLASS_NUMPY_SCALAR + dtype);
     return OPTSTATE_OK;
 }
 
@@ -137,6 +138,11 @@ static optstate_status build_array(ost_pickle_builder *builder, array_parts part
             stride *= box->extent[axis];
         }
         OST_TRY(ost_tensor_add(builder->arena, tensor, &piece, error));
+    }
+    /* A bare pickle has no other way to hold a tensor, so there only an object's arrays must stay arrays. */
+    if (builder->claim || builder->object_depth) {
+        OST_NEED(ost_attribute_set(builder->arena, tensor, OST_ATTR_NUMPY, ost_value_bool(builder->arena, true)),
+                 error);
     }
     OST_NEED(*value = ost_value_tensor(builder->arena, tensor), error);
     return OPTSTATE_OK;

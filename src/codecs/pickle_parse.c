@@ -265,6 +265,14 @@ static optstate_status push_sized(machine *m, ost_node_kind kind, size_t width) 
     return push_new(m, node);
 }
 
+/* Marks what has just been pushed. */
+static optstate_status as_class(machine *m, optstate_status pushed, ost_python_class python_class) {
+    if (pushed == OPTSTATE_OK) {
+        m->stack.nodes[m->stack.count - 1]->python_class = (uint8_t)python_class;
+    }
+    return pushed;
+}
+
 /* Python 2's str held names and raw data alike. */
 static optstate_status push_old_string(machine *m, size_t width) {
     OST_TRY(push_sized(m, OST_NODE_BYTES, width));
@@ -420,8 +428,8 @@ static inline optstate_status step(machine *m, uint8_t opcode) {
     case PICKLE_BINUNICODE8:      return push_sized(m, OST_NODE_STRING, 8);
     case PICKLE_SHORT_BINBYTES:   return push_sized(m, OST_NODE_BYTES, 1);
     case PICKLE_BINBYTES:         return push_sized(m, OST_NODE_BYTES, 4);
-    case PICKLE_BINBYTES8:
-    case PICKLE_BYTEARRAY8:       return push_sized(m, OST_NODE_BYTES, 8);
+    case PICKLE_BINBYTES8:        return push_sized(m, OST_NODE_BYTES, 8);
+    case PICKLE_BYTEARRAY8:       return as_class(m, push_sized(m, OST_NODE_BYTES, 8), OST_CLASS_BYTE_ARRAY);
     case PICKLE_SHORT_BINSTRING:  return push_old_string(m, 1);
     case PICKLE_BINSTRING:        return push_old_string(m, 4);
     case PICKLE_EMPTY_TUPLE:      return push_shared(m, &m->empty_tuple, (ost_node){.kind = OST_NODE_TUPLE});
@@ -434,7 +442,7 @@ static inline optstate_status step(machine *m, uint8_t opcode) {
     case PICKLE_EMPTY_DICT:       return push_container(m, OST_NODE_MAP, 0);
     case PICKLE_DICT:             return push_container(m, OST_NODE_MAP, TO_MARK);
     case PICKLE_EMPTY_SET:        return push_container(m, OST_NODE_SET, 0);
-    case PICKLE_FROZENSET:        return push_container(m, OST_NODE_SET, TO_MARK);
+    case PICKLE_FROZENSET:        return as_class(m, push_container(m, OST_NODE_SET, TO_MARK), OST_CLASS_FROZEN_SET);
     case PICKLE_APPEND:           return add_items(m, OST_NODE_LIST, 1);
     case PICKLE_APPENDS:          return add_items(m, OST_NODE_LIST, TO_MARK);
     case PICKLE_SETITEM:          return add_items(m, OST_NODE_MAP, 2);

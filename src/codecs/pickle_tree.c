@@ -52,6 +52,7 @@ static optstate_status build_text(ost_pickle_builder *builder, ost_node *node, o
         }
         OST_NEED(node->built = ost_value_bytes(builder->arena, (optstate_kind)node->kind, node->text, node->size),
                  error);
+        node->built->python_class = node->python_class;
     }
     *value = node->built;
     /* Sharing saves memory here, but whoever prints or writes the tree pays for each use. */
@@ -122,7 +123,14 @@ static optstate_status build_map(ost_pickle_builder *builder, const ost_node *no
 static optstate_status build_collection(ost_pickle_builder *builder, const ost_node *node, ost_value **value,
                                         optstate_error *error) {
     const ost_node *initial = ost_node_argument(node, 0);
-    OST_NEED(*value = ost_value_new(builder->arena, OPTSTATE_MAP), error);
+    ost_value *factory = NULL;
+    if (ost_node_names(node, NULL, "defaultdict")) {
+        ost_node none = {.kind = OST_NODE_NONE};
+        OST_TRY(ost_pickle_build(builder, initial ? node->args->items[0] : &none, &factory, error));
+        initial = ost_node_argument(node, 1);
+    }
+    *value = factory ? ost_value_default_dict(builder->arena, factory) : ost_value_new(builder->arena, OPTSTATE_MAP);
+    OST_NEED(*value, error);
     if (ost_node_is(initial, OST_NODE_MAP)) {
         OST_TRY(add_entries(builder, *value, initial, 0, error));
     }
@@ -136,29 +144,8 @@ static optstate_status build_collection(ost_pickle_builder *builder, const ost_n
     return add_entries(builder, *value, node->entries, 0, error);
 }
 
-/* The calls that only spell a plain value. Leaves `value` NULL for any other. */
-static optstate_status build_standard(ost_pickle_builder *builder, ost_node *node, ost_value **value,
-                                      optstate_error *error) {
-    static const struct {
-        const char *module;
-        const char *name;
-        optstate_kind kind;
-    } classes[] = {
-        {"torch", "Size", OPTSTATE_TUPLE},
-        {"collections", "OrderedDict", OPTSTATE_MAP},
-        {"collections", "defaultdict", OPTSTATE_MAP},
-        {"collections", "Counter", OPTSTATE_MAP},
-        {"builtins", "set", OPTSTATE_SET},
-        {"builtins", "frozenset", OPTSTATE_SET},
-        {"builtins", "tuple", OPTSTATE_TUPLE},
-        {"builtins", "bytes", OPTSTATE_BYTES},
-        {"builtins", "bytearray", OPTSTATE_BYTES},
-        {"_codecs", "encode", OPTSTATE_BYTES},
-    };
-    optstate_kind kind = OPTSTATE_NONE;
-    for (size_t i = 0; i < OST_COUNT_OF(classes) && kind == OPTSTATE_NONE; i++) {
-        kind = ost_node_names(node, classes[i].module, classes[i].name) ? classes[i].kind : OPTSTATE_NONE;
-    }
+static optstate_status build_as(ost_pickle_builder *builder, ost_node *node, optstate_kind kind, ost_value **value,
+                                optstate_error *error) {
     const ost_node *first = ost_node_argument(node, 0);
     if (kind == OPTSTATE_MAP) {
         return build_collection(builder, node, value, error);
@@ -169,8 +156,40 @@ static optstate_status build_standard(ost_pickle_builder *builder, ost_node *nod
         ost_node *text = first ? ost_node_bytes(node, &is_latin1) : &empty;
         return text ? build_bytes(builder, text, is_latin1, value, error) : OPTSTATE_OK;
     }
-    if (kind != OPTSTATE_NONE && (!first || first->kind == OST_NODE_LIST || first->kind == OST_NODE_TUPLE)) {
+    if (!first || first->kind == OST_NODE_LIST || first->kind == OST_NODE_TUPLE) {
         return build_sequence(builder, first, kind, value, error);
+    }
+    return OPTSTATE_OK;
+}
+
+/* The calls that only spell a plain value. Leaves `value` NULL for any other. */
+static optstate_status build_standard(ost_pickle_builder *builder, ost_node *node, ost_value **value,
+                                      optstate_error *error) {
+    static const struct {
+        const char *module;
+        const char *name;
+        optstate_kind kind;
+        ost_python_class python_class;
+    } classes[] = {
+        {"torch", "Size", OPTSTATE_TUPLE, OST_CLASS_TORCH_SIZE},
+        {"collections", "OrderedDict", OPTSTATE_MAP, OST_CLASS_ORDERED_DICT},
+        {"collections", "defaultdict", OPTSTATE_MAP, OST_CLASS_DEFAULT_DICT},
+        {"collections", "Counter", OPTSTATE_MAP, OST_CLASS_COUNTER},
+        {"builtins", "set", OPTSTATE_SET, OST_CLASS_PLAIN},
+        {"builtins", "frozenset", OPTSTATE_SET, OST_CLASS_FROZEN_SET},
+        {"builtins", "tuple", OPTSTATE_TUPLE, OST_CLASS_PLAIN},
+        {"builtins", "bytes", OPTSTATE_BYTES, OST_CLASS_PLAIN},
+        {"builtins", "bytearray", OPTSTATE_BYTES, OST_CLASS_BYTE_ARRAY},
+        {"_codecs", "encode", OPTSTATE_BYTES, OST_CLASS_PLAIN},
+    };
+    for (size_t i = 0; i < OST_COUNT_OF(classes); i++) {
+        if (ost_node_names(node, classes[i].module, classes[i].name)) {
+            OST_TRY(build_as(builder, node, classes[i].kind, value, error));
+            if (*value) {
+                (*value)->python_class = (uint8_t)classes[i].python_class;
+            }
+            return OPTSTATE_OK;
+        }
     }
     return ost_pickle_build_numpy(builder, node, value, error);
 }
@@ -240,6 +259,7 @@ static optstate_status build_branch(ost_pickle_builder *builder, ost_node *node,
         OST_TRY(build_map(builder, node, value, error));
     } else if (node->kind < OST_NODE_MAP) {
         OST_TRY(build_sequence(builder, node, (optstate_kind)node->kind, value, error));
+        (*value)->python_class = node->python_class;
     } else {
         OST_TRY(build_object(builder, node, value, error));
     }

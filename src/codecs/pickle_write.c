@@ -1,10 +1,17 @@
 /* Writes only opcodes that PyTorch's weights-only loader knows, where the protocol is 2. */
 #include <string.h>
 
+#include "base/alloc.h"
+#include "base/names.h"
 #include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 #include "codecs/pickle_opcodes.h"
 #include "codecs/pickle_writer.h"
+#include "kernels/cast.h"
+#include "state/transfer.h"
+
+/* NumPy 2 still reads the module name of NumPy 1. */
+#define NUMPY_MODULE "numpy.core.multiarray"
 
 static optstate_status put_value(ost_pickler *pickler, const ost_value *value, optstate_error *error);
 
@@ -98,21 +105,40 @@ static optstate_status put_text(ost_pickler *pickler, const ost_value *value, op
     return OPTSTATE_OK;
 }
 
+static optstate_status put_item(ost_pickler *pickler, const ost_value *container, size_t index, optstate_error *error) {
+    const bool is_keyed = ost_value_has_keys(container);
+    if (is_keyed || container->kind == OPTSTATE_SET) {
+        pickler->hashed_depth++;
+        OST_TRY(put_value(pickler, is_keyed ? container->keys[index] : container->items[index], error));
+        pickler->hashed_depth--;
+    }
+    if (container->kind == OPTSTATE_SET) {
+        return OPTSTATE_OK;
+    }
+    const int named = pickler->path_length;
+    if (container->kind == OPTSTATE_MAP && named + 1 == pickler->depth && named < OST_PICKLER_NAMED_KEYS) {
+        pickler->path[pickler->path_length++] = container->keys[index];
+    }
+    OST_TRY(put_value(pickler, container->items[index], error));
+    pickler->path_length = named;
+    return OPTSTATE_OK;
+}
+
 /* The container's items, with its keys if it has any, after a mark and before `opcode`. NULL has none. */
 static optstate_status put_items(ost_pickler *pickler, const ost_value *container, uint8_t opcode,
                                  optstate_error *error) {
     const size_t count = ost_value_count(container);
     const size_t batch = opcode == PICKLE_TUPLE ? count : 1000;
+    if (batch > OST_PICKLE_MAX_STACK / 2) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "a tuple of %zu items is too long for a pickle", count);
+    }
     if (!count && opcode == PICKLE_TUPLE) {
         ost_pickler_opcode(pickler, PICKLE_EMPTY_TUPLE);
     }
     for (size_t i = 0; i < count;) {
         ost_pickler_opcode(pickler, PICKLE_MARK);
         for (const size_t end = OST_MIN(count, i + batch); i < end; i++) {
-            if (ost_value_has_keys(container)) {
-                OST_TRY(put_value(pickler, container->keys[i], error));
-            }
-            OST_TRY(put_value(pickler, container->items[i], error));
+            OST_TRY(put_item(pickler, container, i, error));
         }
         ost_pickler_opcode(pickler, opcode);
     }
@@ -155,12 +181,16 @@ static bool can_be_live(const ost_value *object) {
 }
 
 static optstate_status put_object(ost_pickler *pickler, const ost_value *object, optstate_error *error) {
-    if (!can_be_live(object) || (pickler->keeps_object && !pickler->keeps_object(object))) {
+    if (pickler->keeps_object && !pickler->keeps_object(object)) {
         ost_pickler_opcode(pickler, PICKLE_EMPTY_DICT);
         ost_pickler_string(pickler, OST_PICKLE_OBJECT_MARK);
         ost_pickler_opcode(pickler, PICKLE_NEWTRUE);
         ost_pickler_opcode(pickler, PICKLE_SETITEM);
         return put_items(pickler, object, PICKLE_SETITEMS, error);
+    }
+    if (!can_be_live(object)) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "it holds an object that refers back to its owner or is malformed, and cannot be rebuilt");
     }
     const ost_value *call = ost_map_get(object, "call");
     const ost_value *state = ost_map_get(object, "state");
@@ -168,10 +198,12 @@ static optstate_status put_object(ost_pickler *pickler, const ost_value *object,
     if (ost_value_is_string(call, "global")) {
         return OPTSTATE_OK;
     }
+    pickler->depth++; /* the parts below are containers of their own */
     OST_TRY(put_items(pickler, ost_map_get(object, "args"), PICKLE_TUPLE, error));
     ost_pickler_opcode(pickler, ost_value_is_string(call, "new") ? PICKLE_NEWOBJ : PICKLE_REDUCE);
     OST_TRY(put_items(pickler, ost_map_get(object, "items"), PICKLE_APPENDS, error));
     OST_TRY(put_items(pickler, ost_map_get(object, "entries"), PICKLE_SETITEMS, error));
+    pickler->depth--;
     if (state) {
         OST_TRY(put_value(pickler, state, error));
         ost_pickler_opcode(pickler, PICKLE_BUILD);
@@ -179,16 +211,67 @@ static optstate_status put_object(ost_pickler *pickler, const ost_value *object,
     return OPTSTATE_OK;
 }
 
+static void put_builtin(ost_pickler *pickler, const char *name) {
+    ost_pickler_global(pickler, pickler->protocol > 2 ? "builtins" : "__builtin__", name);
+}
+
+static void end_call_of_one(ost_pickler *pickler) {
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE1, PICKLE_REDUCE}, 2);
+}
+
 static optstate_status put_set(ost_pickler *pickler, const ost_value *set, optstate_error *error) {
-    ost_pickler_global(pickler, pickler->protocol > 2 ? "builtins" : "__builtin__", "set");
+    put_builtin(pickler, set->python_class == OST_CLASS_FROZEN_SET || pickler->hashed_depth ? "frozenset" : "set");
     ost_pickler_opcode(pickler, PICKLE_EMPTY_LIST);
     OST_TRY(put_items(pickler, set, PICKLE_APPENDS, error));
-    ost_pickler_opcode(pickler, PICKLE_TUPLE1);
-    ost_pickler_opcode(pickler, PICKLE_REDUCE);
+    end_call_of_one(pickler);
     return OPTSTATE_OK;
 }
 
-static optstate_status put_value(ost_pickler *pickler, const ost_value *value, optstate_error *error) {
+static optstate_status put_map(ost_pickler *pickler, const ost_value *map, optstate_error *error) {
+    const ost_value *factory = ost_value_factory(map);
+    if (factory) {
+        ost_pickler_global(pickler, "collections", "defaultdict");
+        OST_TRY(put_value(pickler, factory, error));
+        end_call_of_one(pickler);
+    } else if (map->python_class == OST_CLASS_ORDERED_DICT) {
+        ost_pickler_global(pickler, "collections", "OrderedDict");
+        ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_EMPTY_TUPLE, PICKLE_REDUCE}, 2);
+    } else {
+        ost_pickler_opcode(pickler, PICKLE_EMPTY_DICT);
+    }
+    return put_items(pickler, map, PICKLE_SETITEMS, error);
+}
+
+static void put_numpy_dtype(ost_pickler *pickler, const char *code, size_t bytes) {
+    ost_pickler_global(pickler, "numpy", "dtype");
+    ost_pickler_string(pickler, code);
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_NEWFALSE, PICKLE_NEWTRUE, PICKLE_TUPLE3, PICKLE_REDUCE}, 4);
+    /* (version, byte order, subarray, names, fields, size, alignment, flags) */
+    ost_pickler_opcode(pickler, PICKLE_MARK);
+    ost_pickler_int(pickler, 3);
+    ost_pickler_string(pickler, bytes == 1 ? "|" : "<");
+    ost_buffer_fill(&pickler->out, PICKLE_NONE, 3);
+    ost_pickler_int(pickler, -1);
+    ost_pickler_int(pickler, -1);
+    ost_pickler_int(pickler, 0);
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE, PICKLE_BUILD}, 2);
+}
+
+static void put_numpy_scalar(ost_pickler *pickler, const ost_value *number) {
+    const optstate_dtype dtype = (optstate_dtype)(number->python_class - OST_CLASS_NUMPY_SCALAR);
+    int64_t bits = 0;
+    if (number->kind == OPTSTATE_FLOAT) {
+        ost_cast(&bits, dtype, &number->real, OPTSTATE_F64, 1);
+    } else {
+        memcpy(&bits, number->kind == OPTSTATE_BIG_INT ? (const void *)number->text : &number->integer, sizeof bits);
+    }
+    ost_pickler_global(pickler, NUMPY_MODULE, "scalar");
+    put_numpy_dtype(pickler, ost_numpy_dtype_code(dtype), optstate_dtype_bytes(dtype));
+    put_bytes(pickler, &bits, optstate_dtype_bytes(dtype));
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE2, PICKLE_REDUCE}, 2);
+}
+
+static optstate_status put_plain(ost_pickler *pickler, const ost_value *value, optstate_error *error) {
     uint64_t bits = 0;
     switch (value->kind) {
     case OPTSTATE_NONE:
@@ -212,21 +295,74 @@ static optstate_status put_value(ost_pickler *pickler, const ost_value *value, o
     case OPTSTATE_SET:
         return put_set(pickler, value, error);
     case OPTSTATE_MAP:
-        ost_pickler_opcode(pickler, PICKLE_EMPTY_DICT);
-        return put_items(pickler, value, PICKLE_SETITEMS, error);
+        return put_map(pickler, value, error);
     case OPTSTATE_OBJECT:
         return put_object(pickler, value, error);
     case OPTSTATE_TENSOR:
-        return pickler->put_tensor(pickler, value->tensor, error);
+        return pickler->put_tensor(pickler, value, error);
     default:
         return put_text(pickler, value, error);
     }
 }
 
+/* Starts the call of a class that takes the plain value, if `value` has such a class. */
+static bool start_wrapper(ost_pickler *pickler, const ost_value *value) {
+    switch (value->python_class) {
+    case OST_CLASS_COUNTER:
+        ost_pickler_global(pickler, "collections", "Counter");
+        return true;
+    case OST_CLASS_TORCH_SIZE:
+        ost_pickler_global(pickler, "torch", "Size");
+        return true;
+    case OST_CLASS_BYTE_ARRAY:
+        put_builtin(pickler, "bytearray");
+        return true;
+    default:
+        return false;
+    }
+}
+
+static optstate_status put_value(ost_pickler *pickler, const ost_value *value, optstate_error *error) {
+    const bool is_branch = value->kind >= OPTSTATE_LIST || value->kind == OPTSTATE_BYTES || value->python_class;
+    if (is_branch && pickler->depth + (value->kind == OPTSTATE_OBJECT) >= OST_PICKLE_MAX_DEPTH) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "it nests deeper than the %d levels that a pickle may have",
+                        OST_PICKLE_MAX_DEPTH);
+    }
+    if (value->python_class >= OST_CLASS_NUMPY_SCALAR) {
+        put_numpy_scalar(pickler, value);
+        return OPTSTATE_OK;
+    }
+    const bool is_wrapped = start_wrapper(pickler, value);
+    pickler->depth++;
+    OST_TRY(put_plain(pickler, value, error));
+    pickler->depth--;
+    if (is_wrapped) {
+        end_call_of_one(pickler);
+    }
+    return OPTSTATE_OK;
+}
+
+static void blame_entry(const ost_pickler *pickler, optstate_error *error) {
+    ost_buffer name = {0};
+    for (int i = 0; i < pickler->path_length; i++) {
+        ost_buffer_text(&name, i ? "/" : "");
+        ost_name_append_key(&name, pickler->path[i]);
+    }
+    if (name.size) {
+        ost_error_prefix(error, "%.200s", ost_buffer_string(&name));
+    }
+    ost_error_append(error, ". Leave it out with --exclude, or write the native format");
+    ost_buffer_release(&name);
+}
+
 optstate_status ost_pickler_dump(ost_pickler *pickler, const ost_value *root, optstate_error *error) {
     OST_NEED(root && (pickler->globals = ost_value_new(&pickler->arena, OPTSTATE_MAP)), error);
     put_with_operand(pickler, PICKLE_PROTO, (uint64_t)pickler->protocol, 1);
-    OST_TRY(put_value(pickler, root, error));
+    const optstate_status status = put_value(pickler, root, error);
+    if (status == OPTSTATE_UNSUPPORTED) {
+        blame_entry(pickler, error);
+    }
+    OST_TRY(status);
     ost_pickler_opcode(pickler, PICKLE_STOP);
     return ost_buffer_check(&pickler->out, error);
 }
@@ -236,30 +372,15 @@ void ost_pickler_release(ost_pickler *pickler) {
     ost_arena_release(&pickler->arena);
 }
 
-static void put_numpy_dtype(ost_pickler *pickler, const char *code, size_t bytes) {
-    ost_pickler_global(pickler, "numpy", "dtype");
-    ost_pickler_string(pickler, code);
-    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_NEWFALSE, PICKLE_NEWTRUE, PICKLE_TUPLE3, PICKLE_REDUCE}, 4);
-    /* (version, byte order, subarray, names, fields, size, alignment, flags) */
-    ost_pickler_opcode(pickler, PICKLE_MARK);
-    ost_pickler_int(pickler, 3);
-    ost_pickler_string(pickler, bytes == 1 ? "|" : "<");
-    ost_buffer_fill(&pickler->out, PICKLE_NONE, 3);
-    ost_pickler_int(pickler, -1);
-    ost_pickler_int(pickler, -1);
-    ost_pickler_int(pickler, 0);
-    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE, PICKLE_BUILD}, 2);
-}
-
-/* NumPy 2 still reads the module name of NumPy 1. */
-static optstate_status put_numpy_array(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
-    ost_output_file *file = pickler->context;
-    const char *code = ost_numpy_dtype_code(tensor->dtype == OPTSTATE_BF16 ? OPTSTATE_U16 : tensor->dtype);
+/* All of an array but its bytes and the two opcodes after them. */
+static optstate_status start_array(ost_pickler *pickler, const ost_tensor *tensor, optstate_dtype dtype,
+                                   optstate_error *error) {
+    const char *code = ost_numpy_dtype_code(dtype);
     if (!code) {
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "NumPy has no type for a tensor of %s",
                         optstate_dtype_torch_name(tensor->dtype));
     }
-    ost_pickler_global(pickler, "numpy.core.multiarray", "_reconstruct");
+    ost_pickler_global(pickler, NUMPY_MODULE, "_reconstruct");
     ost_pickler_global(pickler, "numpy", "ndarray");
     ost_pickler_dims(pickler, 1, (int64_t[]){0});
     put_bytes(pickler, "b", 1);
@@ -269,6 +390,30 @@ static optstate_status put_numpy_array(ost_pickler *pickler, ost_tensor *tensor,
     ost_pickler_dims(pickler, tensor->ndim, tensor->shape);
     put_numpy_dtype(pickler, code, optstate_dtype_bytes(tensor->dtype));
     ost_pickler_opcode(pickler, PICKLE_NEWFALSE);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_pickler_array(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
+    const uint64_t size = ost_tensor_bytes(tensor);
+    if (size > INT32_MAX / 2) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "a NumPy array of over 1 GiB is too large for a pickle");
+    }
+    OST_TRY(start_array(pickler, tensor, tensor->dtype, error));
+    void *elements = ost_calloc(size + 1, 1);
+    OST_NEED(elements, error);
+    const optstate_status status =
+        size ? ost_tensor_peek(pickler->lasting, tensor, 0, tensor->elems, tensor->dtype, elements, error)
+             : OPTSTATE_OK;
+    put_bytes(pickler, elements, size);
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE, PICKLE_BUILD}, 2);
+    ost_free(elements);
+    return status;
+}
+
+static optstate_status put_numpy_array(ost_pickler *pickler, const ost_value *value, optstate_error *error) {
+    ost_output_file *file = pickler->context;
+    ost_tensor *tensor = value->tensor;
+    OST_TRY(start_array(pickler, tensor, tensor->dtype == OPTSTATE_BF16 ? OPTSTATE_U16 : tensor->dtype, error));
     put_with_operand(pickler, PICKLE_BINBYTES8, ost_tensor_bytes(tensor), 8);
     OST_TRY(ost_output_buffer(file, &pickler->out, error));
     ost_buffer_truncate(&pickler->out, 0);

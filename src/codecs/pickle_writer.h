@@ -4,19 +4,27 @@
 
 #include "codecs/pickle.h"
 
+#define OST_PICKLER_NAMED_KEYS 3
+
 /* Set the fields down to `context`. */
 typedef struct ost_pickler {
     int protocol; /* 2 or 4 */
     /* If set, the objects that it refuses are written as marked dictionaries. */
     bool (*keeps_object)(const ost_value *object);
-    optstate_status (*put_tensor)(struct ost_pickler *pickler, ost_tensor *tensor, optstate_error *error);
+    optstate_status (*put_tensor)(struct ost_pickler *pickler, const ost_value *value, optstate_error *error);
+    ost_arena *lasting; /* the tensors', for ost_pickler_array */
     void *context;
     ost_buffer out;
     ost_arena arena;
-    ost_value *globals; /* to their places in the memo */
+    ost_value *globals;                            /* to their places in the memo */
+    int depth;                                     /* as our reader will count it */
+    int hashed_depth;                              /* how many keys and sets the value at hand is in */
+    const ost_value *path[OST_PICKLER_NAMED_KEYS]; /* its outermost keys, for an error */
+    int path_length;
 } ost_pickler;
 
-/* Appends a whole pickle to `out`, and checks that memory did not run out. */
+/* Appends a whole pickle to `out`, and checks that memory did not run out. It refuses what Python could not rebuild, or
+ * we could not read. */
 OST_FALLIBLE ost_pickler_dump(ost_pickler *pickler, const ost_value *root, optstate_error *error);
 void ost_pickler_release(ost_pickler *pickler);
 
@@ -26,5 +34,7 @@ void ost_pickler_int(ost_pickler *pickler, int64_t integer);
 void ost_pickler_string(ost_pickler *pickler, const char *text);
 void ost_pickler_dims(ost_pickler *pickler, int ndim, const int64_t *dims);
 void ost_pickler_global(ost_pickler *pickler, const char *module, const char *name);
+/* A NumPy array whose elements are copied into the pickle. */
+OST_FALLIBLE ost_pickler_array(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error);
 
 #endif

@@ -74,21 +74,12 @@ optstate_dtype ost_torch_dtype_of(const ost_value *value);
 ost_value *ost_torch_dtype_object(ost_arena *arena, optstate_dtype dtype);
 ost_value *ost_torch_size_object(ost_arena *arena, int ndim, const int64_t *shape);
 
-typedef enum ost_torch_objects {
-    OST_TORCH_OBJECTS_LIVE, /* as they were pickled: loading them takes their classes, and weights_only=False */
-    /* Those that weights_only=True would refuse become marked dictionaries, which we read back as the objects. */
-    OST_TORCH_OBJECTS_AS_DATA,
-} ost_torch_objects;
-
-/* Whether weights_only=True takes this object's class. */
-bool ost_torch_loads_safely(const ost_value *object);
-
 /* Appends a whole torch.save zip, wherever the file has got to. Tensors may be any views, and are stored row-major.
- * Places in the tree that hold the same ost_tensor share one storage, which is how to tie weights. */
-OST_FALLIBLE ost_torch_write(ost_output_file *file, const ost_value *root, ost_torch_objects objects,
-                             optstate_error *error);
+ * Places in the tree that hold the same ost_tensor share one storage, which is how to tie weights.
+ * Objects are written as they were pickled; codecs/torch_objects.h tells what loading them takes. */
+OST_FALLIBLE ost_torch_write(ost_output_file *file, const ost_value *root, optstate_error *error);
 /* The same with a state's record, which may be NULL, as JSON in an entry that torch.load passes over. */
 OST_FALLIBLE ost_torch_write_recorded(ost_output_file *file, const ost_value *root, const ost_value *record,
-                                      ost_torch_objects objects, optstate_error *error);
+                                      optstate_error *error);
 
 #endif

@@ -254,6 +254,9 @@ static optstate_status build_wrapped(ost_pickle_builder *builder, ost_node *inne
         return OPTSTATE_OK;
     }
     OST_TRY(ost_pickle_build_numpy(builder, inner, value, error));
+    if (ost_value_as_tensor(*value)) {
+        (*value)->tensor->attributes = NULL; /* the array only spells a tensor */
+    }
     return *value ? OPTSTATE_OK : build_call(builder, inner->callable, inner->args, wrappers + 1, value, error);
 }
 
@@ -283,6 +286,10 @@ static optstate_status build_call(ost_pickle_builder *builder, const ost_node *f
         OST_TRY(build_dense(builder, args, strcmp(what, "tensor_v3") == 0, value, error));
     } else if (ost_starts_with(what, "parameter")) {
         OST_TRY(build_wrapped(builder, ost_node_item(args, 0), wrappers, value, error));
+        const ost_node *requires_grad = ost_node_item(args, 1);
+        if (ost_value_as_tensor(*value) && ost_node_is(requires_grad, OST_NODE_BOOLEAN)) {
+            (*value)->python_class = requires_grad->integer ? OST_CLASS_PARAMETER : OST_CLASS_FROZEN_PARAMETER;
+        }
         return keep_attributes(builder, *value, ost_node_item(args, 3), error);
     } else if (ost_starts_with(what, "from_type")) {
         OST_TRY(build_call(builder, ost_node_item(args, 0), ost_node_item(args, 2), wrappers + 1, value, error));
@@ -302,7 +309,14 @@ static optstate_status claim(ost_pickle_builder *builder, ost_node *node, ost_va
     }
     const storage_use *use = node->meaning;
     ost_piece whole = {.box = {.ndim = 1, .extent = {use->elems}}, .strides = {1}, .dtype = use->dtype};
-    return add_view(builder, use, 0, &whole, value, error);
+    OST_TRY(add_view(builder, use, 0, &whole, value, error));
+    (*value)->python_class = OST_CLASS_STORAGE;
+    for (int quantized = OST_CLASS_QINT8_STORAGE; quantized <= OST_CLASS_QUINT2_STORAGE; quantized++) {
+        if (ost_node_names(ost_node_item(node->id, 1), NULL, ost_class_name(quantized))) {
+            (*value)->python_class = (uint8_t)quantized;
+        }
+    }
+    return OPTSTATE_OK;
 }
 
 static int compare_views(const void *a, const void *b) {

@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "base/python_class.h"
 #include "codecs/json.h"
 #include "codecs/pickle_opcodes.h"
 #include "codecs/pickle_writer.h"
@@ -16,31 +17,13 @@ ost_value *ost_torch_size_object(ost_arena *arena, int ndim, const int64_t *shap
     return ost_object_call(arena, "torch", "Size", ost_value_ints(arena, OPTSTATE_TUPLE, shape, (size_t)ndim));
 }
 
-bool ost_torch_loads_safely(const ost_value *object) {
-    static const char *const calls[][2] = {
-        {"torch", "Size"},
-        {"torch", "device"},
-        {"builtins", "complex"},
-        {"torch.serialization", "_get_layout"},
-    };
-    const bool is_plain_call =
-        ost_value_is_string(ost_map_get(object, "call"), "reduce") && ost_map_get(object, "args") && object->count == 4;
-    for (size_t i = 0; is_plain_call && i < OST_COUNT_OF(calls); i++) {
-        if (ost_object_is(object, calls[i][0], calls[i][1])) {
-            return true;
-        }
-    }
-    return ost_torch_dtype_of(object) != OPTSTATE_DTYPE_NONE;
-}
-
 /* The pickler's context is a map from each tensor's address to the tensor. Its place there is its storage's key. */
-static optstate_status put_storage(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
+static optstate_status put_storage(ost_pickler *pickler, ost_tensor *tensor, const char *typed, optstate_error *error) {
     ost_arena *arena = &pickler->arena;
     ost_value *address = ost_value_int(arena, (int64_t)(intptr_t)tensor);
     OST_NEED(ost_map_put(arena, pickler->context, address, ost_value_tensor(arena, tensor)), error);
     const char *key = ost_arena_printf(arena, "%d", (int)ost_map_index(pickler->context, address));
     OST_NEED(key, error);
-    const char *typed = ost_torch_storage_class(tensor->dtype);
     ost_pickler_opcode(pickler, PICKLE_MARK);
     ost_pickler_string(pickler, "storage");
     ost_pickler_global(pickler, typed ? "torch" : "torch.storage", typed ? typed : "UntypedStorage");
@@ -51,14 +34,14 @@ static optstate_status put_storage(ost_pickler *pickler, ost_tensor *tensor, opt
     return OPTSTATE_OK;
 }
 
-static optstate_status put_tensor(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
+static optstate_status put_dense(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
     const bool is_typed = ost_torch_storage_class(tensor->dtype) != NULL;
     int64_t strides[OPTSTATE_MAX_DIMS];
     ost_row_major_strides(tensor->ndim, tensor->shape, strides);
     ost_pickler_global(pickler, "torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
     /* (storage, offset, size, stride, requires_grad, hooks[, dtype]) */
     ost_pickler_opcode(pickler, PICKLE_MARK);
-    OST_TRY(put_storage(pickler, tensor, error));
+    OST_TRY(put_storage(pickler, tensor, ost_torch_storage_class(tensor->dtype), error));
     ost_pickler_int(pickler, 0);
     ost_pickler_dims(pickler, tensor->ndim, tensor->shape);
     ost_pickler_dims(pickler, tensor->ndim, strides);
@@ -83,6 +66,29 @@ static optstate_status add_record(ost_zip_writer *zip, const ost_value *record, 
     return status;
 }
 
+static optstate_status put_tensor(ost_pickler *pickler, const ost_value *value, optstate_error *error) {
+    ost_tensor *tensor = value->tensor;
+    if (ost_attribute(tensor, OST_ATTR_NUMPY)) {
+        return ost_pickler_array(pickler, tensor, error);
+    }
+    if (value->python_class == OST_CLASS_STORAGE) {
+        return put_storage(pickler, tensor, ost_torch_storage_class(tensor->dtype), error);
+    }
+    if (value->python_class >= OST_CLASS_QINT8_STORAGE && value->python_class <= OST_CLASS_QUINT2_STORAGE) {
+        return put_storage(pickler, tensor, ost_class_name(value->python_class), error);
+    }
+    if (value->python_class != OST_CLASS_PARAMETER && value->python_class != OST_CLASS_FROZEN_PARAMETER) {
+        return put_dense(pickler, tensor, error);
+    }
+    /* (tensor, requires_grad, hooks) */
+    ost_pickler_global(pickler, "torch._utils", "_rebuild_parameter");
+    OST_TRY(put_dense(pickler, tensor, error));
+    ost_pickler_opcode(pickler, value->python_class == OST_CLASS_PARAMETER ? PICKLE_NEWTRUE : PICKLE_NEWFALSE);
+    ost_pickler_global(pickler, "collections", "OrderedDict");
+    ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_EMPTY_TUPLE, PICKLE_REDUCE, PICKLE_TUPLE3, PICKLE_REDUCE}, 4);
+    return OPTSTATE_OK;
+}
+
 static optstate_status write_archive(ost_pickler *pickler, ost_output_file *file, const ost_value *root,
                                      const ost_value *record, optstate_error *error) {
     ost_value *tensors = ost_value_new(&pickler->arena, OPTSTATE_MAP);
@@ -100,18 +106,13 @@ static optstate_status write_archive(ost_pickler *pickler, ost_output_file *file
     return ost_zip_finish(&zip, error);
 }
 
-optstate_status ost_torch_write(ost_output_file *file, const ost_value *root, ost_torch_objects objects,
-                                optstate_error *error) {
-    return ost_torch_write_recorded(file, root, NULL, objects, error);
+optstate_status ost_torch_write(ost_output_file *file, const ost_value *root, optstate_error *error) {
+    return ost_torch_write_recorded(file, root, NULL, error);
 }
 
 optstate_status ost_torch_write_recorded(ost_output_file *file, const ost_value *root, const ost_value *record,
-                                         ost_torch_objects objects, optstate_error *error) {
-    ost_pickler pickler = {
-        .protocol = 2,
-        .keeps_object = objects == OST_TORCH_OBJECTS_AS_DATA ? ost_torch_loads_safely : NULL,
-        .put_tensor = put_tensor,
-    };
+                                         optstate_error *error) {
+    ost_pickler pickler = {.protocol = 2, .put_tensor = put_tensor, .lasting = file->arena};
     const optstate_status status = write_archive(&pickler, file, root, record, error);
     ost_pickler_release(&pickler);
     return status;

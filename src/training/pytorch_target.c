@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "codecs/torch_file.h"
 #include "training/attributes.h"
 #include "training/optimizer_tree.h"
 
@@ -158,36 +157,65 @@ static optstate_status warn_of_attributes(ost_state *state, optstate_error *erro
     return OPTSTATE_OK;
 }
 
+/* No PyTorch trainer looks at what only another framework or our manager understands, so that must not stand in the way
+ * of weights_only=True. */
+static optstate_status turn_into_data(ost_arena *arena, ost_value **map, const char *key, const char *inner,
+                                      optstate_error *error) {
+    ost_value *item = ost_map_get(*map, key);
+    if (!item || !ost_value_is(*map, OPTSTATE_MAP)) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(inner ? turn_into_data(arena, &item, inner, NULL, error) : ost_torch_as_data(arena, item, &item, error));
+    ost_value *copy = ost_value_like(arena, *map);
+    for (size_t i = 0; i < (*map)->count; i++) {
+        ost_value *name = (*map)->keys[i];
+        OST_NEED(ost_map_put(arena, copy, name, ost_value_is_string(name, key) ? item : (*map)->items[i]), error);
+    }
+    *map = copy;
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_pytorch_prepare(ost_state *state, ost_value **root, optstate_error *error) {
     OST_TRY(complete_optimizer(state, error));
     OST_TRY(warn_of_attributes(state, error));
     *root = state->root;
-    return ost_tree_rewrite(&state->arena, root, share_tied, state, error);
+    OST_TRY(ost_tree_rewrite(&state->arena, root, share_tied, state, error));
+    OST_TRY(turn_into_data(&state->arena, root, "trainer", "framework", error));
+    return turn_into_data(&state->arena, root, "optstate_rng", NULL, error);
 }
 
-static const ost_value *find_unsafe_object(const ost_value *value, const ost_value *ignored) {
-    if (value == ignored) {
-        return NULL;
+static void list_entries(const ost_value *value, ost_torch_trust trust, ost_buffer *name, ost_name_list *entries) {
+    bool is_whole = value->kind != OPTSTATE_MAP || ost_torch_class_trust(value) >= trust ||
+                    ost_torch_tree_trust(ost_value_factory(value)) >= trust;
+    for (size_t i = 0; !is_whole && i < value->count; i++) {
+        is_whole = ost_torch_tree_trust(value->keys[i]) >= trust;
     }
-    if (value->kind == OPTSTATE_OBJECT && !ost_torch_loads_safely(value)) {
-        return value;
+    if (is_whole && ost_torch_tree_trust(value) >= trust) {
+        ost_name_list_add(entries, name->size ? ost_buffer_string(name) : "the top level");
     }
-    const ost_value *found = NULL;
-    for (size_t i = 0; i < ost_value_count(value) && !found; i++) {
-        found = find_unsafe_object(value->items[i], ignored);
+    const size_t prefix = name->size;
+    for (size_t i = 0; !is_whole && i < value->count; i++) {
+        ost_buffer_text(name, prefix ? "/" : "");
+        ost_name_append_key(name, value->keys[i]);
+        list_entries(value->items[i], trust, name, entries);
+        ost_buffer_truncate(name, prefix);
     }
-    return found;
 }
 
-optstate_status ost_pytorch_warn_of_objects(ost_state *state, optstate_error *error) {
-    /* No PyTorch trainer looks at what only another framework understands. */
-    const ost_value *object = find_unsafe_object(state->root, ost_tree_find(state->root, "trainer/framework"));
-    const char *name = ost_value_as_string(ost_map_get(object, "name"));
-    if (!name) {
+void ost_pytorch_list_entries(const ost_value *root, ost_torch_trust trust, ost_name_list *entries) {
+    ost_buffer name = {0};
+    list_entries(root, trust, &name, entries);
+    ost_buffer_release(&name);
+}
+
+optstate_status ost_pytorch_refuse_code(const ost_value *root, optstate_error *error) {
+    ost_name_list objects = {0};
+    ost_pytorch_list_entries(root, OST_TORCH_ANY_CODE, &objects);
+    if (objects.count == 0) {
         return OPTSTATE_OK;
     }
-    return ost_state_warn(state, error,
-                          "Python objects, such as a %s, are written as dictionaries of their fields, so that loading "
-                          "them needs no class and runs no code",
-                          name);
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "loading the result would run code for the Python objects in %s. Leave them out with --exclude, "
+                    "or pass --trust-objects if you trust the source",
+                    ost_name_list_text(&objects));
 }

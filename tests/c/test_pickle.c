@@ -73,7 +73,7 @@ static void what_is_written_reads_back(void **state UNUSED) {
 static void a_name_cannot_smuggle_opcodes(void **state UNUSED) {
     const ost_value *object = ost_value_object(&arena, "os", "system\nN.", "global");
     ost_pickler pickler = {.protocol = 2};
-    assert_ok(ost_pickler_dump(&pickler, object, &test_error));
+    assert_fails(ost_pickler_dump(&pickler, object, &test_error), OPTSTATE_UNSUPPORTED, "malformed");
     assert_null(memmem(pickler.out.data, pickler.out.size, "cos\n", 4));
     ost_pickler_release(&pickler);
 }

@@ -202,16 +202,17 @@ def test_two_entries_with_one_flat_key_are_refused(tmp_path):
 def test_a_key_cannot_name_code_for_the_metadata(tmp_path):
     key = b"ctorch.distributed.checkpoint.metadata\nos.getpid\n)R"
     (tmp_path / "source.pkl").write_bytes(b"\x80\x04}" + key + b"K\x01s.")
-    optstate("convert", tmp_path / "source.pkl", tmp_path / "dcp", "--to", "dcp")
-    assert b"\nos.getpid\n" not in (tmp_path / "dcp" / ".metadata").read_bytes()
+    assert "run code" in optstate("convert", tmp_path / "source.pkl", tmp_path / "dcp", "--to", "dcp", status=2).stderr
 
 
-def test_objects_stay_live_only_from_dcp_to_dcp(tmp_path):
-    state = {"args": argparse.Namespace(lr=0.1)}
+def test_only_a_dcp_source_may_bring_objects_that_run_code(tmp_path):
+    state = {"args": argparse.Namespace(lr=0.1), "parser": argparse.FileType("r")}
     dcp.save(state, checkpoint_id=tmp_path / "dcp")
     torch.save(state, tmp_path / "torch")
-    for source, expected in (("dcp", argparse.Namespace), ("torch", dict)):
-        optstate("convert", tmp_path / source, tmp_path / f"from_{source}", "--to", "dcp")
+    refusal = optstate("convert", tmp_path / "torch", tmp_path / "out", "--to", "dcp", status=2).stderr
+    assert "objects in parser." in refusal
+    for source, flags in (("dcp", []), ("torch", ["--trust-objects"])):
+        optstate("convert", tmp_path / source, tmp_path / f"from_{source}", "--to", "dcp", *flags)
         loaded = {"args": None}
         dcp.load(loaded, checkpoint_id=tmp_path / f"from_{source}")
-        assert type(loaded["args"]) is expected
+        assert loaded["args"] == state["args"]

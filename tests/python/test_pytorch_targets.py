@@ -34,7 +34,7 @@ def test_nothing_is_lost(case, tmp_path):
         found = inspect(tmp_path / target)["values"]
         assert [name for name in values if name not in found or str(found[name]) != str(values[name])] == []
         assert all(re.fullmatch(r"optimizer/param_groups/\d+/\w+", name) for name in found.keys() - values.keys())
-    torch.load(tmp_path / "torch", weights_only=True)
+    torch.load(tmp_path / "torch", weights_only=case != "torch-save-adamw")  # that one holds NumPy values
 
 
 def answers(case):

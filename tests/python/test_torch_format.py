@@ -46,8 +46,8 @@ DTYPES = [
 def rewritten(source, *flags):
     """What stock PyTorch loads from our copy of the file."""
     target = Path(f"{source}.copy")
-    optstate("convert", source, target, "--to", "torch", *flags)
-    return torch.load(target, weights_only=True)
+    warnings = optstate("convert", source, target, "--to", "torch", *flags).stderr
+    return torch.load(target, weights_only="needs weights_only=False" not in warnings)
 
 
 def saved(folder, state, **options):
@@ -137,8 +137,11 @@ def test_numpy(protocol, container, tmp_path):
     if container == "bare":
         path.write_bytes(pickle.dumps(state, protocol))
     found = rewritten(path)
-    assert_same_tensors(found["arrays"], {name: torch.from_numpy(array) for name, array in arrays.items()})
-    assert [(type(value), value) for value in found["scalars"]] == [(type(s.item()), s.item()) for s in scalars]
+    assert {type(array) for array in found["arrays"].values()} == {torch.Tensor if container == "bare" else np.ndarray}
+    assert_same_tensors(
+        *({k: torch.as_tensor(array) for k, array in each.items()} for each in (found["arrays"], arrays))
+    )
+    assert [(type(value), value) for value in found["scalars"]] == [(type(s), s) for s in scalars]
 
 
 def test_a_zip_repacked_with_deflate(tmp_path):
@@ -170,19 +173,22 @@ def test_tied_weights_stay_tied(tmp_path):
 @pytest.mark.parametrize(("state", "name"), [(torch.ones(2), "value"), ([3, torch.ones(2)], "1")])
 def test_a_file_that_holds_no_dictionary(state, name, tmp_path):
     assert inspect(saved(tmp_path, state))["tensors"] == {name: {"dtype": "F32", "shape": [2]}}
+    assert repr(rewritten(tmp_path / "state.pt")) == repr(state)
 
 
 class Mode(enum.Enum):
     FAST = 1
 
 
-def test_objects_pass_through_as_data(tmp_path):
+def test_objects_pass_through(tmp_path):
     state = {"args": argparse.Namespace(lr=0.1, mode=Mode.FAST, out=Path("runs")), "module": torch.nn.Linear(2, 3)}
     path = saved(tmp_path, state)
-    assert "Namespace" in optstate("convert", path, tmp_path / "copy.pt", "--to", "torch").stderr
-    assert torch.load(tmp_path / "copy.pt", weights_only=True)["args"]["state"]["lr"] == 0.1
+    assert "objects in args, module" in optstate("convert", path, tmp_path / "out", "--to", "torch", status=2).stderr
+    copy = rewritten(path, "--trust-objects")
+    assert copy["args"] == state["args"]
+    assert [name for name, p in copy["module"].named_parameters() if p.requires_grad] == ["weight", "bias"]
     assert "module/state/_parameters/weight" in inspect(path)["tensors"]
-    optstate("diff", path, tmp_path / "copy.pt")
+    optstate("diff", path, f"{path}.copy")
 
 
 def test_a_whole_module_in_the_form_without_a_zip(tmp_path):
@@ -196,6 +202,10 @@ def test_a_back_reference_costs_only_itself(tmp_path):
     found = inspect(saved(tmp_path, {"trainer": trainer, "weight": torch.ones(2)}))
     assert "weight" in found["tensors"]
     assert "refer back" in found["warnings"][0]
+    refusal = optstate(
+        "convert", saved(tmp_path, {"run": trainer}), tmp_path / "out", "--to", "torch", "--trust-objects", status=2
+    ).stderr
+    assert "run: it holds an object that refers back" in refusal
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -214,6 +224,7 @@ def test_other_tensors_are_not_taken_for_dense_ones(make, tmp_path):
     assert "dense" in found["tensors"]
     assert "other" not in found["tensors"]
     assert "not plain and dense" in found["warnings"][0]
+    assert repr(rewritten(tmp_path / "state.pt")["other"]) == repr(make())
 
 
 class Call:
@@ -241,8 +252,9 @@ def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
     path = saved(tmp_path, {"weight": torch.ones(2), "payload": Call(os.system, f"touch {witness}")})
     assert "system" in str(inspect(path)["values"]["payload"])
     optstate("verify", path)
-    optstate("convert", path, tmp_path / "copy.pt", "--to", "torch")
-    assert torch.load(tmp_path / "copy.pt", weights_only=False)["payload"]["name"] == "system"
+    for target in ("torch", "dcp"):
+        assert "objects in payload" in optstate("convert", path, tmp_path / target, "--to", target, status=2).stderr
+    assert list(rewritten(path, "--exclude", "payload")) == ["weight"]
     assert not witness.exists()
 
 

@@ -1,6 +1,7 @@
 /* From flat keys back to the tree that was saved. */
 #include <string.h>
 
+#include "base/python_class.h"
 #include "base/text.h"
 #include "formats/dcp/dcp.h"
 #include "training/attributes.h"
@@ -145,6 +146,7 @@ static optstate_status build(tree *t, optstate_error *error) {
     for (size_t i = 0; i < t->lists->count; i++) {
         OST_TRY(make_list(t->arena, t->lists->items[i], error));
     }
+    OST_NEED(ost_classes_restore(t->arena, &index->state->root, index->classes), error);
     return restore_indices(t->arena, ost_map_get(index->state->root, "optimizer"), error);
 }
 

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "codecs/pickle_graph.h"
 #include "codecs/pickle_writer.h"
 #include "formats/dcp/dcp.h"
 #include "state/view.h"
@@ -17,7 +18,6 @@ typedef struct writer {
     ost_state *state;
     ost_output *output;
     ost_arena scratch;
-    ost_torch_objects objects;
     ost_output_file *file;
     int file_count;
     ost_value *items; /* the metadata's fields */
@@ -74,7 +74,7 @@ static optstate_status store(writer *w, const ost_value *value, ost_value **plac
         OST_TRY(ost_output_add_file(w->output, name, &w->file, error));
     }
     const uint64_t offset = w->file->size;
-    OST_TRY(ost_torch_write(w->file, value, w->objects, error));
+    OST_TRY(ost_torch_write(w->file, value, error));
     const field fields[] = {{"relative_path", ost_value_string(arena, w->file->name)},
                             {"offset", ost_value_int(arena, (int64_t)offset)},
                             {"length", ost_value_int(arena, (int64_t)(w->file->size - offset))},
@@ -165,6 +165,10 @@ static ost_value *spell_step(ost_arena *arena, ost_value *step, ost_buffer *flat
     return step->kind == OPTSTATE_INT ? step : ost_value_string(arena, flat->failed ? "" : flat->data + start);
 }
 
+static bool is_tensor(const ost_value *value) {
+    return value->kind == OPTSTATE_TENSOR && !ost_attribute(value->tensor, OST_ATTR_NUMPY);
+}
+
 static optstate_status add_leaf(writer *w, const ost_value *leaf, optstate_error *error) {
     ost_arena *arena = &w->scratch;
     ost_buffer flat = {0};
@@ -178,6 +182,12 @@ static optstate_status add_leaf(writer *w, const ost_value *leaf, optstate_error
     ost_value *key = flat.failed ? NULL : ost_value_bytes(arena, OPTSTATE_STRING, ost_buffer_string(&flat), flat.size);
     ost_buffer_release(&flat);
     OST_NEED(key, error);
+    if (key->size >= OST_PICKLE_INLINE_BYTES || strlen(key->text) != key->size) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "the DCP key that starts with %.200s has a zero byte, or is longer than %d bytes, and could "
+                        "not be read back. Leave it out with --exclude, or write the native format",
+                        key->text, OST_PICKLE_INLINE_BYTES - 1);
+    }
     if (ost_map_find(w->paths, key)) {
         return OST_FAIL(
             error, OPTSTATE_UNSUPPORTED,
@@ -187,17 +197,22 @@ static optstate_status add_leaf(writer *w, const ost_value *leaf, optstate_error
     OST_NEED(
         ost_map_put(arena, w->paths, key, path) && (is_exact || ost_map_put(arena, w->exact_paths, key, exact_path(w))),
         error);
-    return leaf->kind == OPTSTATE_TENSOR ? add_tensor(w, key, leaf->tensor, error) : add_value(w, key, leaf, error);
+    const optstate_status status =
+        is_tensor(leaf) ? add_tensor(w, key, leaf->tensor, error) : add_value(w, key, leaf, error);
+    if (status == OPTSTATE_UNSUPPORTED) {
+        ost_error_prefix(error, "%.200s", key->text);
+    }
+    return status;
 }
 
 /* PyTorch's rule: it goes into every map, into a list that holds a map or a tensor, and into no tuple. */
 static bool is_flattened(const ost_value *value) {
     for (size_t i = 0; value->kind == OPTSTATE_LIST && i < value->count; i++) {
-        if (value->items[i]->kind == OPTSTATE_TENSOR || is_flattened(value->items[i])) {
+        if (is_tensor(value->items[i]) || is_flattened(value->items[i])) {
             return true;
         }
     }
-    return value->kind == OPTSTATE_MAP;
+    return value->kind == OPTSTATE_MAP && !ost_map_get(value, OST_PICKLE_OBJECT_MARK);
 }
 
 static ost_value *step_to(ost_arena *arena, const ost_value *container, size_t index) {
@@ -234,7 +249,7 @@ static optstate_status add_branch(writer *w, const ost_value *value, optstate_er
     return OPTSTATE_OK;
 }
 
-static optstate_status refuse_tensor(ost_pickler *pickler, ost_tensor *tensor, optstate_error *error) {
+static optstate_status refuse_tensor(ost_pickler *pickler, const ost_value *tensor, optstate_error *error) {
     (void)pickler;
     (void)tensor;
     return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "DCP cannot hold a map that has a tensor for a key");
@@ -254,10 +269,13 @@ static bool is_metadata_class(const ost_value *object) {
             return true;
         }
     }
-    return ost_object_is(object, FILES_MODULE, "_StorageInfo") || ost_torch_loads_safely(object);
+    return ost_object_is(object, FILES_MODULE, "_StorageInfo") ||
+           ost_torch_class_trust(object) == OST_TORCH_WEIGHTS_ONLY;
 }
 
-static optstate_status add_metadata(writer *w, optstate_error *error) {
+static optstate_status add_metadata(writer *w, const ost_value *root, optstate_error *error) {
+    ost_value *classes = NULL;
+    OST_NEED(ost_classes_of(&w->scratch, root, &classes), error);
     ost_value *none = ost_value_new(&w->scratch, OPTSTATE_NONE);
     const field fields[] = {{"state_dict_metadata", w->items},
                             {"planner_data", w->paths},
@@ -266,12 +284,16 @@ static optstate_status add_metadata(writer *w, optstate_error *error) {
                             {"version", ost_value_string(&w->scratch, "1.0.0")},
                             {OST_DCP_EXACT_PATHS, w->exact_paths},
                             {OST_DCP_EMPTY_MAPS, w->empty_maps},
-                            {w->state->record ? OST_DCP_RECORD : NULL, w->state->record},
                             {0}};
+    ost_value *metadata = instance(&w->scratch, OST_DCP_MODULE, "Metadata", fields);
+    ost_value *own = ost_map_get(metadata, "state");
+    OST_NEED(own && (!w->state->record || ost_map_set(&w->scratch, own, OST_DCP_RECORD, w->state->record)) &&
+                 (!classes || ost_map_set(&w->scratch, own, OST_DCP_CLASSES, classes)),
+             error);
     ost_output_file *file = NULL;
     ost_pickler pickler = {.protocol = 4, .keeps_object = is_metadata_class, .put_tensor = refuse_tensor};
     optstate_status status = OPTSTATE_OK;
-    OST_TRY_CLEANUP(ost_pickler_dump(&pickler, instance(&w->scratch, OST_DCP_MODULE, "Metadata", fields), error));
+    OST_TRY_CLEANUP(ost_pickler_dump(&pickler, metadata, error));
     OST_TRY_CLEANUP(ost_output_add_file(w->output, OST_DCP_METADATA, &file, error));
     file->is_marker = true;
     status = ost_output_buffer(file, &pickler.out, error);
@@ -280,7 +302,7 @@ cleanup:
     return status;
 }
 
-static optstate_status describe(writer *w, optstate_error *error) {
+static optstate_status describe(writer *w, bool is_trusted, optstate_error *error) {
     ost_value **const maps[] = {&w->items, &w->places, &w->paths, &w->exact_paths, &w->written};
     for (size_t i = 0; i < OST_COUNT_OF(maps); i++) {
         OST_NEED(*maps[i] = ost_value_new(&w->scratch, OPTSTATE_MAP), error);
@@ -288,26 +310,22 @@ static optstate_status describe(writer *w, optstate_error *error) {
     OST_NEED(w->empty_maps = ost_value_new(&w->scratch, OPTSTATE_LIST), error);
     ost_value *root = NULL;
     OST_TRY(ost_pytorch_prepare(w->state, &root, error));
-    if (w->objects == OST_TORCH_OBJECTS_AS_DATA) {
-        OST_TRY(ost_pytorch_warn_of_objects(w->state, error));
-    }
+    OST_TRY(is_trusted ? OPTSTATE_OK : ost_pytorch_refuse_code(root, error));
     if (ost_optimizer_is_indexed(w->state)) {
         OST_TRY(ost_state_warn(w->state, error,
                                "the optimizer's state stays under its indices, as optimizer.state_dict() has it. For "
                                "set_state_dict, which needs names, convert with --names FILE"));
     }
     OST_TRY(add_branch(w, root, error));
-    return add_metadata(w, error);
+    return add_metadata(w, root, error);
 }
 
 optstate_status ost_dcp_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                               optstate_error *error) {
-    (void)options;
-    /* dcp.load runs whatever a value's pickle names, so objects stay live only where it would have run them anyway. */
-    const bool was_dcp = state->format && strcmp(state->format, "dcp") == 0;
-    writer w = {
-        .state = state, .output = output, .objects = was_dcp ? OST_TORCH_OBJECTS_LIVE : OST_TORCH_OBJECTS_AS_DATA};
-    const optstate_status status = describe(&w, error);
+    /* dcp.load would have run a DCP source's objects anyway. */
+    const bool is_trusted = options->trust_objects || (state->format && strcmp(state->format, "dcp") == 0);
+    writer w = {.state = state, .output = output};
+    const optstate_status status = describe(&w, is_trusted, error);
     ost_arena_release(&w.scratch);
     return status;
 }

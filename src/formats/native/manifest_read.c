@@ -1,3 +1,4 @@
+#include "base/python_class.h"
 #include "formats/native/files.h"
 #include "formats/native/manifest.h"
 #include "formats/native/tree.h"
@@ -43,6 +44,7 @@ static optstate_status read_info(ost_arena *arena, ost_manifest *manifest, optst
     manifest->optimizer = ost_value_as_string(ost_map_get(info, "optimizer"));
     manifest->warnings = ost_map_get(info, "warnings");
     manifest->record = ost_map_get(info, "training");
+    OST_NEED(ost_classes_restore(arena, &manifest->root, ost_map_get(info, "classes")), error);
     return OPTSTATE_OK;
 }
 
@@ -154,9 +156,9 @@ optstate_status ost_manifest_read(ost_arena *arena, const char *path, ost_manife
     OST_NEED(made->path && made->tensors, error);
     OST_TRY(ost_sections_open(made->path, &made->sections, error));
     made->id = made->sections.id;
-    OST_TRY(read_info(arena, made, error));
     OST_TRY(read_shards(arena, made, error));
     OST_TRY(read_map(arena, made, OST_SECTION_TREE, made->tensors, &made->root, error));
+    OST_TRY(read_info(arena, made, error));
     OST_TRY(read_index(arena, made, error));
     *manifest = made;
     return OPTSTATE_OK;

@@ -3,6 +3,7 @@
 #include "base/alloc.h"
 #include "base/checked.h"
 #include "base/hash.h"
+#include "base/python_class.h"
 #include "formats/native/manifest.h"
 #include "formats/native/tree.h"
 
@@ -116,6 +117,10 @@ static optstate_status encode_info(ost_arena *arena, const ost_manifest *manifes
         error);
     OST_NEED(!ost_value_count(manifest->warnings) || ost_map_set(arena, info, "warnings", manifest->warnings), error);
     OST_NEED(!manifest->record || ost_map_set(arena, info, "training", manifest->record), error);
+    ost_value *classes = NULL;
+    OST_NEED(
+        ost_classes_of(arena, manifest->root, &classes) && (!classes || ost_map_set(arena, info, "classes", classes)),
+        error);
     return ost_tree_encode(arena, info, out, NULL, error);
 }
 

@@ -61,10 +61,10 @@ static optstate_status adopt(ost_arena *arena, const ost_value *from, ost_value 
         OST_NEED(tensor->finder && ost_arena_defer(arena, free_records, tensor->finder), error);
         *to = ost_value_tensor(arena, tensor);
     } else {
-        *to = ost_value_is_leaf(from) ? ost_value_copy(arena, from) : ost_value_new(arena, from->kind);
+        *to = ost_value_is_leaf(from) ? ost_value_copy(arena, from) : ost_value_like(arena, from);
     }
     OST_NEED(*to, error);
-    (*to)->per_rank = from->per_rank;
+    (*to)->python_class = from->python_class;
     return OPTSTATE_OK;
 }
 

@@ -98,7 +98,7 @@ static optstate_status write_torch(ost_output *output, const char *name, const o
     ost_output_file *file = NULL;
     OST_NEED(name, error);
     OST_TRY(ost_output_add_file(output, name, &file, error));
-    return ost_torch_write(file, root, OST_TORCH_OBJECTS_LIVE, error);
+    return ost_torch_write(file, root, error);
 }
 
 static ost_value *describe(ost_arena *arena, const ost_tensor *tensor) {

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/python_class.h"
 #include "codecs/json.h"
 #include "codecs/safetensors.h"
 #include "state/planner.h"
@@ -143,7 +144,13 @@ optstate_status ost_outline_write(ost_state *state, ost_buffer *text, ost_value 
     }
     ost_buffer_text(text, "\"tree\":");
     walk at = {.state = state, .tensors = tensors, .out = text, .error = error};
-    const optstate_status status = write_node(&at, state->root, 0);
+    ost_value *classes = NULL;
+    OST_NEED(ost_classes_of(&state->arena, state->root, &classes), error);
+    optstate_status status = write_node(&at, state->root, 0);
+    if (classes && status == OPTSTATE_OK) {
+        ost_buffer_text(text, ",\"classes\":");
+        status = write_node(&at, classes, 0);
+    }
     ost_buffer_release(&at.name);
     ost_buffer_text(text, "}");
     return status == OPTSTATE_OK ? ost_buffer_check(text, error) : status;
@@ -313,6 +320,10 @@ static optstate_status read_outline(walk *at, const ost_value *outline) {
     if (!ost_value_is(root, OPTSTATE_MAP)) {
         return malformed(at);
     }
+    const ost_value *stored = ost_map_get(outline, "classes");
+    ost_value *classes = NULL;
+    OST_TRY(stored ? read_node(at, stored, 0, &classes) : OPTSTATE_OK);
+    OST_NEED(ost_classes_restore(&state->arena, &root, classes), at->error);
     state->root = root;
     return OPTSTATE_OK;
 }

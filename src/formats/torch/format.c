@@ -1,6 +1,7 @@
 /* One file of torch.save, whose tree is kept as the user made it. */
 #include "formats/format.h"
 
+#include "base/python_class.h"
 #include "codecs/torch_file.h"
 #include "training/attributes.h"
 #include "training/pytorch_target.h"
@@ -23,13 +24,33 @@ static optstate_status set_root(ost_state *state, ost_value *value, optstate_err
     if (value->kind == OPTSTATE_MAP) {
         state->root = value;
     } else if (ost_value_is_sequence(value) && !ost_value_is_leaf(value)) {
+        state->root->python_class = value->kind == OPTSTATE_LIST ? OST_CLASS_ROOT_LIST : OST_CLASS_ROOT_TUPLE;
         for (size_t i = 0; i < value->count; i++) {
             OST_NEED(ost_map_put(arena, state->root, ost_value_int(arena, (int64_t)i), value->items[i]), error);
         }
     } else {
+        state->root->python_class = OST_CLASS_ROOT_VALUE;
         OST_NEED(ost_map_set(arena, state->root, "value", value), error);
     }
     return OPTSTATE_OK;
+}
+
+/* Undoes set_root, unless an edit has changed the keys. NULL when memory runs out. */
+static ost_value *file_root(ost_arena *arena, ost_value *root) {
+    if (root->python_class == OST_CLASS_ROOT_VALUE && root->count == 1 && ost_map_get(root, "value")) {
+        return root->items[0];
+    }
+    if (root->python_class != OST_CLASS_ROOT_LIST && root->python_class != OST_CLASS_ROOT_TUPLE) {
+        return root;
+    }
+    ost_value *items = ost_value_new(arena, root->python_class == OST_CLASS_ROOT_LIST ? OPTSTATE_LIST : OPTSTATE_TUPLE);
+    for (size_t i = 0; i < root->count; i++) {
+        if (ost_value_int_or(root->keys[i], -1) != (int64_t)i) {
+            return root;
+        }
+        items = ost_list_append(arena, items, root->items[i]) ? items : NULL;
+    }
+    return items;
 }
 
 typedef struct tie_search {
@@ -108,13 +129,19 @@ static optstate_status read_file(ost_state *state, const ost_input *input, optst
 
 static optstate_status write_file(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                   optstate_error *error) {
-    (void)options;
     ost_value *root = NULL;
     ost_output_file *file = NULL;
     OST_TRY(ost_pytorch_prepare(state, &root, error));
-    OST_TRY(ost_pytorch_warn_of_objects(state, error));
+    OST_TRY(options->trust_objects ? OPTSTATE_OK : ost_pytorch_refuse_code(root, error));
+    ost_name_list objects = {0};
+    ost_pytorch_list_entries(root, OST_TORCH_PLAIN_DATA, &objects);
+    if (objects.count > 0) {
+        OST_TRY(ost_state_warn(
+            state, error, "torch.load needs weights_only=False for the Python objects in %s. --exclude leaves them out",
+            ost_name_list_text(&objects)));
+    }
     OST_TRY(ost_output_add_file(output, "", &file, error));
-    return ost_torch_write_recorded(file, root, state->record, OST_TORCH_OBJECTS_AS_DATA, error);
+    return ost_torch_write_recorded(file, file_root(&state->arena, root), state->record, error);
 }
 
 const ost_format ost_format_torch = {

@@ -96,7 +96,7 @@ static OST_FALLIBLE add_scheduler(const ost_state *state, ost_output *output, op
     }
     ost_output_file *file;
     OST_TRY(ost_output_add_file(output, "scheduler.pt", &file, error));
-    return ost_torch_write(file, scheduler, OST_TORCH_OBJECTS_LIVE, error);
+    return ost_torch_write(file, scheduler, error);
 }
 
 optstate_status ost_trainer_write(ost_state *state, const optstate_convert_options *options, ost_output *output,

@@ -171,5 +171,5 @@ optstate_status ost_ds_add_file(ost_ds_writer *writer, const char *name, const o
     OST_NEED(path, error);
     ost_output_file *file;
     OST_TRY(ost_output_add_file(writer->output, path, &file, error));
-    return ost_torch_write(file, root, OST_TORCH_OBJECTS_LIVE, error);
+    return ost_torch_write(file, root, error);
 }
