@@ -92,6 +92,17 @@ def test_names_that_do_not_fit_are_refused(change, complaint, tmp_path):
     assert complaint in optstate("inspect", case_path(case), "--names", names, status=2).stderr
 
 
+def test_names_that_the_masters_disprove_are_refused(tmp_path):
+    case = "deepspeed-v0.3.3-zero1-dp4"
+    weights = load_file(CORPUS / case / "expected.safetensors")
+    names = [name for group in groups_of(case) for name in group]
+    sizes = [weights[f"model/{name}"].numel() for name in names]
+    a, b = next((a, b) for b in range(len(names)) for a in range(b) if sizes[a] == sizes[b])
+    names[a], names[b] = names[b], names[a]
+    run = optstate("convert", case_path(case), tmp_path / "out", "--names", json_file(tmp_path, names), status=2)
+    assert f"in the place of {names[a]} is that of {names[b]}" in run.stderr
+
+
 def test_swapped_rank_files_are_named(tmp_path):
     tag = copy_case("deepspeed-v0.3.4-zero1-dp3", tmp_path)
     _, second, third = sorted(tag.glob(OPTIMIZER))

@@ -81,3 +81,26 @@ def test_state_that_cannot_be_read_is_dropped_only_on_request(make, tmp_path):
     optstate("diff", source, tmp_path / "out", "--include", "model/*")
     optstate("convert", source, tmp_path / "weights", "--include", "model/*")
     optstate("convert", source, tmp_path / "export", "--to", "hf")
+
+
+def with_client_state(folder, of_rank):
+    tag = copy_case("deepspeed-zero3-bf16-dp4", folder)
+    for rank in range(4):
+        edit(tag, f"zero_pp_rank_{rank}_*model_states.pt", lambda content, rank=rank: content.update(of_rank(rank)))
+    return tag
+
+
+@pytest.mark.parametrize(
+    "of_rank",
+    [lambda rank: {"loader": {"next": rank // 3}}, lambda rank: {"loader": [{"rng": torch.full([9], rank // 3)}]}],
+)
+def test_each_data_ranks_client_state_is_dropped_only_on_request(of_rank, tmp_path):
+    words = ["convert", with_client_state(tmp_path, of_rank), tmp_path / "out", "--to", "deepspeed"]
+    assert 'different client state "loader"' in optstate(*words, status=2).stderr
+    optstate(*words, "--exclude", "trainer/framework/data_rank_client_state")
+
+
+def test_client_state_that_the_data_ranks_share_converts(tmp_path):
+    source = with_client_state(tmp_path, lambda rank: {"loader": {"next": (3, {4}), "rng": [torch.arange(9)]}})
+    assert inspect(source)["warnings"] == []
+    optstate("convert", source, tmp_path / "out", "--to", "deepspeed")

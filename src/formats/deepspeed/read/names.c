@@ -3,6 +3,9 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/samples.h"
 
+/* Each costs a look at every weight. */
+#define STRANGERS_TRACED 8
+
 /* A list of names, which the buffers take one run each of. */
 typedef struct dealer {
     const ost_dsr_naming *naming;
@@ -123,7 +126,29 @@ static optstate_status deal_round_robin(ost_arena *arena, size_t ranks, ost_valu
     return OPTSTATE_OK;
 }
 
-/* The user's word stands, since weights that were changed after the last step are one reason to give it. */
+/* A master that is not its given weight's, and is another's, proves the order wrong. */
+static optstate_status refuse_if_anothers(const dealer *deal, const ost_tensor *master, int64_t position,
+                                          const char *name, int64_t elems, optstate_error *error) {
+    ost_dsr_reader *reader = deal->naming->reader;
+    const ost_value *module = deal->naming->part->module;
+    for (size_t i = 0; i < module->count; i++) {
+        ost_tensor *weight = ost_value_as_tensor(module->items[i]);
+        bool same = false;
+        if (weight && weight->elems == elems) {
+            OST_TRY(ost_tensor_seal(reader->arena, weight, error));
+            OST_TRY(ost_dsr_samples_round_to(&reader->gatherer, master, position, weight, &same, error));
+        }
+        if (same) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "--names does not fit %s: the master in the place of %s is that of %s. Give the names in "
+                            "the optimizer's order",
+                            deal->naming->optimizer->path, name, ost_dsr_text(module->keys[i]));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+/* Otherwise the user's word stands, since weights that were changed after the last step are one reason to give it. */
 static optstate_status warn_of_strangers(const dealer *deal, const ost_tensor *master, const ost_value *shapes,
                                          optstate_error *error) {
     ost_dsr_reader *reader = deal->naming->reader;
@@ -138,6 +163,9 @@ static optstate_status warn_of_strangers(const dealer *deal, const ost_tensor *m
         if (weight) {
             OST_TRY(ost_tensor_seal(reader->arena, weight, error));
             OST_TRY(ost_dsr_samples_round_to(&reader->gatherer, master, position, weight, &same, error));
+        }
+        if (!same && strangers < STRANGERS_TRACED) {
+            OST_TRY(refuse_if_anothers(deal, master, position, shapes->keys[i]->text, shape.elems, error));
         }
         first = first || same ? first : shapes->keys[i]->text;
         strangers += !same;

@@ -173,9 +173,9 @@ OST_FALLIBLE ost_dsr_build_tree(ost_dsr_reader *reader, const ost_dsr_part *part
 OST_FALLIBLE ost_dsr_note_settings(ost_dsr_reader *reader, const ost_value *top, optstate_error *error);
 /* Refuses a model file whose counters are not those of the first. */
 OST_FALLIBLE ost_dsr_check_same_save(const ost_dsr_reader *reader, const ost_torch_file *model, optstate_error *error);
-/* Warns of client state that a data rank's model file does not share with `first`, which is the one that is kept. */
-OST_FALLIBLE ost_dsr_warn_of_client_state(ost_dsr_reader *reader, const ost_torch_file *first,
-                                          const ost_torch_file *other, optstate_error *error);
+/* Notes client state that a data rank's model file does not share with `first`, which is the one that is kept. */
+OST_FALLIBLE ost_dsr_compare_client_state(ost_dsr_reader *reader, const ost_torch_file *first,
+                                          const ost_torch_file *other, ost_arena *scratch, optstate_error *error);
 /* Gives `states` a step as a 0-dim fp32 tensor: its own, its group's or the wrapper's. Failing those it is derived
  * from the engine's counters, plus the `start_steps` that the wrapper took with zero gradients before training.
  * From version 0.13.2 on none does. */

@@ -5,6 +5,8 @@
 
 #include "base/words.h"
 #include "formats/deepspeed/read/reader.h"
+#include "state/omissions.h"
+#include "state/sample.h"
 #include "training/optimizer_tree.h"
 
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
@@ -79,27 +81,42 @@ optstate_status ost_dsr_check_same_save(const ost_dsr_reader *reader, const ost_
     return OPTSTATE_OK;
 }
 
-static bool holds_tensor(const ost_value *value) {
-    bool holds = ost_value_is(value, OPTSTATE_TENSOR);
-    for (size_t i = 0; !holds && i < ost_value_count(value); i++) {
-        holds = holds_tensor(value->items[i]);
-    }
-    return holds;
-}
-
 static bool may_differ(const ost_value *first, const ost_value *key, const ost_value *item) {
     const ost_value *own = ost_map_find(first, key);
     return is_client_key(key) && !(own && ost_value_equal(own, item));
 }
 
-optstate_status ost_dsr_warn_of_client_state(ost_dsr_reader *reader, const ost_torch_file *first,
-                                             const ost_torch_file *other, optstate_error *error) {
+/* `kept` lives as long as the state, and `other` as long as `scratch`. Tensors are compared by sample. */
+static optstate_status look_alike(ost_arena *arena, ost_arena *scratch, const ost_value *kept, const ost_value *other,
+                                  bool *alike, optstate_error *error) {
+    *alike = kept && kept->kind == other->kind && ost_value_count(kept) == ost_value_count(other);
+    if (*alike && kept->kind == OPTSTATE_TENSOR) {
+        OST_TRY(ost_tensor_seal(arena, kept->tensor, error));
+        return ost_tensors_look_alike(scratch, kept->tensor, other->tensor, alike, error);
+    }
+    if (*alike && ost_value_count(kept) == 0) {
+        *alike = ost_value_equal(kept, other);
+    }
+    for (size_t i = 0; *alike && i < ost_value_count(kept); i++) {
+        const ost_value *item = ost_value_has_keys(kept) ? ost_map_find(kept, other->keys[i]) : kept->items[i];
+        OST_TRY(look_alike(arena, scratch, item, other->items[i], alike, error));
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_dsr_compare_client_state(ost_dsr_reader *reader, const ost_torch_file *first,
+                                             const ost_torch_file *other, ost_arena *scratch, optstate_error *error) {
     const ost_value *root = other->root;
     for (size_t i = 0; i < root->count; i++) {
+        bool alike = true;
         if (may_differ(first->root, root->keys[i], root->items[i])) {
-            OST_TRY(ost_state_warn(
-                reader->state, error, "each data rank saved its own client state \"%s\"%s; rank 0's is given",
-                ost_dsr_text(root->keys[i]), holds_tensor(root->items[i]) ? "" : ", and they differ"));
+            OST_TRY(look_alike(reader->arena, scratch, ost_map_find(first->root, root->keys[i]), root->items[i], &alike,
+                               error));
+        }
+        if (!alike) {
+            OST_TRY(ost_state_note_unread(reader->state, "trainer/framework/data_rank_client_state", error,
+                                          "the data ranks saved different client state \"%s\"; only rank 0's is given",
+                                          ost_dsr_text(root->keys[i])));
         }
     }
     return OPTSTATE_OK;

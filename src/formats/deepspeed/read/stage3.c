@@ -51,9 +51,8 @@ static optstate_status take_slices(const gatherer *all, int rank, const ost_torc
 static optstate_status take_other_rank(void *context, int rank, const ost_torch_file *file, ost_arena *scratch,
                                        optstate_error *error) {
     const gatherer *all = context;
-    (void)scratch;
     OST_TRY(ost_dsr_check_same_save(all->reader, file, error));
-    OST_TRY(ost_dsr_warn_of_client_state(all->reader, all->first, file, error));
+    OST_TRY(ost_dsr_compare_client_state(all->reader, all->first, file, scratch, error));
     return take_slices(all, rank, file, error);
 }
 
