@@ -125,16 +125,16 @@ static optstate_status explain_file(ost_arena *scratch, const ost_input *input, 
 }
 
 /* One rank's file opens like any other, and must not be taken for the whole. */
-static optstate_status warn_if_one_part(ost_state *state, optstate_error *error) {
+static optstate_status note_if_one_part(ost_state *state, optstate_error *error) {
     const char *name = ost_path_name(&state->arena, state->path);
     OST_NEED(name, error);
     if (!ost_format_is_part_name(name)) {
         return OPTSTATE_OK;
     }
-    return ost_state_warn(state, error,
-                          "%s is named like one part of a checkpoint, and is read as it is; for the whole, pass "
-                          "the checkpoint's folder",
-                          state->path);
+    return ost_state_note_unread(state, "other_parts", error,
+                                 "%s is named like one part of a checkpoint, and is read as it is; for the whole, pass "
+                                 "the checkpoint's folder",
+                                 state->path);
 }
 
 static optstate_status read_input(ost_state *state, ost_input *input, optstate_error *error) {
@@ -147,7 +147,7 @@ static optstate_status read_input(ost_state *state, ost_input *input, optstate_e
     }
     state->format = format->name;
     if (format->is_one_file) {
-        OST_TRY(warn_if_one_part(state, error));
+        OST_TRY(note_if_one_part(state, error));
     }
     return format->read(state, input, error);
 }

@@ -204,7 +204,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     const ost_format *to = NULL;
     OST_TRY(choose_target(state, destination, options, &to, error));
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
-    OST_TRY(to->holds == OST_HOLDS_MODEL ? OPTSTATE_OK : ost_state_refuse_unread(state, error));
+    OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL, error));
     OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
     if (options->weights_from_master) {
         OST_TRY(ost_weights_from_master(state, error));

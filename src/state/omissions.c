@@ -3,6 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/text.h"
+
 /* Warns, and keeps the text in `*notes` under `key`, or under itself. */
 __attribute__((format(printf, 4, 0))) static optstate_status note(ost_state *state, ost_value **notes, const char *key,
                                                                   const char *format, va_list arguments,
@@ -25,13 +27,16 @@ optstate_status ost_state_note_unread(ost_state *state, const char *name, optsta
     return status;
 }
 
-optstate_status ost_state_refuse_unread(const ost_state *state, optstate_error *error) {
-    if (ost_value_count(state->unread) == 0) {
-        return OPTSTATE_OK;
+optstate_status ost_state_refuse_unread(const ost_state *state, bool weights_only, optstate_error *error) {
+    for (size_t i = 0; i < ost_value_count(state->unread); i++) {
+        const char *name = state->unread->keys[i]->text;
+        if (!weights_only || !(ost_starts_with(name, "optimizer/") || ost_starts_with(name, "trainer/"))) {
+            return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                            "a conversion of %s would not be whole: %s\nTo convert what was read, pass --exclude '%s'",
+                            state->path, state->unread->items[i]->text, name);
+        }
     }
-    return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
-                    "a conversion would lose a part of %s: %s\nTo convert the rest, pass --exclude '%s'", state->path,
-                    state->unread->items[0]->text, state->unread->keys[0]->text);
+    return OPTSTATE_OK;
 }
 
 optstate_status ost_state_note_unmatched(ost_state *state, optstate_error *error, const char *format, ...) {

@@ -8,8 +8,8 @@
  * passes to --exclude to go on without it. */
 OST_PRINTF(4)
 OST_FALLIBLE ost_state_note_unread(ost_state *state, const char *name, optstate_error *error, const char *format, ...);
-/* A copy of the state would lose what is unread. */
-OST_FALLIBLE ost_state_refuse_unread(const ost_state *state, optstate_error *error);
+/* A copy of the state would lose what is unread; one of the weights alone, nothing of the optimizer or the trainer. */
+OST_FALLIBLE ost_state_refuse_unread(const ost_state *state, bool weights_only, optstate_error *error);
 
 /* Warns of a glob or a rule that applies to nothing, which is most likely mistyped. */
 OST_PRINTF(3) OST_FALLIBLE ost_state_note_unmatched(ost_state *state, optstate_error *error, const char *format, ...);

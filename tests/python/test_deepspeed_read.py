@@ -344,7 +344,8 @@ def test_state_that_is_not_elementwise_is_absent(tmp_path):
 
     tag = copy_case("deepspeed-zero1-bf16-dp2", tmp_path)
     edit(tag, "*optim_states.pt", quantize)
-    assert {name.split("/")[-1] for name in wrong_tensors(tag.parents[1])} == {"exp_avg", "exp_avg_sq"}
+    absent = wrong_tensors(tag.parents[1], "--exclude", "optimizer/state/*/absmax")
+    assert {name.split("/")[-1] for name in absent} == {"exp_avg", "exp_avg_sq"}
     assert "absmax" in inspect(tag)["warnings"][0]
 
 

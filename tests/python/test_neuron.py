@@ -159,6 +159,15 @@ def test_2023_ties_and_shared_key_heads(name, tmp_path):
     assert_same_tensors(whole_tensors(tmp_path), expected)
 
 
+def test_2023_weights_without_their_last_rank_are_not_exported(tmp_path):
+    models = [{"embed.weight": part} for part in torch.randn(8, 3).chunk(4)]
+    write_2023(tmp_path / "run", "tp_rank_{:02}", models[:3], {"embed.weight": "sharded"})
+    words = ["convert", tmp_path / "run", tmp_path / "out", "--to", "hf"]
+    assert "no power of two" in optstate(*words, status=2).stderr
+    assert "no power of two" in optstate(*words, "--include", "model/*", status=2).stderr
+    optstate(*words, "--exclude", "model/lost_ranks")
+
+
 def test_replicas_that_differ_need_a_rule(tmp_path):
     whole = torch.randn(4, 3)
     write_2023(tmp_path, "tp_rank_{:02}", [{"a.0.weight": part} for part in whole.chunk(2)], {"a.0.weight": "tied"})

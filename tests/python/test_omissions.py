@@ -75,7 +75,7 @@ def test_state_that_cannot_be_read_is_dropped_only_on_request(make, tmp_path):
     source = make(tmp_path)
     assert inspect(source)["warnings"]
     refusal = optstate("convert", source, tmp_path / "out", status=2).stderr
-    assert "would lose" in refusal
+    assert "would not be whole" in refusal
     assert not (tmp_path / "out").exists()
     optstate("convert", source, tmp_path / "out", "--exclude", refusal.split("--exclude '")[1].split("'")[0])
     optstate("diff", source, tmp_path / "out", "--include", "model/*")
@@ -104,3 +104,17 @@ def test_client_state_that_the_data_ranks_share_converts(tmp_path):
     source = with_client_state(tmp_path, lambda rank: {"loader": {"next": (3, {4}), "rng": [torch.arange(9)]}})
     assert inspect(source)["warnings"] == []
     optstate("convert", source, tmp_path / "out", "--to", "deepspeed")
+
+
+@pytest.mark.parametrize(
+    ("case", "part"), [("hf-sharded", "model-00001-*"), ("deepspeed-autotp-tp2-dp2", "mp_rank_00_model_states.pt")]
+)
+def test_one_part_is_converted_only_on_request(case, part, tmp_path):
+    words = ["convert", next(case_path(case).rglob(part)), tmp_path / "out"]
+    assert "pass the checkpoint's folder" in optstate(*words, "--to", "hf", status=2).stderr
+    optstate(*words, "--exclude", "other_parts")
+
+
+def test_a_users_own_file_of_states_is_no_part(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "train_states.pt")
+    optstate("convert", tmp_path / "train_states.pt", tmp_path / "out")

@@ -7,7 +7,7 @@ const ost_format ost_format_deepspeed = {
     .casts_itself = true,
     .files = OST_WORDS("latest", "latest_universal", "zero_to_fp32.py", "zero_to_torch.py", "*_states.pt", "zero/*.pt",
                        "*/zero/*.pt", "*offloaded_tensors/*"),
-    .part_names = OST_WORDS("*_states.pt"),
+    .part_names = OST_WORDS("*_model_states.pt", "*_optim_states.pt"),
     .has_tags = true,
     .probe = ost_deepspeed_probe,
     .read = ost_deepspeed_read,

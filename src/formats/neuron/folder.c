@@ -8,6 +8,7 @@
 #include "formats/neuron/neuron.h"
 #include "formats/neuron/rank_file.h"
 #include "io/folder.h"
+#include "state/omissions.h"
 
 #define RANK_FILE_PATTERN "dp_rank_#_tp_rank_#_pp_rank_#.pt"
 #define MOST_SIDE_FILE_BYTES (64 * OST_MIB)
@@ -145,10 +146,11 @@ static optstate_status survey_2023(ost_state *state, const ost_value *entries, o
     if ((folder->tp & (folder->tp - 1)) == 0) {
         return OPTSTATE_OK;
     }
-    return ost_state_warn(state, error,
-                          "%s has files for %d tensor-parallel ranks, which is no power of two. This layout does not "
-                          "record their number: check that the last ones are not lost",
-                          folder->shards, folder->tp);
+    return ost_state_note_unread(
+        state, "model/lost_ranks", error,
+        "%s has files for %d tensor-parallel ranks, which is no power of two. This layout does not "
+        "record their number: check that the last ones are not lost",
+        folder->shards, folder->tp);
 }
 
 static optstate_status count_rank_files(ost_arena *arena, ost_neuron_folder *folder, const char *part, int *dp,
