@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import subprocess
 import tempfile
 import time
@@ -74,6 +75,16 @@ def table(results: Sequence[Result]) -> str:
             f"| {result.job} | {result.ours:.4g} {result.unit} | {result.peer}: {result.theirs:.4g} {result.unit} "
             f"| {result.ratio:.2f} | {target} | {result.verdict} |"
         )
+    return "\n".join(rows)
+
+
+def figures(results: Sequence[Result]) -> str:
+    """The manual's table: each figure once, with a row for each peer. Targets and bounds are the project's own affair."""
+    rows = ["| Job | optstate | Peer | Peer / optstate |", "|---|---|---|---|"]
+    for (job, ours, unit), same in itertools.groupby(results, lambda result: (result.job, result.ours, result.unit)):
+        peers = [f"{one.peer}: {one.theirs:.4g} {unit} | {one.ratio:.2f}" for one in same if one.peer != "bound"]
+        first, *others = peers or ["|"]
+        rows += [f"| {job} | {ours:.4g} {unit} | {first} |", *(f"| | | {peer} |" for peer in others)]
     return "\n".join(rows)
 
 
