@@ -109,7 +109,9 @@ static void print_flags(const optstate_value *stats) {
         for (size_t flag = 0; flag < optstate_value_count(flags); flag++) {
             printf(count++ ? "  " : "\nflagged\n  ");
             print_padded(optstate_value_bytes(optstate_value_key(stats, i), NULL), 0);
-            printf(": %s\n", optstate_value_bytes(optstate_value_item(flags, flag), NULL));
+            printf(": ");
+            print_padded(optstate_value_bytes(optstate_value_item(flags, flag), NULL), 0);
+            printf("\n");
         }
     }
     printf("%s", count ? "" : "\nnothing is flagged\n");

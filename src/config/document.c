@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/text.h"
 #include "codecs/hjson.h"
 #include "codecs/text_file.h"
 #include "codecs/yaml.h"
@@ -26,6 +27,10 @@ static bool starts_like_json(const char *text) {
 optstate_status ost_document_read(ost_arena *arena, const char *path, const char *text, ost_document *document,
                                   optstate_error *error) {
     OST_TRY(text ? OPTSTATE_OK : ost_text_load(arena, path, &text, error));
+    if (ost_starts_with(text + strspn(text, " \t\n"), "```")) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s is wrapped in a Markdown code fence; remove the two lines that start with ```", path);
+    }
     const bool like_json = starts_like_json(text);
     const bool says_json = has_ending(path, ".json") || has_ending(path, ".hjson");
     const bool says_yaml = has_ending(path, ".yaml") || has_ending(path, ".yml");

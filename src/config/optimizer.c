@@ -199,6 +199,14 @@ static const char *use(key_list *used, const char *key) {
 static optstate_status read_numbers(const request *asked, key_list *used, ost_optimizer_choice *choice) {
     const ost_section *params = &asked->params;
     const algorithm *of = asked->algorithm;
+    /* DeepSpeed hands a null on to the optimizer, which fails; the default would be a guess. */
+    static const char *const keys[] = {"lr", "learning_rate", "betas", "eps", "weight_decay"};
+    for (size_t i = 0; i < OST_COUNT_OF(keys); i++) {
+        if (ost_value_is(ost_map_get(params->map, keys[i]), OPTSTATE_NONE)) {
+            return OST_CONFIG_FAIL(asked->reader, "%s%s has no value; give it one, or remove it for the default",
+                                   params->path, keys[i]);
+        }
+    }
     OST_TRY(ost_section_number(params, use(used, "lr"), INFINITY, &choice->lr));
     if (asked->reader->is_arctic) {
         if (choice->lr && ost_section_get(params, "learning_rate")) {

@@ -59,7 +59,7 @@ static optstate_status read_offload(const ost_section *zero, ost_placement *plac
     ost_section offload;
     OST_TRY(ost_section_child(zero, "offload_optimizer", &offload));
     OST_TRY(read_device(&offload, placement));
-    if (strcmp(placement->offload, "nvme") == 0) {
+    if (strcmp(placement->offload, "nvme") == 0 || strcmp(placement->offload, "auto") == 0) {
         OST_TRY(ost_section_text(&offload, "nvme_path", &placement->offload_dir));
     }
     if (strcmp(placement->offload, "cpu") == 0 || strcmp(placement->offload, "nvme") == 0) {

@@ -21,9 +21,16 @@ static bool is_axis(const char *glob, const ost_value *rule) {
            (rule->kind == OPTSTATE_INT && rule->integer >= 0 && rule->integer < OPTSTATE_MAX_DIMS);
 }
 
+/* Hjson takes a bare string up to the end of its line, so a slip there must not become part of a name. */
+static bool is_clean_text(const ost_value *rule) {
+    return rule->kind == OPTSTATE_STRING && rule->size > 0 && !strstr(rule->text, " #") && !strstr(rule->text, " //") &&
+           !ost_ends_with(rule->text, ",") && !ost_starts_with(rule->text, "\u201c") &&
+           !ost_starts_with(rule->text, "\u2018");
+}
+
 static bool is_name(const char *glob, const ost_value *rule) {
     (void)glob;
-    return rule->kind == OPTSTATE_STRING && rule->size > 0 && count_stars(rule->text) == 0;
+    return is_clean_text(rule) && count_stars(rule->text) == 0;
 }
 
 static bool is_fusion(const char *glob, const ost_value *rule) {
@@ -41,7 +48,7 @@ static bool is_role(const char *glob, const ost_value *rule) {
 }
 
 static bool is_template(const char *glob, const ost_value *rule) {
-    return rule->kind == OPTSTATE_STRING && rule->size > 0 && count_stars(rule->text) <= count_stars(glob);
+    return is_clean_text(rule) && count_stars(rule->text) <= count_stars(glob);
 }
 
 typedef struct rule_kind {
@@ -57,8 +64,9 @@ static const rule_kind KINDS[] = {
      "{\"*.qkv.weight\": [4, 1, 1]}"},
     {"transpose", NULL, NULL, "[\"*.linear.weight\"]"},
     {"role", is_role, "\"parameter\", \"frozen\" or \"buffer\"", "{\"*.mask\": \"buffer\"}"},
-    {"tie", is_name, "the name of one weight", "{\"head.weight\": \"embed.weight\"}"},
-    {"rename", is_template, "a name with no more '*' than the glob has", "{\"encoder.*\": \"enc.*\"}"},
+    {"tie", is_name, "the name of one weight, in straight quotes", "{\"head.weight\": \"embed.weight\"}"},
+    {"rename", is_template, "a name in straight quotes, with no more '*' than the glob has",
+     "{\"encoder.*\": \"enc.*\"}"},
 };
 
 static const ost_value *glob_at(const ost_value *rules, size_t index) {

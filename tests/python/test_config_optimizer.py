@@ -61,14 +61,36 @@ def test_a_device_optimizer_clips_after_its_closure():
 def test_auto_is_filled_from_keyword_arguments():
     config = make_config("cpu", params=dict.fromkeys(PARAMS, "auto"), gradient_clipping="auto")
     before = copy.deepcopy(config)
-    with pytest.raises(optstate.Error, match='betas, eps, weight_decay to "auto"'):
+    with pytest.raises(optstate.Error, match='betas, eps, weight_decay, gradient_clipping to "auto"'):
         ost.optimizer_from_config(config, make_model(), lr=0.1)
-    with pytest.warns(ost.ConfigWarning, match="not clipped"):
+    with pytest.raises(optstate.Error, match=r'gradient_clipping to "auto".*max_grad_norm=\.\.\.'):
         ost.optimizer_from_config(config, make_model(), **PARAMS)
+    ost.optimizer_from_config(config, make_model(), **PARAMS, max_grad_norm=None)
     model = make_model()
     optimizer = ost.optimizer_from_config(config, model, **PARAMS, max_grad_norm=1e-5)
     assert_steps_like_clipped_adamw(model, lambda: (backward(model), optimizer.step()))
     assert config == before
+
+
+@pytest.mark.filterwarnings("ignore::optstate.torch.ConfigWarning")
+def test_an_open_offload_device_is_an_error_where_it_decides(tmp_path):
+    config = make_config("auto")
+    config["zero_optimization"]["offload_optimizer"]["nvme_path"] = str(tmp_path)
+    with pytest.raises(optstate.Error, match=r'offload_optimizer.device to "auto".*offload=\.\.\.'):
+        ost.optimizer_from_config(config, make_model())
+    assert type(ost.optimizer_from_config(config, make_model(), offload="none")) is torch.optim.AdamW
+    assert type(ost.optimizer_from_config(config, make_model(), offload="nvme")) is ost.AdamW
+    assert type(ost.optimizer_from_config(make_config("auto", "cpu_adam"), make_model())) is ost.AdamW
+
+
+@pytest.mark.parametrize("device", ["none", "cpu"])
+@pytest.mark.parametrize(("given", "norm"), [({}, 1), ({"gradient_clipping": 0}, 5), ({"gradient_clipping": 2}, 2)])
+def test_gradients_are_clipped_to_1_unless_the_config_says_otherwise(device, given, norm):
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = ost.optimizer_from_config(make_config(device, "SGD", {"lr": 1}, **given), [weight])
+    weight.grad = torch.tensor([3.0, 4.0])
+    optimizer.step()
+    assert weight.norm().item() == pytest.approx(norm, rel=1e-5)
 
 
 def test_arctic_exempts_biases_and_norms_from_decay():
@@ -123,6 +145,11 @@ def test_refusals(config, words):
 
 def sharded_state_elems():
     model = make_model()
+    open_stage = make_config("cpu")
+    open_stage["zero_optimization"]["stage"] = "auto"
+    with pytest.raises(optstate.Error, match="shard=True or shard=False"):
+        ost.optimizer_from_config(open_stage, model)
+    ost.optimizer_from_config(open_stage, model, shard=False)
     optimizer = ost.optimizer_from_config(make_config("cpu", gradient_clipping=1e-5), model)
     assert_steps_like_clipped_adamw(model, lambda: (backward(model), optimizer.step()))
     return sum(state["exp_avg"].numel() for state in optimizer.state.values() if "exp_avg" in state)

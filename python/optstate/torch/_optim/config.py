@@ -25,6 +25,7 @@ _CPU_CLASSES: dict[str, type[torch.optim.Optimizer]] = {
     "lion": Lion,
 }
 _CPU_ONLY_ARGUMENTS = ("shard", "state_dtype", "offload_dir")
+_CONFIG_KEYS = {"max_grad_norm": "gradient_clipping", "offload": "offload_optimizer.device"}
 
 
 class ConfigWarning(UserWarning):
@@ -35,12 +36,13 @@ def optimizer_from_config(config: Config, model: Parameters, **arguments: Any) -
     """The optimizer that a DeepSpeed or ArcticTraining config selects, as `optstate config` reports it.
 
     `config` is a file or a dict, and `model` a module, or its parameters or groups. Keyword arguments fill what the
-    config leaves to "auto" (lr, betas, eps, weight_decay, max_grad_norm, offload), replace what it gives, or go to the
-    optimizer's class. The result is ours where the config says cpu, and a torch.optim class where it says device.
+    config leaves to "auto" (lr, betas, eps, weight_decay, max_grad_norm, offload, shard), replace what it gives, or go
+    to the optimizer's class. An "auto" that matters and is not filled is an error. The result is ours where the config
+    says cpu, and a torch.optim class where it says device.
     """
     choice = _choose(config)
     notes: list[str] = choice["warnings"]
-    settings = _settings(choice, arguments, notes)
+    settings = _settings(choice, arguments)
     offload = settings.pop("offload")
     groups = _groups(model, choice["no_decay"])
     name = choice["optimizer"]
@@ -48,7 +50,10 @@ def optimizer_from_config(config: Config, model: Parameters, **arguments: Any) -
     if not on_cpu and name in _CPU_CLASSES and (lack := _lacking_in_torch(name, settings)):
         notes.append(f"torch.optim has no {lack}, so optstate's {_CPU_CLASSES[name].__name__} runs, on the CPU")
         on_cpu = True
-    is_zero = choice["zero_stage"] in (1, 2, 3) and _ranks() > 1 and not _holds_shards(groups)
+    can_shard = _ranks() > 1 and not _holds_shards(groups)
+    if choice["zero_stage"] == "auto" and can_shard and on_cpu and "shard" not in arguments:
+        raise ArgumentError('the config leaves zero_optimization.stage to "auto"; pass shard=True or shard=False')
+    is_zero = choice["zero_stage"] in (1, 2, 3) and can_shard
     if on_cpu:
         optimizer = _cpu_optimizer(name, groups, {"shard": is_zero, **settings}, offload)
     else:
@@ -73,19 +78,23 @@ def _as_json(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _settings(choice: Mapping[str, Any], arguments: Arguments, notes: list[str]) -> Arguments:
+def _settings(choice: Mapping[str, Any], arguments: Arguments) -> Arguments:
     keys = ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "offload", "offload_dir")
     settings = {**{key: choice[key] for key in keys if choice[key] is not None}, **choice["options"], **arguments}
-    if settings.get("max_grad_norm") == "auto":
-        notes.append('gradient_clipping is "auto" and no max_grad_norm= was given, so gradients are not clipped')
-    if settings.get("max_grad_norm") in ("auto", 0, None):
+    if settings.get("max_grad_norm") in (0, None):
         settings.pop("max_grad_norm", None)
-    if settings["offload"] in ("auto", None):
+    # An optimizer that runs on the CPU anyway, with no folder to offload to, has only one place for its state.
+    is_settled = choice["implementation"] == "cpu" and not settings.get("offload_dir")
+    if settings["offload"] is None or (settings["offload"] == "auto" and is_settled):
         settings["offload"] = "none"
+    if settings["offload"] != "nvme" and "offload_dir" not in arguments:
+        settings.pop("offload_dir", None)
     if unfilled := [key for key, value in settings.items() if isinstance(value, str) and value == "auto"]:
         raise ArgumentError(
-            f'the config leaves {", ".join(unfilled)} to "auto"; fill that in with keyword arguments, as in '
+            f'the config leaves {", ".join(_CONFIG_KEYS.get(key, key) for key in unfilled)} to "auto"; fill that in '
+            "with keyword arguments, as in "
             f"optimizer_from_config(config, model, {', '.join(f'{key}=...' for key in unfilled)})"
+            + ("; max_grad_norm=None turns clipping off" if "max_grad_norm" in unfilled else "")
         )
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
