@@ -24,7 +24,5 @@ void ost_json_write_strict(ost_buffer *out, const ost_value *value);
 /* Appends a quoted string. Control characters are escaped. A byte that is not UTF-8 becomes the text \xNN, and a lone
  * surrogate the text \uNNNN. */
 void ost_json_write_string(ost_buffer *out, const char *text, size_t size);
-/* Whether the bytes are UTF-8, and so survive ost_json_write_string. */
-bool ost_json_is_text(const char *text, size_t size);
 
 #endif

@@ -10,10 +10,6 @@ typedef struct writer {
     bool is_strict;
 } writer;
 
-bool ost_json_is_text(const char *text, size_t size) {
-    return ost_is_utf8(text, size);
-}
-
 void ost_json_write_string(ost_buffer *out, const char *text, size_t size) {
     size_t written = 0;
     ost_buffer_text(out, "\"");

@@ -22,32 +22,6 @@ optstate_status ost_pickle_read(ost_arena *arena, const ost_source *source, ost_
     return status;
 }
 
-bool ost_pickle_is_utf8(const char *text, size_t size) {
-    static const uint32_t smallest[] = {0, 0x80, 0x800, 0x10000};
-    const uint8_t *bytes = (const uint8_t *)text;
-    for (size_t i = 0; i < size;) {
-        const uint8_t first = bytes[i++];
-        if (first < 0x80) {
-            continue;
-        }
-        const size_t following = first >= 0xf0 ? 3 : first >= 0xe0 ? 2 : 1;
-        if (first < 0xc0 || first > 0xf4 || following > size - i) {
-            return false;
-        }
-        uint32_t code = first & (0x3fU >> following);
-        for (const size_t end = i + following; i < end; i++) {
-            if ((bytes[i] & 0xc0) != 0x80) {
-                return false;
-            }
-            code = code << 6 | (bytes[i] & 0x3f);
-        }
-        if (code < smallest[following] || code > 0x10ffff) {
-            return false;
-        }
-    }
-    return true;
-}
-
 bool ost_node_names(const ost_node *node, const char *module, const char *name) {
     const ost_node *global = ost_node_is_object(node) ? node->callable : node;
     return ost_node_is(global, OST_NODE_GLOBAL) && strcmp(global->name, name) == 0 &&

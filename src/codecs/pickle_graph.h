@@ -142,8 +142,6 @@ OST_FALLIBLE ost_pickle_build(ost_pickle_builder *builder, ost_node *node, ost_v
 /* Counts memory that a tree takes against the limit on expansion. */
 OST_FALLIBLE ost_pickle_spend(ost_pickle_builder *builder, uint64_t bytes, optstate_error *error);
 
-/* As Python has it in pickles, lone surrogates are allowed. */
-bool ost_pickle_is_utf8(const char *text, size_t size);
 /* The string or bytes node that spells a bytes object, or NULL if `node` is none. With `is_latin1`, each character of
  * its UTF-8 stands for one byte. */
 ost_node *ost_node_bytes(ost_node *node, bool *is_latin1);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/utf8.h"
 #include "codecs/pickle_graph.h"
 #include "codecs/pickle_opcodes.h"
 
@@ -277,7 +278,7 @@ static optstate_status as_class(machine *m, optstate_status pushed, ost_python_c
 static optstate_status push_old_string(machine *m, size_t width) {
     OST_TRY(push_sized(m, OST_NODE_BYTES, width));
     ost_node *node = m->stack.nodes[m->stack.count - 1];
-    if (node->text && ost_pickle_is_utf8(node->text, node->size)) {
+    if (node->text && ost_is_utf8_with_surrogates(node->text, node->size)) {
         node->kind = OST_NODE_STRING;
     }
     return OPTSTATE_OK;
@@ -307,7 +308,8 @@ static optstate_status push_global(machine *m, bool from_stack) {
         OST_TRY(take_line(m, &module));
         OST_TRY(take_line(m, &name));
     }
-    if (!*module || !*name || !ost_pickle_is_utf8(module, strlen(module)) || !ost_pickle_is_utf8(name, strlen(name))) {
+    if (!*module || !*name || !ost_is_utf8_with_surrogates(module, strlen(module)) ||
+        !ost_is_utf8_with_surrogates(name, strlen(name))) {
         return MALFORMED(m, "a class has no readable name");
     }
     return push_new(m, global(module, name));

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 
@@ -47,7 +48,7 @@ static optstate_status build_text(ost_pickle_builder *builder, ost_node *node, o
                                   optstate_error *error) {
     if (!node->built) {
         OST_TRY(load_text(builder, node, error));
-        if (node->kind == OST_NODE_STRING && !ost_pickle_is_utf8(node->text, node->size)) {
+        if (node->kind == OST_NODE_STRING && !ost_is_utf8_with_surrogates(node->text, node->size)) {
             return DAMAGED(builder, error, "a string is not UTF-8");
         }
         OST_NEED(node->built = ost_value_bytes(builder->arena, (optstate_kind)node->kind, node->text, node->size),

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/names.h"
+#include "base/utf8.h"
 #include "codecs/pickle_bytes.h"
 #include "codecs/pickle_graph.h"
 #include "codecs/pickle_opcodes.h"
@@ -97,7 +98,7 @@ static optstate_status put_text(ost_pickler *pickler, const ost_value *value, op
     } else if (value->kind == OPTSTATE_BIG_INT) {
         const bool is_short = value->size <= UINT8_MAX;
         put_sized(pickler, is_short ? PICKLE_LONG1 : PICKLE_LONG4, is_short ? 1 : 4, value->text, value->size);
-    } else if (ost_pickle_is_utf8(value->text, value->size)) {
+    } else if (ost_is_utf8_with_surrogates(value->text, value->size)) {
         put_sized(pickler, PICKLE_BINUNICODE, 4, value->text, value->size);
     } else {
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "a pickle cannot hold a string that is not UTF-8");

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/utf8.h"
 #include "codecs/json.h"
 #include "codecs/safetensors.h"
 
@@ -57,7 +58,7 @@ static optstate_status build_header(ost_buffer *header, const ost_value *tensors
     for (size_t i = 0; i < tensors->count; i++) {
         const ost_value *key = tensors->keys[i];
         const ost_tensor *tensor = tensors->items[i]->tensor;
-        if (key->kind != OPTSTATE_STRING || !ost_json_is_text(key->text, key->size) ||
+        if (key->kind != OPTSTATE_STRING || !ost_is_utf8(key->text, key->size) ||
             ost_value_is_string(key, "__metadata__")) {
             return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "safetensors cannot hold a tensor named %s",
                             key->kind == OPTSTATE_STRING ? key->text : "by something other than text");

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/python_class.h"
+#include "base/utf8.h"
 #include "codecs/json.h"
 #include "codecs/safetensors.h"
 #include "state/planner.h"
@@ -66,7 +67,7 @@ static optstate_status write_tensor(walk *at, ost_tensor *tensor, int depth) {
     ost_value *key = ost_value_bytes(arena, OPTSTATE_STRING, ost_buffer_string(&at->name), at->name.size);
     OST_NEED(key, at->error);
     ost_buffer_text(at->out, "[\"tensor\"");
-    if (!ost_json_is_text(key->text, key->size) || ost_value_is_string(key, "__metadata__") ||
+    if (!ost_is_utf8(key->text, key->size) || ost_value_is_string(key, "__metadata__") ||
         ost_map_find(at->tensors, key)) {
         /* No name has a backslash before a '#'. */
         const char *spare = ost_arena_printf(arena, "\\#%u", at->tensors->count);
@@ -118,7 +119,7 @@ static optstate_status write_node(walk *at, const ost_value *value, int depth) {
     if (kind == OPTSTATE_FLOAT && !isfinite(value->real)) {
         write_hex(at->out, kind, &value->real, sizeof value->real);
     } else if (kind == OPTSTATE_BYTES || kind == OPTSTATE_BIG_INT ||
-               (kind == OPTSTATE_STRING && !ost_json_is_text(value->text, value->size))) {
+               (kind == OPTSTATE_STRING && !ost_is_utf8(value->text, value->size))) {
         write_hex(at->out, kind, value->text, value->size);
     } else {
         ost_json_write(at->out, value, 0);
