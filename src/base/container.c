@@ -100,6 +100,16 @@ bool ost_value_equal(const ost_value *a, const ost_value *b) {
     return equal(a, b, &(comparison){UINT64_MAX, 0});
 }
 
+/* The slots are a power of two, and at most half are used. */
+static uint32_t slot_mask(uint32_t capacity) {
+    return UINT32_MAX >> __builtin_clz(2 * capacity - 1);
+}
+
+/* A slot has its key's position plus one. Its other bits are from the hash, so that other keys are seldom looked at. */
+static uint32_t tag_of(uint64_t hash, uint32_t mask) {
+    return (uint32_t)(hash >> 32) & ~mask;
+}
+
 static int64_t index_of(const ost_value *map, const ost_value *key, comparison *limits) {
     if (!map->slots) {
         for (uint32_t i = 0; i < map->count; i++) {
@@ -109,10 +119,12 @@ static int64_t index_of(const ost_value *map, const ost_value *key, comparison *
         }
         return -1;
     }
-    const uint64_t mask = 2 * (uint64_t)map->capacity - 1;
-    for (uint64_t slot = hash_of(key, 0) & mask; map->slots[slot]; slot = (slot + 1) & mask) {
-        if (equal(map->keys[map->slots[slot] - 1], key, limits)) {
-            return map->slots[slot] - 1;
+    const uint32_t mask = slot_mask(map->capacity);
+    const uint64_t hash = hash_of(key, 0);
+    for (uint32_t slot = hash & mask; map->slots[slot]; slot = (slot + 1) & mask) {
+        const uint32_t position = map->slots[slot] ^ tag_of(hash, mask);
+        if (position <= mask && equal(map->keys[position - 1], key, limits)) {
+            return position - 1;
         }
     }
     return -1;
@@ -136,35 +148,32 @@ ost_value *ost_map_get_int(const ost_value *map, int64_t key) {
 }
 
 static void add_slot(ost_value *map, uint32_t index) {
-    const uint64_t mask = 2 * (uint64_t)map->capacity - 1;
-    uint64_t slot = hash_of(map->keys[index], 0) & mask;
+    const uint32_t mask = slot_mask(map->capacity);
+    const uint64_t hash = hash_of(map->keys[index], 0);
+    uint32_t slot = hash & mask;
     while (map->slots[slot]) {
         slot = (slot + 1) & mask;
     }
-    map->slots[slot] = index + 1;
+    map->slots[slot] = tag_of(hash, mask) | (index + 1);
 }
 
 static void rebuild_slots(ost_value *map) {
     if (map->slots) {
-        memset(map->slots, 0, 2 * (size_t)map->capacity * sizeof *map->slots);
+        memset(map->slots, 0, ((size_t)slot_mask(map->capacity) + 1) * sizeof *map->slots);
         for (uint32_t i = 0; i < map->count; i++) {
             add_slot(map, i);
         }
     }
 }
 
-static bool make_room(ost_arena *arena, ost_value *container) {
-    if (container->count < container->capacity) {
-        return true;
-    }
-    size_t capacity = 4;
-    while (capacity <= container->count) {
-        capacity *= 2;
+static bool ost_value_reserve(ost_arena *arena, ost_value *container, size_t capacity) {
+    if (!container || capacity <= OST_MAX(container->capacity, container->count)) {
+        return container != NULL;
     }
     const bool keyed = ost_value_has_keys(container);
     const bool hashed = keyed && capacity >= HASHED_CAPACITY;
     ost_value **items = capacity <= INT32_MAX ? OST_NEW(arena, ost_value *, keyed ? 2 * capacity : capacity) : NULL;
-    uint32_t *slots = items && hashed ? OST_NEW(arena, uint32_t, 2 * capacity) : NULL;
+    uint32_t *slots = items && hashed ? OST_NEW(arena, uint32_t, (size_t)slot_mask((uint32_t)capacity) + 1) : NULL;
     if (!items || (hashed && !slots)) {
         return false;
     }
@@ -180,6 +189,11 @@ static bool make_room(ost_arena *arena, ost_value *container) {
     container->capacity = (uint32_t)capacity;
     rebuild_slots(container);
     return true;
+}
+
+static bool make_room(ost_arena *arena, ost_value *container) {
+    return container->count < container->capacity ||
+           ost_value_reserve(arena, container, OST_MAX(2 * (size_t)container->count, 4));
 }
 
 bool ost_list_append(ost_arena *arena, ost_value *list, ost_value *item) {
