@@ -1,4 +1,7 @@
+#include <stdlib.h>
+
 #include "checkpoint.h"
+#include "optstate/spill.h"
 #include "print.h"
 #include "progress.h"
 
@@ -35,6 +38,8 @@ static void report(const optstate_state *state, const arguments *given, const op
 }
 
 int run_convert(const arguments *given) {
+    const char *scratch = getenv("TMPDIR");
+    optstate_spill_metadata(scratch && *scratch ? scratch : "/var/tmp"); /* /tmp is often memory itself */
     optstate_state *state = NULL;
     optstate_error error;
     if (checkpoint_open(given, &state, &error) != OPTSTATE_OK) {

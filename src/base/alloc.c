@@ -1,5 +1,6 @@
 #include "base/alloc.h"
 
+#include <malloc.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,9 +12,24 @@
 #define HUGE_PAGE_BYTES (2 * OST_MIB)
 
 static bool (*_Atomic hook)(void);
+static const ost_heap *_Atomic second_heap;
 
 void ost_alloc_set_hook(bool (*refuse)(void)) {
     hook = refuse;
+}
+
+void ost_alloc_set_second_heap(const ost_heap *heap) {
+    second_heap = heap;
+}
+
+static void *from_second_heap(size_t size) {
+    const ost_heap *heap = second_heap;
+    return heap && size >= PAGE_BYTES / 2 ? heap->allocate(size) : NULL;
+}
+
+static size_t size_in_second_heap(void *memory) {
+    const ost_heap *heap = second_heap;
+    return heap ? heap->size_of(memory) : 0;
 }
 
 static bool refused(void) {
@@ -27,11 +43,28 @@ void *ost_malloc(size_t size) {
 
 void *ost_calloc(size_t count, size_t size) {
     size_t total;
-    return !OST_CHECKED_MUL(count, size, &total) || refused() ? NULL : calloc(total ? total : 1, 1);
+    if (!OST_CHECKED_MUL(count, size, &total) || refused()) {
+        return NULL;
+    }
+    void *memory = from_second_heap(total);
+    return memory ? memory : calloc(total ? total : 1, 1);
 }
 
 void *ost_realloc(void *memory, size_t size) {
-    return refused() ? NULL : realloc(memory, size ? size : 1);
+    if (refused()) {
+        return NULL;
+    }
+    const size_t second_size = size_in_second_heap(memory);
+    void *moved = from_second_heap(size);
+    if (!moved && !second_size) {
+        return realloc(memory, size ? size : 1);
+    }
+    moved = moved ? moved : malloc(size ? size : 1);
+    if (moved && memory) {
+        memcpy(moved, memory, OST_MIN(size, second_size ? second_size : malloc_usable_size(memory)));
+        ost_free(memory);
+    }
+    return moved;
 }
 
 void *ost_malloc_pages(size_t size) {
@@ -55,7 +88,11 @@ char *ost_strdup(const char *text) {
 }
 
 void ost_free(void *memory) {
-    free(memory);
+    if (size_in_second_heap(memory)) {
+        second_heap->release(memory);
+    } else {
+        free(memory);
+    }
 }
 
 bool ost_reserve(void *items_pointer, size_t *capacity, size_t wanted, size_t item_bytes) {

@@ -17,6 +17,16 @@ void ost_free(void *memory);
 #define OST_RESERVE(items, capacity, wanted) ost_reserve((void *)&(items), &(capacity), wanted, sizeof *(items))
 bool ost_reserve(void *items_pointer, size_t *capacity, size_t wanted, size_t item_bytes);
 
+/* A heap that ost_calloc and ost_realloc ask first, for a few KiB or more. Metadata is allocated with those two, and
+ * buffers for tensors' data with the others. */
+typedef struct ost_heap {
+    void *(*allocate)(size_t size);  /* zeroed; NULL leaves the request to malloc */
+    size_t (*size_of)(void *memory); /* 0 for memory that is not its own */
+    void (*release)(void *memory);
+} ost_heap;
+/* It stays for the life of the process. */
+void ost_alloc_set_second_heap(const ost_heap *heap);
+
 /* For tests: while set, every allocation first asks `refuse`. */
 void ost_alloc_set_hook(bool (*refuse)(void));
 

@@ -151,6 +151,7 @@ void ost_arena_release(ost_arena *arena) {
     }
     for (struct ost_arena_block *block = arena->block; block;) {
         struct ost_arena_block *next = block->next;
+        ASAN_UNPOISON_MEMORY_REGION(block->bytes, block->size); /* the second heap reuses it unknown to the sanitizer */
         ost_free(block);
         block = next;
     }
