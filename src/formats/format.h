@@ -20,7 +20,8 @@ typedef struct ost_input {
     const ost_value *settings; /* --set: a map from glob to value, or NULL. Applied after the reader has run */
 } ost_input;
 
-/* The best bid wins. Two formats that make the same best bid are an error. */
+/* The best bid wins. A second checkpoint in the folder is an error, unless it is wrapped or is a copy of the weights.
+ */
 typedef enum ost_bid {
     OST_BID_NO = 0,
     OST_BID_TRACES = 1, /* some of its files, without what marks it: the reader will say what is missing */
@@ -56,11 +57,15 @@ typedef struct ost_format {
     const char *const *endings;      /* of a file that opens as this format */
     const char *implied_ending;      /* of a destination that gets this format without --to */
     const char *const *step_endings; /* of a file that can be a step of a run */
-    const char *const *files;        /* globs for its files, by their path inside its folder */
-    bool (*owns)(const char *path);  /* the same, for names that no glob describes; may be NULL */
-    const char *const *part_names;   /* globs for those that open by themselves, and must not be taken for the whole */
-    const char *const *part_folders; /* globs for its subfolders that do */
-    bool has_tags;                   /* its folder has a subfolder for each save */
+    const char *const *part_names;   /* globs for files that open by themselves, and must not be taken for the whole */
+    /* The paths, inside its folder, of the files that hold a checkpoint's state, which are what --force removes. A '#'
+     * stands for a number, and a '*' for any text without a '/'. */
+    const char *const *files;
+    const char *const *inner_files; /* the same for those that may also lie in one subfolder of any name */
+    bool (*owns)(const char *path); /* for names that no pattern describes; may be NULL */
+    /* An entry that belongs to a second checkpoint of this format in the folder, or NULL. May be NULL itself. */
+    const char *(*second_save)(const ost_value *entries);
+    const char *lone_hint; /* what to pass, in a folder that it shares with another format, to get this one */
 
     const struct ost_format *const *wraps; /* the formats whose files lie among its own, and that it reads itself */
     /* If set, it is no target by name: its `write` stands in for that format's where the source is of this one. */

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "config/document.h"
 #include "formats/input.h"
+#include "formats/open_copy.h"
 #include "formats/registry.h"
 #include "io/folder.h"
 #include "state/omissions.h"
@@ -149,7 +150,8 @@ static optstate_status read_input(ost_state *state, ost_input *input, optstate_e
     if (format->is_one_file) {
         OST_TRY(note_if_one_part(state, error));
     }
-    return format->read(state, input, error);
+    OST_TRY(format->read(state, input, error));
+    return ost_copy_check_exports(state, format, input, error);
 }
 
 /* A reader's own complaint about a pointer file or a partial download would only mislead, so the cause goes first. */

@@ -4,6 +4,7 @@
 
 #include "base/words.h"
 #include "formats/input.h"
+#include "io/folder.h"
 #include "optstate/formats.h"
 
 /* The first is the default. */
@@ -50,8 +51,12 @@ const ost_format *ost_format_of_ending(const char *path) {
     return NULL;
 }
 
-bool ost_format_owns(const ost_format *format, const char *path) {
-    return ost_glob_match_any(format->files, path) || (format->owns && format->owns(path));
+bool ost_format_wraps(const ost_format *format, const ost_format *inner) {
+    const ost_format *const *wrapped = format ? format->wraps : NULL;
+    while (wrapped && *wrapped && *wrapped != inner) {
+        wrapped++;
+    }
+    return wrapped && *wrapped;
 }
 
 bool ost_format_is_part_name(const char *name) {
@@ -63,42 +68,139 @@ bool ost_format_is_part_name(const char *name) {
     return false;
 }
 
-optstate_status ost_format_detect(ost_arena *scratch, const ost_input *input, const ost_format **format, ost_bid *bid,
-                                  optstate_error *error) {
-    const ost_format *rival = NULL;
-    ost_bid best = OST_BID_NO;
-    *format = NULL;
-    for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
-        ost_bid offer = OST_BID_NO;
-        OST_TRY(formats[i]->probe(scratch, input, &offer, error));
-        if (offer > best) {
-            best = offer;
-            *format = formats[i];
-            rival = NULL;
-        } else if (offer == best && offer != OST_BID_NO) {
-            rival = formats[i];
+static bool path_matches(const char *pattern, const char *path) {
+    if (*pattern == '*') {
+        return path_matches(pattern + 1, path) || (*path && *path != '/' && path_matches(pattern, path + 1));
+    }
+    if (*pattern == '#') {
+        const size_t digits = strspn(path, "0123456789");
+        return digits && path_matches(pattern + 1, path + digits);
+    }
+    return *pattern == *path && (!*path || path_matches(pattern + 1, path + 1));
+}
+
+static bool path_matches_any(const char *const *patterns, const char *path) {
+    while (patterns && *patterns && !path_matches(*patterns, path)) {
+        patterns++;
+    }
+    return patterns && *patterns;
+}
+
+ost_file_place ost_format_place(const ost_format *format, const char *path) {
+    if (!format) {
+        return OST_NOT_OWN;
+    }
+    const char *slash = strchr(path, '/');
+    ost_file_place place = path_matches_any(format->files, path) || (format->owns && format->owns(path)) ? OST_OWN
+                           : path_matches_any(format->inner_files, path)                                 ? OST_OWN_INNER
+                           : slash && path_matches_any(format->inner_files, slash + 1) ? OST_OWN_IN_SUBFOLDER
+                                                                                       : OST_NOT_OWN;
+    for (const ost_format *const *inner = format->wraps; !place && inner && *inner; inner++) {
+        place = ost_format_place(*inner, path);
+    }
+    return place;
+}
+
+const char *ost_format_second_save(const ost_format *format, const ost_value *entries) {
+    const char *name = format && format->second_save ? format->second_save(entries) : NULL;
+    for (const ost_format *const *inner = format ? format->wraps : NULL; !name && inner && *inner; inner++) {
+        name = ost_format_second_save(*inner, entries);
+    }
+    return name;
+}
+
+void ost_format_set_rivalry(optstate_error *error, const char *folder, const ost_format *one, const ost_format *other) {
+    ost_error_set(
+        error, OPTSTATE_BAD_ARGUMENT,
+        "%s holds files of two formats, %s and %s, and nothing tells which is the newer; move those of one to "
+        "a folder of their own",
+        folder, one->name, other->name);
+    const ost_format *const both[] = {one, other};
+    for (size_t i = 0; i < OST_COUNT_OF(both); i++) {
+        if (both[i]->lone_hint) {
+            ost_error_append(error, ", or for %s pass %s", both[i]->name, both[i]->lone_hint);
         }
     }
-    *bid = best;
-    if (rival) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "%s holds files of two formats, %s and %s; move those of one to a folder of their own",
-                        input->path, (*format)->name, rival->name);
+}
+
+/* Weights are often exported into the folder of the checkpoint that they came from. */
+static bool is_export_beside(const ost_format *format, const ost_format *checkpoint, ost_bid checkpoint_bid) {
+    return format->holds == OST_HOLDS_MODEL && checkpoint->holds != OST_HOLDS_MODEL && checkpoint_bid >= OST_BID_YES;
+}
+
+optstate_status ost_format_detect(ost_arena *scratch, const ost_input *input, const ost_format **format, ost_bid *bid,
+                                  optstate_error *error) {
+    ost_bid bids[OST_COUNT_OF(formats)] = {0};
+    size_t best = 0;
+    *format = NULL;
+    *bid = OST_BID_NO;
+    for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
+        OST_TRY(formats[i]->probe(scratch, input, &bids[i], error));
+        best = bids[i] > bids[best] || is_export_beside(formats[best], formats[i], bids[i]) ? i : best;
+    }
+    *bid = bids[best];
+    *format = *bid == OST_BID_NO ? NULL : formats[best];
+    for (size_t i = 0; *format && i < OST_COUNT_OF(formats); i++) {
+        const bool is_claim = i != best && (bids[i] >= OST_BID_YES || bids[i] == *bid);
+        if (is_claim && !ost_format_wraps(*format, formats[i]) && !is_export_beside(formats[i], *format, *bid)) {
+            ost_format_set_rivalry(error, input->path, *format, formats[i]);
+            return OPTSTATE_BAD_ARGUMENT;
+        }
     }
     return OPTSTATE_OK;
+}
+
+static optstate_status only_system_failure(optstate_status status) {
+    return status == OPTSTATE_IO || status == OPTSTATE_NO_MEMORY ? status : OPTSTATE_OK;
 }
 
 optstate_status ost_format_of_path(const char *path, const ost_format **format, ost_bid *bid, optstate_error *error) {
     ost_arena scratch = {0};
     ost_input input = {0};
+    *format = NULL;
+    *bid = OST_BID_NO;
     optstate_status status = ost_input_look(&scratch, path, &input, error);
     if (status == OPTSTATE_OK) {
         status = ost_format_detect(&scratch, &input, format, bid, error);
     }
     ost_arena_release(&scratch);
-    if (status != OPTSTATE_OK) {
-        *format = NULL;
-        *bid = OST_BID_NO;
+    return only_system_failure(status);
+}
+
+optstate_status ost_format_of_rest(ost_arena *scratch, const ost_format *own, const char *folder,
+                                   const ost_value *entries, const ost_format **format, ost_bid *bid,
+                                   optstate_error *error) {
+    ost_value *rest = ost_value_new(scratch, OPTSTATE_MAP);
+    OST_NEED(rest, error);
+    for (size_t i = 0; i < entries->count; i++) {
+        OST_NEED(ost_format_place(own, entries->keys[i]->text) ||
+                     ost_map_put(scratch, rest, entries->keys[i], entries->items[i]),
+                 error);
     }
-    return status == OPTSTATE_IO || status == OPTSTATE_NO_MEMORY ? status : OPTSTATE_OK;
+    return only_system_failure(ost_format_detect(scratch, &(ost_input){folder, rest}, format, bid, error));
+}
+
+static optstate_status refuse_sharing(ost_arena *scratch, const ost_format *format, const char *folder,
+                                      optstate_error *error) {
+    ost_file_info info;
+    ost_value *entries = NULL;
+    const ost_format *other = NULL;
+    ost_bid bid = OST_BID_NO;
+    OST_TRY(ost_path_info(folder, &info, error));
+    OST_TRY(info.is_folder ? ost_folder_list(scratch, folder, &entries, error) : OPTSTATE_OK);
+    OST_TRY(entries ? ost_format_of_rest(scratch, format, folder, entries, &other, &bid, error) : OPTSTATE_OK);
+    if (!other || (bid < OST_BID_YES && other->holds != OST_HOLDS_MODEL)) {
+        return OPTSTATE_OK;
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "%s holds a checkpoint in another format, %s, which that format's readers would go on loading in "
+                    "place of this one; write to another folder, or move it away first",
+                    folder, other->name);
+}
+
+optstate_status ost_format_refuse_sharing(const ost_format *format, const char *folder, optstate_error *error) {
+    ost_arena scratch = {0};
+    const optstate_status status = refuse_sharing(&scratch, format, folder, error);
+    ost_arena_release(&scratch);
+    return status;
 }

@@ -15,6 +15,7 @@ typedef struct ost_file_info {
     bool exists;
     bool is_folder;
     bool is_regular;
+    unsigned mode; /* its permissions */
     uint64_t size;
     uint64_t device;
     uint64_t inode;

@@ -20,12 +20,14 @@ typedef enum ost_io_op {
     OST_IO_EXCHANGE,
     OST_IO_REMOVE,
     OST_IO_LOCK,
+    OST_IO_LINK,
+    OST_IO_SET_MODE,
 } ost_io_op;
 
 typedef struct ost_io_call {
     ost_io_op op;
     const char *path;
-    const char *other_path; /* where a rename leads */
+    const char *other_path; /* where a rename or a link leads */
     uint64_t offset;
     size_t size; /* the hook may lower it, for a short transfer */
 } ost_io_call;

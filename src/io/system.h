@@ -24,6 +24,7 @@ static inline ost_file_info ost_file_info_of(const struct stat *facts) {
         .exists = true,
         .is_folder = S_ISDIR(facts->st_mode),
         .is_regular = S_ISREG(facts->st_mode),
+        .mode = facts->st_mode & 07777,
         .size = (uint64_t)facts->st_size,
         .device = facts->st_dev,
         .inode = facts->st_ino,

@@ -121,7 +121,7 @@ static optstate_status write_beside(conversion *job, const ost_format *format, o
         OST_TRY(list_file(job, *file->name ? file->name : job->destination.name, file->size, error));
     }
     const uint64_t bytes = ost_output_size(&job->output);
-    OST_TRY(ost_destination_check_replaceable(&state->arena, &job->destination, &job->output, error));
+    OST_TRY(ost_destination_check_replaceable(&state->arena, &job->destination, format, job->files, error));
     OST_TRY(ost_destination_check_room(&state->arena, &job->destination, bytes, error));
     if (job->options->dry_run) {
         return OPTSTATE_OK;
@@ -175,9 +175,9 @@ static optstate_status write_in_place(conversion *job, const ost_format *format,
     ost_state *state = job->state;
     ost_destination *destination = &job->destination;
     const uint64_t bytes = tensor_bytes(state->leaves);
-    if (!destination->is_in_place) {
-        OST_TRY(ost_destination_check_replaceable(&state->arena, destination, &job->output, error));
-    }
+    OST_TRY(destination->is_in_place
+                ? ost_format_refuse_sharing(format, destination->path, error)
+                : ost_destination_check_replaceable(&state->arena, destination, format, NULL, error));
     OST_TRY(ost_destination_check_room(&state->arena, destination, bytes, error));
     if (job->options->dry_run) {
         return list_file(job, format->data_files, bytes, error);

@@ -100,93 +100,18 @@ optstate_status ost_destination_look(ost_state *state, const char *path, bool fo
                         path);
     }
     destination->is_in_place = destination->found.is_folder && format && format->commit_file;
+    destination->replacement = (ost_replacement){path, destination->path, format};
     return OPTSTATE_OK;
 }
 
-typedef struct folder_walk {
-    ost_arena *arena;
-    const ost_destination *destination;
-    const ost_output *output;
-    size_t file_count;
-    const char *tag; /* the subfolder with the model's files, where one was seen */
-} folder_walk;
-
-/* Anything else may be the user's only copy of something. */
-static bool belongs_to_checkpoint(const folder_walk *walk, const char *relative) {
-    for (size_t i = 0; ost_format_at(i); i++) {
-        if (ost_format_owns(ost_format_at(i), relative)) {
-            return true;
-        }
-    }
-    const ost_output_file *file = walk->output->first;
-    while (file && strcmp(file->name, relative) != 0) {
-        file = file->next;
-    }
-    return file;
-}
-
-static optstate_status refuse_folder(const folder_walk *walk, const char *what, const char *name,
-                                     optstate_error *error) {
-    return OST_FAIL(
-        error, OPTSTATE_BAD_ARGUMENT,
-        "%s holds %s%s, and --force replaces only one checkpoint and nothing else; write somewhere else, or "
-        "clear the folder yourself",
-        walk->destination->given, what, name);
-}
-
-/* A run's folder has a checkpoint in each of several subfolders, and DeepSpeed's `latest` makes it look like one. */
-static optstate_status check_subfolder(folder_walk *walk, const char *path, const char *name, optstate_error *error) {
-    const ost_format *format = NULL;
-    ost_bid bid = OST_BID_NO;
-    OST_TRY(ost_format_of_path(path, &format, &bid, error));
-    bool is_part = false;
-    for (size_t i = 0; ost_format_at(i); i++) {
-        is_part |= ost_glob_match_any(ost_format_at(i)->part_folders, name);
-    }
-    if (bid < OST_BID_YES || is_part) {
-        return OPTSTATE_OK;
-    }
-    if (walk->tag || !format->has_tags) {
-        return refuse_folder(walk, "a further checkpoint, ", name, error);
-    }
-    walk->tag = name;
-    return OPTSTATE_OK;
-}
-
-static optstate_status walk_folder(folder_walk *walk, const char *folder, int depth, optstate_error *error) {
-    ost_value *entries = NULL;
-    OST_TRY(ost_folder_list(walk->arena, folder, &entries, error));
-    for (size_t i = 0; i < entries->count; i++) {
-        const char *path = ost_path_join(walk->arena, folder, entries->keys[i]->text);
-        OST_NEED(path, error);
-        const char *relative = path + strlen(walk->destination->path) + 1;
-        ost_file_info info;
-        OST_TRY(ost_path_info(path, &info, error));
-        if (info.is_folder && depth < 8) {
-            OST_TRY(depth == 0 ? check_subfolder(walk, path, relative, error) : OPTSTATE_OK);
-            OST_TRY(walk_folder(walk, path, depth + 1, error));
-        } else if (info.is_folder || !belongs_to_checkpoint(walk, relative)) {
-            return refuse_folder(walk, "something other than a checkpoint, ", relative, error);
-        } else {
-            walk->file_count++;
-        }
-    }
-    return OPTSTATE_OK;
-}
-
-optstate_status ost_destination_check_replaceable(ost_arena *arena, const ost_destination *destination,
-                                                  const ost_output *output, optstate_error *error) {
+optstate_status ost_destination_check_replaceable(ost_arena *arena, ost_destination *destination,
+                                                  const ost_format *target, const ost_value *files,
+                                                  optstate_error *error) {
     if (!destination->found.is_folder) {
         return OPTSTATE_OK;
     }
-    folder_walk walk = {.arena = arena, .destination = destination, .output = output};
-    const ost_format *format = NULL;
-    ost_bid bid = OST_BID_NO;
-    OST_TRY(walk_folder(&walk, destination->path, 0, error));
-    OST_TRY(ost_format_of_path(destination->path, &format, &bid, error));
-    if (walk.file_count && !format) {
-        return refuse_folder(&walk, "files that make up no checkpoint", "", error);
-    }
+    destination->replacement.written = files;
+    OST_TRY(ost_replacement_survey(arena, &destination->replacement, target, error));
     ost_file_info parent;
     OST_TRY(ost_path_info(destination->parent, &parent, error));
     if (parent.device != destination->found.device) {
@@ -249,7 +174,7 @@ optstate_status ost_destination_prepare(ost_state *state, ost_destination *desti
     memcpy(&random, id.bytes, sizeof random);
     const char *name = ost_arena_printf(arena, "%s%016" PRIx64, prefix, random);
     OST_NEED(destination->temporary = ost_path_join(arena, destination->parent, name), error);
-    return OPTSTATE_OK;
+    return ost_replacement_try_link(arena, &destination->replacement, destination->temporary, error);
 }
 
 /* Where the file system cannot swap two paths, there is a moment in which the old one has only its other name. */
@@ -275,6 +200,14 @@ optstate_status ost_destination_publish(ost_state *state, ost_destination *desti
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "something else made %s during the conversion; it was left as it is", destination->given);
     }
+    if (now.is_folder && !destination->found.is_folder) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "something else made %s a folder during the conversion; it was left as it is",
+                        destination->given);
+    }
+    OST_TRY(now.is_folder && made.is_folder
+                ? ost_replacement_link(&destination->replacement, destination->temporary, error)
+                : OPTSTATE_OK);
     const char *old = NULL;
     if (!now.exists || (now.is_regular && made.is_regular)) {
         OST_TRY(ost_path_rename(destination->temporary, destination->path, error));
@@ -289,8 +222,9 @@ optstate_status ost_destination_publish(ost_state *state, ost_destination *desti
     const optstate_status status = ost_folder_sync(destination->parent, error);
     if (old && status != OPTSTATE_OK) {
         ost_error_append(error, "; the checkpoint that was replaced is kept as %s", old);
-    } else if (old && ost_path_remove_tree(old, NULL) != OPTSTATE_OK) {
-        return ost_state_warn(state, error, "the checkpoint that was replaced is left as %s; delete it", old);
+    } else if (old && (now.is_folder ? ost_replacement_remove_old(&destination->replacement, old, NULL)
+                                     : ost_path_remove(old, NULL)) != OPTSTATE_OK) {
+        return ost_state_warn(state, error, "%s is left from what was replaced; look through it, and delete it", old);
     }
     return status;
 }

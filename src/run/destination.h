@@ -2,8 +2,7 @@
 #ifndef OST_RUN_DESTINATION_H
 #define OST_RUN_DESTINATION_H
 
-#include "state/output.h"
-#include "state/state.h"
+#include "run/replace.h"
 
 typedef struct ost_destination {
     const char *given; /* for messages */
@@ -11,16 +10,17 @@ typedef struct ost_destination {
     const char *name;
     const char *parent;
     ost_file_info found;
-    bool is_in_place;      /* it holds a checkpoint that a save can replace in place */
-    const char *temporary; /* once prepared */
+    bool is_in_place;            /* it holds a checkpoint that a save can replace in place */
+    ost_replacement replacement; /* of a folder */
+    const char *temporary;       /* once prepared */
 } ost_destination;
 
 /* Refuses a path that overlaps the state's source, or that exists where `force` is not given. */
 OST_FALLIBLE ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
                                   optstate_error *error);
-/* Refuses to replace a folder that holds more than one checkpoint's files, or than `output` will write again. */
-OST_FALLIBLE ost_destination_check_replaceable(ost_arena *arena, const ost_destination *destination,
-                                               const ost_output *output, optstate_error *error);
+/* Refuses a folder whose checkpoint cannot be replaced without harm to the rest. `files` has the new paths as keys. */
+OST_FALLIBLE ost_destination_check_replaceable(ost_arena *arena, ost_destination *destination, const ost_format *target,
+                                               const ost_value *files, optstate_error *error);
 /* That the folder may be written, and has `bytes` free. */
 OST_FALLIBLE ost_destination_check_room(ost_arena *arena, const ost_destination *destination, uint64_t bytes,
                                         optstate_error *error);

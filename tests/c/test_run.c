@@ -187,6 +187,7 @@ static void a_failed_conversion_leaves_the_old_or_the_new(UNUSED void **unused) 
     source_path = test_path("source");
     destination_path = test_path("into/out");
     const char *folder = test_path("into");
+    const char *notes = test_path("into/out/notes.txt");
     save(source_path, 2, true);
     for (int round = 0; round < 2; round++) {
         can_exchange = round;
@@ -197,11 +198,15 @@ static void a_failed_conversion_leaves_the_old_or_the_new(UNUSED void **unused) 
             if (mark != 1) {
                 assert_ok(ost_path_remove_tree(folder, &test_error));
                 save(destination_path, 1, true);
+                assert_ok(round ? ost_file_store(notes, "mine", 4, &test_error) : OPTSTATE_OK);
             }
             fired = run_with_fault(nth, convert_to, round ? "dcp" : "safetensors", &status);
             mark = mark_of(destination_path);
             assert_true(mark == 2 || (mark == 1 && status != OPTSTATE_OK));
             assert_true(fired || status == OPTSTATE_OK);
+            ost_file_info kept;
+            assert_ok(ost_path_info(notes, &kept, &test_error));
+            assert_int_equal(kept.size, round ? 4 : 0);
             if (mark == 1) {
                 assert_entries(folder, "out");
             }

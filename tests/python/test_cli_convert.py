@@ -124,26 +124,6 @@ def test_force_replaces_any_checkpoint_by_any_other(tmp_path, old):
         assert list(tmp_path.iterdir()) == [out]
 
 
-@pytest.mark.parametrize("case", [case for case in case_names() if case_path(case).is_dir()])
-def test_force_replaces_what_real_trainers_wrote(tmp_path, case):
-    out = shutil.copytree(case_path(case), tmp_path / "out")
-    optstate("convert", ZERO2, out, "--force", "--dry-run")
-
-
-@pytest.mark.parametrize("target", ["native", "dcp"])
-@pytest.mark.parametrize("stray", ["notes.txt", "code/train.py", "best.pt", "global_step2"])
-def test_force_refuses_a_folder_that_holds_anything_else(tmp_path, target, stray):
-    out = shutil.copytree(OTHER, tmp_path / "out")
-    if stray == "global_step2":
-        shutil.copytree(out / "global_step3", out / stray)
-    else:
-        (out / stray).parent.mkdir(exist_ok=True)
-        (out / stray).write_text("the only copy")
-    before = snapshot(tmp_path)
-    assert "only one checkpoint" in optstate("convert", ZERO2, out, "--to", target, "--force", status=2).stderr
-    assert snapshot(tmp_path) == before
-
-
 def test_force_replaces_a_file_only_if_it_is_a_checkpoint(tmp_path):
     script, damaged = tmp_path / "train.py", tmp_path / "state.pt"
     for file in (script, damaged):

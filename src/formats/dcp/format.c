@@ -67,7 +67,7 @@ cleanup:
 
 const ost_format ost_format_dcp = {
     .name = "dcp",
-    .files = OST_WORDS("*.distcp", "*.metadata"),
+    .files = OST_WORDS(".metadata", "__#.metadata", "__#_#.distcp"),
     .part_names = OST_WORDS("*.distcp"),
     .probe = probe,
     .read = read_folder,

@@ -49,18 +49,29 @@ static OST_FALLIBLE read_folder(ost_state *state, const ost_input *input, optsta
                         "pytorch_model.bin.index.json. It is written last, so the save or the copy did not finish",
                         input->path);
     }
-    return ost_hf_read_weights(state, input->path, file, error);
+    OST_TRY(ost_hf_read_weights(state, input->path, file, error));
+    return ost_hf_check_other_forms(state, input, file, error);
 }
+
+static const char *adapter_beside_model(const ost_value *entries) {
+    const char *file = ost_hf_weights_file(entries);
+    const char *adapter = ost_map_get(entries, "adapter_model.bin") ? "adapter_model.bin" : "adapter_model.safetensors";
+    return file && !ost_starts_with(file, "adapter_") && ost_map_get(entries, adapter) ? adapter : NULL;
+}
+
+/* One file, or shards and their index. */
+#define FORMS(stem, ending) stem ending, stem "-#-of-#" ending, stem ending ".index.json"
 
 const ost_format ost_format_hf = {
     .name = "hf",
     .holds = OST_HOLDS_MODEL,
     .options = OST_TAKES_SHARDS,
     .casts_itself = true,
-    .files = OST_WORDS("model*.safetensors", "adapter_model*", "pytorch_model*.bin", "*.index.json", "config.json",
-                       "adapter_config.json", "generation_config.json", "*processor_config.json", "tokenizer*.json",
-                       "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt",
-                       "special_tokens_map.json", "added_tokens.json", "chat_template.j*"),
+    .files = OST_WORDS(FORMS("model", ".safetensors"), FORMS("pytorch_model", ".bin"),
+                       FORMS("diffusion_pytorch_model", ".safetensors"), FORMS("diffusion_pytorch_model", ".bin"),
+                       "adapter_model.safetensors", "adapter_model.bin"),
+    .second_save = adapter_beside_model,
+    .lone_hint = "the file or the index of its weights",
     .part_names = OST_WORDS("*-0*-of-0*"),
     .probe = probe,
     .read = read_folder,

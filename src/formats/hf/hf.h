@@ -13,6 +13,9 @@ const char *ost_hf_weights_file(const ost_value *entries);
 bool ost_hf_has_neuron_shards(const ost_value *entries);
 /* Fills model/ from that file of the folder, and restores a tie that only config.json records. */
 OST_FALLIBLE ost_hf_read_weights(ost_state *state, const char *folder, const char *file, optstate_error *error);
+/* Fails if the folder has the weights that were read from `file` in another form too, and those are not the same. */
+OST_FALLIBLE ost_hf_check_other_forms(ost_state *state, const ost_input *input, const char *file,
+                                      optstate_error *error);
 OST_FALLIBLE ost_hf_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                           optstate_error *error);
 

@@ -6,6 +6,7 @@
 #include "codecs/safetensors.h"
 #include "codecs/torch_file.h"
 #include "formats/hf/hf.h"
+#include "formats/open_copy.h"
 #include "io/folder.h"
 #include "state/view.h"
 #include "training/attributes.h"
@@ -21,6 +22,7 @@ static const char *const weights_files[] = {
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
     "model.safetensors.index.*.json",
     "model.*.safetensors",
     "diffusion_pytorch_model.*.safetensors",
@@ -185,5 +187,29 @@ optstate_status ost_hf_read_weights(ost_state *state, const char *folder, const 
                                          : read_file(state, path, &weights, error));
     OST_TRY(restore_tie(state, folder, weights, error));
     OST_NEED(ost_map_set(&state->arena, state->root, "model", weights), error);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_hf_check_other_forms(ost_state *state, const ost_input *input, const char *file,
+                                         optstate_error *error) {
+    for (size_t i = 0; i < OST_COUNT_OF(weights_files); i++) {
+        const char *other = weights_files[i];
+        ost_value *entry = ost_map_get(input->entries, other);
+        if (!entry || strcmp(other, file) == 0 ||
+            ost_starts_with(other, "adapter_") != ost_starts_with(file, "adapter_")) {
+            continue;
+        }
+        ost_value *alone = ost_value_new(&state->arena, OPTSTATE_MAP);
+        ost_likeness likeness;
+        OST_NEED(ost_map_set(&state->arena, alone, other, entry), error);
+        OST_TRY(ost_copy_compare(state, &ost_format_hf, &(ost_input){input->path, alone}, &likeness, error));
+        if (!ost_likeness_is_proved(&likeness)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "%s holds two saves, %s and %s, which %s%s, and nothing tells which is the newer; pass the "
+                            "one that you mean, or move the other away",
+                            input->path, file, other, likeness.different ? "differ in " : "have no weight in common",
+                            likeness.different ? likeness.different : "");
+        }
+    }
     return OPTSTATE_OK;
 }

@@ -231,9 +231,10 @@ const ost_format ost_format_native = {
     .has_checksums = true,
     .commit_file = OST_MANIFEST_NAME,
     .data_files = "*.safetensors",
-    .files = OST_WORDS(OST_MANIFEST_NAME, OST_LOCK_NAME, ".managed-step-*"),
+    .files = OST_WORDS(OST_MANIFEST_NAME, OST_LOCK_NAME, ".managed-step-#"),
     .owns = is_save_file,
     .part_names = OST_WORDS("*-rank0*.safetensors"),
+    .lone_hint = "its " OST_MANIFEST_NAME,
     .probe = probe_native,
     .read = read_native,
 };

@@ -37,6 +37,8 @@ OST_FALLIBLE ost_save_options_settle(const char *path, const optstate_save_optio
 /* Decides what this rank writes where, and encodes its record. It does no I/O but to look up stored pieces. The options
  * of `part` are set. */
 OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error);
+/* Refuses a folder that holds a checkpoint of another format. Only rank 0 looks: no save commits without it. */
+OST_FALLIBLE ost_part_check_folder(const ost_part *part, optstate_error *error);
 /* Picks this rank's shares of the leaves. */
 OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_value *leaves, optstate_error *error);
 OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error);

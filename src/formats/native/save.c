@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "formats/native/files.h"
 #include "formats/native/part.h"
+#include "formats/registry.h"
 
 #define SHORTEST_PAUSE_SECONDS 0.0005
 #define LONGEST_PAUSE_SECONDS 0.5
@@ -157,11 +158,16 @@ optstate_status ost_save_conclude(const char *folder, const optstate_save_option
     return status;
 }
 
+optstate_status ost_part_check_folder(const ost_part *part, optstate_error *error) {
+    return part->options.rank == 0 ? ost_format_refuse_sharing(ost_format_default(), part->folder, error) : OPTSTATE_OK;
+}
+
 static optstate_status write_part(ost_state *state, const char *folder, const optstate_save_options *options,
                                   optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_part part = {.options = *options};
     OST_TRY_CLEANUP(ost_part_plan(&part, state, folder, error));
+    OST_TRY_CLEANUP(ost_part_check_folder(&part, error));
     OST_TRY_CLEANUP(ost_part_write_shards(&part, &part.unstable, error));
     OST_TRY_CLEANUP(ost_part_write_shards(&part, &part.stable, error));
     status = ost_part_publish(&part, error);

@@ -122,6 +122,7 @@ static optstate_status copy(const optstate_saver *saver, size_t begin, size_t en
 static optstate_status write_part(optstate_saver *saver, optstate_error *error) {
     ost_part *part = &saver->part;
     OST_TRY(copy(saver, saver->eager_count, saver->copy_count, error));
+    OST_TRY(ost_part_check_folder(part, error));
     OST_TRY(part->unstable.first ? ost_part_write_shards(part, &part->unstable, error) : OPTSTATE_OK);
     raise_flag(saver, &saver->copied);
     OST_TRY(ost_part_write_shards(part, &part->stable, error));

@@ -27,14 +27,19 @@ static optstate_status read_checkpoint(ost_state *state, const ost_input *input,
     return ost_neuron_read_optimizer(state, input, &folder, stages, error);
 }
 
+#define RANK_FILE "dp_rank_#_tp_rank_#_pp_rank_#.pt"
+
 const ost_format ost_format_neuron = {
     .name = "neuron",
     .holds = OST_HOLDS_TRAINING,
     .options = OST_TAKES_RANKS,
-    .files = OST_WORDS(OST_NEURON_TRAINING_CONFIG, "*shards/*.pt", "*shards/*.json", "*p_rank_*.pt", "done", "*/done",
-                       "checkpoint", "*/checkpoint"),
+    .files = OST_WORDS(OST_NEURON_TRAINING_CONFIG, "trainer_state.json", "scheduler.pt"),
+    .inner_files = OST_WORDS("done", "checkpoint", "scheduler.pt", "user_content.pt", "mp_metadata_pp_rank_#.*",
+                             "model/" RANK_FILE "*", "model/" RANK_FILE ".tensors/*.pt", "optim/" RANK_FILE "*",
+                             "optim/" RANK_FILE ".tensors/*.pt", "tp_rank_#", "tp_rank_#_pp_rank#.pt",
+                             "tp_rank_#_pp_rank_#/checkpoint.pt"),
+    .lone_hint = "the folder of its shards",
     .part_names = OST_WORDS("*p_rank_*.pt"),
-    .part_folders = OST_WORDS("*" OST_NEURON_SHARDS),
     .probe = probe,
     .read = read_checkpoint,
     .write = ost_neuron_write,

@@ -83,7 +83,28 @@ static optstate_status read_pair(ost_state *state, const ost_input *input, ost_p
     return OPTSTATE_OK;
 }
 
+static const char *file_beside_distributed(const ost_value *entries) {
+    const char *name = NULL;
+    return ost_paddle_newest_id(entries) >= 0 &&
+                   (count_ending(entries, WEIGHTS, &name) || count_ending(entries, OPTIMIZER, &name))
+               ? name
+               : NULL;
+}
+
+static const char *second_save(const ost_value *entries) {
+    const char *name = NULL;
+    const bool has_several = count_ending(entries, WEIGHTS, &name) > 1 || count_ending(entries, OPTIMIZER, &name) > 1 ||
+                             count_ending(entries, ".metadata", &name) > 1;
+    return has_several ? name : file_beside_distributed(entries);
+}
+
 static optstate_status read_checkpoint(ost_state *state, const ost_input *input, optstate_error *error) {
+    if (file_beside_distributed(input->entries)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s holds a distributed checkpoint and %s, and nothing tells which is the newer; pass that "
+                        "file, or move it away",
+                        input->path, file_beside_distributed(input->entries));
+    }
     ost_paddle_entries entries = {0};
     OST_TRY(ost_paddle_newest_id(input->entries) >= 0 ? ost_paddle_read_distributed(state, input, &entries, error)
                                                       : read_pair(state, input, &entries, error));
@@ -100,7 +121,8 @@ const ost_format ost_format_paddle = {
     .holds = OST_HOLDS_TRAINING,
     .options = OST_TAKES_SHARDS,
     .endings = OST_WORDS(WEIGHTS, OPTIMIZER),
-    .files = OST_WORDS("*.distcp", "*.metadata", "*" WEIGHTS, "*" OPTIMIZER),
+    .files = OST_WORDS("#.metadata", "#_#.distcp", "#_#.safetensors", "*" WEIGHTS, "*" OPTIMIZER),
+    .second_save = second_save,
     .probe = probe,
     .read = read_checkpoint,
     .write = ost_paddle_write,

@@ -5,6 +5,7 @@
 #include "codecs/torch_file.h"
 #include "formats/deepspeed/deepspeed.h"
 #include "formats/hf/hf.h"
+#include "formats/open_copy.h"
 #include "formats/trainer/trainer.h"
 #include "io/folder.h"
 
@@ -98,7 +99,28 @@ static OST_FALLIBLE read_without_deepspeed(ost_state *state, const ost_input *in
                         input->path);
     }
     OST_TRY(ost_hf_read_weights(state, input->path, file, error));
+    OST_TRY(ost_hf_check_other_forms(state, input, file, error));
     return read_optimizer(state, input, error);
+}
+
+/* The Trainer exports the weights beside DeepSpeed's files, maybe under other names, and never writes an optimizer. */
+static OST_FALLIBLE read_with_deepspeed(ost_state *state, const ost_input *input, optstate_error *error) {
+    OST_TRY(ost_deepspeed_read(state, input, error));
+    const char *other = ost_map_get(input->entries, "optimizer.pt")   ? "optimizer.pt"
+                        : ost_map_get(input->entries, FSDP_OPTIMIZER) ? FSDP_OPTIMIZER
+                                                                      : NULL;
+    ost_likeness likeness = {0};
+    if (!other && ost_hf_weights_file(input->entries)) {
+        OST_TRY(ost_copy_compare(state, &ost_format_hf, input, &likeness, error));
+        other = likeness.different ? ost_hf_weights_file(input->entries) : NULL;
+    }
+    if (other) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s holds two saves, DeepSpeed's files and %s, and nothing tells which is the newer; move one "
+                        "away, or pass the folder of DeepSpeed's tag",
+                        input->path, other);
+    }
+    return OPTSTATE_OK;
 }
 
 /* DeepSpeed's own copy of a value comes first. */
@@ -162,7 +184,7 @@ static OST_FALLIBLE read_rng_states(ost_state *state, const ost_input *input, os
 optstate_status ost_trainer_read(ost_state *state, const ost_input *input, optstate_error *error) {
     ost_bid inner;
     OST_TRY(ost_deepspeed_probe(&state->arena, input, &inner, error));
-    OST_TRY(inner != OST_BID_NO ? ost_deepspeed_read(state, input, error)
+    OST_TRY(inner != OST_BID_NO ? read_with_deepspeed(state, input, error)
                                 : read_without_deepspeed(state, input, error));
     ost_value *framework = ost_map_branch(&state->arena, ost_state_trainer(state), "framework");
     OST_NEED(framework, error);

@@ -1,0 +1,32 @@
+#include "io/link.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "io/system.h"
+
+optstate_status ost_link_info(const char *path, ost_file_info *info, optstate_error *error) {
+    ost_io_call call = {OST_IO_STAT, path};
+    struct stat facts = {0};
+    int result;
+    OST_SYSTEM_CALL(result, &call, lstat(path, &facts));
+    *info = result < 0 ? (ost_file_info){0} : ost_file_info_of(&facts);
+    if (result < 0 && errno != ENOENT && errno != ENOTDIR) {
+        return OST_FAIL_ERRNO(error, errno, "%s: cannot examine it", path);
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_link_create(const char *existing, const char *path, optstate_error *error) {
+    ost_io_call call = {OST_IO_LINK, existing, path};
+    int result;
+    OST_SYSTEM_CALL(result, &call, linkat(AT_FDCWD, existing, AT_FDCWD, path, 0));
+    return result < 0 ? OST_FAIL_ERRNO(error, errno, "%s: cannot make a hard link to it", existing) : OPTSTATE_OK;
+}
+
+optstate_status ost_path_set_mode(const char *path, unsigned mode, optstate_error *error) {
+    ost_io_call call = {OST_IO_SET_MODE, path};
+    int result;
+    OST_SYSTEM_CALL(result, &call, chmod(path, mode));
+    return result < 0 ? OST_FAIL_ERRNO(error, errno, "%s: cannot set its permissions", path) : OPTSTATE_OK;
+}
