@@ -6,8 +6,13 @@ BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+PYTEST := pytest -n $(JOBS) --dist worksteal
+# For `make check`: tests of each area that take a few seconds of CPU at most.
+QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write hf_folders manager native_spec neuron \
+	omissions open optim_interface paddle_files plans released released_saves safetensors_format save_load \
+	table_training torch_format
 
-.PHONY: all venv demo test test-frameworks test-install lint format bench fuzz wheel clean
+.PHONY: all venv demo check test test-frameworks test-install lint format bench fuzz wheel clean
 .PHONY: programs sanitized frameworks packaging
 .NOTPARALLEL:
 
@@ -32,6 +37,12 @@ programs: venv
 	@$(CONFIGURE) -B build -DOPTSTATE_TESTS=ON
 	@cmake --build build -j $(JOBS)
 
+check: programs
+	@scripts/install-packages lint
+	$(IN_VENV) scripts/lint --changed
+	$(CTEST) build --label-exclude slow
+	$(IN_VENV) $(PYTEST) -q $(QUICK_TESTS:%=tests/python/test_%.py)
+
 sanitized: programs
 	@$(CONFIGURE) -B build/asan -DOPTSTATE_TESTS=ON -DOPTSTATE_WERROR=ON -DOPTSTATE_SANITIZE=address,undefined
 	@cmake --build build/asan -j $(JOBS) --target c_tests
@@ -43,7 +54,7 @@ test: sanitized
 	@cmake --build build/tsan -j $(JOBS) --target c_tests
 	$(CTEST) build/tsan
 	scripts/test-neon
-	$(IN_VENV) pytest -n $(JOBS) tests/python
+	$(IN_VENV) $(PYTEST) tests/python
 
 frameworks: programs
 	@scripts/install-packages frameworks

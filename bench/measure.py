@@ -79,7 +79,7 @@ def table(results: Sequence[Result]) -> str:
 
 
 def figures(results: Sequence[Result]) -> str:
-    """The manual's table: each figure once, with a row for each peer. Targets and bounds are the project's own affair."""
+    """The manual's table: each figure once, with a row for each peer. It has no targets or bounds."""
     rows = ["| Job | optstate | Peer | Peer / optstate |", "|---|---|---|---|"]
     for (job, ours, unit), same in itertools.groupby(results, lambda result: (result.job, result.ours, result.unit)):
         peers = [f"{one.peer}: {one.theirs:.4g} {unit} | {one.ratio:.2f}" for one in same if one.peer != "bound"]

@@ -17,6 +17,8 @@ foreach(source ${test_sources})
   add_dependencies(c_tests ${name})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+# `make check` leaves these out, and a full run starts them first.
+set_tests_properties(test_faults test_power_loss PROPERTIES LABELS slow COST 1000)
 
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
 foreach(source ${bench_sources})
