@@ -14,6 +14,8 @@ char *ost_path_name(ost_arena *arena, const char *path);
 /* Joins a path that a checkpoint itself supplied, refusing one that leads out of `folder`. */
 OST_FALLIBLE ost_path_inside(ost_arena *arena, const char *folder, const char *relative, const char **path,
                              optstate_error *error);
+/* The same path from the root: `path` itself if it is so already. */
+OST_FALLIBLE ost_path_absolute(ost_arena *arena, const char *path, const char **absolute, optstate_error *error);
 /* Absolute and without symbolic links. The path's end need not exist. */
 OST_FALLIBLE ost_path_resolve(ost_arena *arena, const char *path, const char **resolved, optstate_error *error);
 /* Follows symbolic links. A missing path is no error. */

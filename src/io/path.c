@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "io/folder.h"
@@ -61,6 +62,15 @@ optstate_status ost_path_inside(ost_arena *arena, const char *folder, const char
     }
     *path = ost_path_join(arena, folder, relative);
     OST_NEED(*path, error);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_path_absolute(ost_arena *arena, const char *path, const char **absolute, optstate_error *error) {
+    char working_folder[PATH_MAX];
+    if (*path != '/' && !getcwd(working_folder, sizeof working_folder)) {
+        return OST_FAIL_ERRNO(error, errno, "%s: cannot tell the working folder", path);
+    }
+    OST_NEED(*absolute = *path == '/' ? path : ost_path_join(arena, working_folder, path), error);
     return OPTSTATE_OK;
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "io/folder.h"
 #include "state/read_log.h"
 
 /* Joining column shards reads from each of their files in turn, so a reader may keep many open. Beyond its own it
@@ -27,7 +28,9 @@ optstate_status ost_source_file(ost_arena *arena, const char *path, ost_source *
     ost_file_info info = {0};
     OST_TRY(ost_file_open_read(copy, &file, &info, error));
     ost_file_close(&file);
-    *source = keep(arena, (ost_source){OST_SOURCE_FILE, copy, info.size, .seen = info});
+    const char *location = NULL;
+    OST_TRY(ost_path_absolute(arena, copy, &location, error));
+    *source = keep(arena, (ost_source){OST_SOURCE_FILE, copy, info.size, location, .seen = info});
     OST_NEED(*source, error);
     return OPTSTATE_OK;
 }
@@ -42,7 +45,8 @@ ost_source *ost_source_stream(ost_arena *arena, const char *label, const optstat
 
 static optstate_status open_file(const ost_source *source, ost_file *file, optstate_error *error) {
     ost_file_info now = {0};
-    optstate_status status = ost_file_open_read(source->path, file, &now, error);
+    optstate_status status = ost_file_open_read(source->location ? source->location : source->path, file, &now, error);
+    file->path = source->path;
     if (source->check_opened && (status == OPTSTATE_OK || status == OPTSTATE_CORRUPT)) {
         const optstate_status verdict = source->check_opened(source, status == OPTSTATE_OK ? file : NULL, error);
         status = verdict == OPTSTATE_OK ? status : verdict;
@@ -107,6 +111,7 @@ optstate_status ost_source_read(ost_source_reader *reader, const ost_source *sou
     }
     switch (source->kind) {
     case OST_SOURCE_FILE:
+        OST_TRY(source->guard ? source->guard->admit(source->guard, offset, offset + size, error) : OPTSTATE_OK);
         return read_file(reader, source, offset, data, size, error);
     case OST_SOURCE_MEMORY:
         memcpy(data, (const char *)source->memory + offset, size);

@@ -14,10 +14,16 @@ typedef enum ost_source_kind {
     OST_SOURCE_ZEROS,
 } ost_source_kind;
 
+typedef struct ost_read_guard {
+    /* From any thread, before the bytes [begin, end) are read. */
+    optstate_status (*admit)(const struct ost_read_guard *guard, uint64_t begin, uint64_t end, optstate_error *error);
+} ost_read_guard;
+
 typedef struct ost_source {
     ost_source_kind kind;
     const char *path; /* the file; for the other kinds, what messages call them */
     uint64_t size;
+    const char *location; /* a file's absolute path, since the working folder may change */
     const void *memory;
     optstate_stream stream;
     const ost_tensor *tensor;
@@ -28,6 +34,7 @@ typedef struct ost_source {
     optstate_status (*check_opened)(const struct ost_source *source, const ost_file *file, optstate_error *error);
     void *context;
     struct ost_read_log *log; /* if set, is told of every read of the file */
+    const ost_read_guard *guard;
 } ost_source;
 
 /* A file as it is now. A missing one is OPTSTATE_CORRUPT. `path` is copied. */

@@ -1,12 +1,23 @@
 #include "table/table.h"
 
 #include "base/alloc.h"
+#include "io/folder.h"
 #include "kernels/isa.h"
 #include "table/settings.h"
 
-static optstate_status make_rows(optstate_table *table, const char *path, optstate_error *error) {
-    table->options.path = path ? ost_strdup(path) : NULL;
+/* A load makes another scratch folder there, whatever the working folder is by then. */
+static optstate_status keep_path(optstate_table *table, const char *path, optstate_error *error) {
+    ost_arena scratch = {0};
+    const optstate_status status = path && *path ? ost_path_absolute(&scratch, path, &path, error) : OPTSTATE_OK;
+    table->options.path = path && status == OPTSTATE_OK ? ost_strdup(path) : NULL;
+    ost_arena_release(&scratch);
+    OST_TRY(status);
     OST_NEED(!path || table->options.path, error);
+    return OPTSTATE_OK;
+}
+
+static optstate_status make_rows(optstate_table *table, const char *path, optstate_error *error) {
+    OST_TRY(keep_path(table, path, error));
     OST_TRY(ost_contents_create(&table->options, &table->options.settings, &table->live, error));
     return table->options.dense_rows ? ost_contents_fill_dense(table->live, error) : OPTSTATE_OK;
 }

@@ -20,7 +20,7 @@ typedef struct shard_context {
 static optstate_status report_missing(const shard_context *about, optstate_error *error) {
     ost_arena scratch = {0};
     optstate_save_id now;
-    const char *folder = ost_path_parent(&scratch, about->manifest->path);
+    const char *folder = ost_path_parent(&scratch, about->shard->source.location);
     const bool replaced = folder && ost_committed_id(&scratch, folder, &now, NULL) == OPTSTATE_OK &&
                           !ost_same_id(&now, &about->manifest->id);
     ost_arena_release(&scratch);
@@ -40,7 +40,7 @@ static optstate_status report_missing(const shard_context *about, optstate_error
 static optstate_status check_size(const shard_context *about, optstate_error *error) {
     const ost_source *source = &about->shard->source;
     ost_file_info info;
-    OST_TRY(ost_path_info(source->path, &info, error));
+    OST_TRY(ost_path_info(source->location, &info, error));
     if (!info.exists) {
         return report_missing(about, error);
     }
@@ -115,6 +115,7 @@ static optstate_status attach_shards(ost_state *state, const ost_manifest *manif
     for (size_t i = 0; i < manifest->shard_count; i++) {
         ost_shard *shard = &manifest->shards[i];
         contexts[i] = (shard_context){manifest, shard};
+        OST_TRY(ost_path_absolute(&state->arena, shard->source.path, &shard->source.location, error));
         shard->source.context = &contexts[i];
         shard->source.check_opened = check_shard;
         if (manifest->shard_count <= MOST_SIZES_AT_OPEN || (entries && !ost_map_get(entries, shard->name))) {

@@ -6,6 +6,7 @@
 #include "base/cores.h"
 #include "base/pool.h"
 #include "formats/native/part.h"
+#include "io/folder.h"
 #include "state/storage.h"
 
 #define COPY_ALIGNMENT 64
@@ -143,6 +144,7 @@ static void *save_in_background(void *handle) {
 }
 
 static optstate_status begin(optstate_saver *saver, ost_state *state, const char *path, optstate_error *error) {
+    OST_TRY(ost_path_absolute(&saver->part.arena, path, &path, error)); /* the caller goes on, and may change folder */
     OST_TRY(ost_part_plan(&saver->part, state, path, error));
     OST_TRY(plan_copies(saver, error));
     OST_TRY(copy(saver, 0, saver->eager_count, error));

@@ -3,6 +3,7 @@
 import abc
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,7 +58,8 @@ class StateKeeper(SpanOptimizer):
         if offload_buffer_bytes < 0:
             raise ArgumentError(f"offload_buffer_bytes is negative: {offload_buffer_bytes}")
         self.state_dtype = state_dtype
-        self._offload = offload_dir, int(offload_buffer_bytes)
+        # Absolute, since a copy of the optimizer makes its files there too.
+        self._offload = offload_dir and str(Path(offload_dir).absolute()), int(offload_buffer_bytes)
         ranks = Ranks.to_shard_over(shard)
         self._sharding = Sharding(ranks) if ranks else None
         self._constructed = False
