@@ -60,6 +60,9 @@ OPTSTATE_FALLIBLE optstate_state_check_crcs(optstate_state *state, const optstat
  * out what another rank has won, so a failure on any rank counts for all. `bids` is lent until that check. */
 OPTSTATE_FALLIBLE optstate_state_bid_for_crcs(optstate_state *state, int rank, int64_t **bids, size_t *count,
                                               optstate_error *error);
+/* For reads that come one by one, from any threads: from now on each entry is checked, whole and once, before the first
+ * read from it. A read from a damaged entry is OPTSTATE_CORRUPT. Call it while no read is running. */
+OPTSTATE_FALLIBLE optstate_state_guard_reads(optstate_state *state, optstate_error *error);
 
 /* Puts `value` under `name`, making the maps on the way. */
 OPTSTATE_FALLIBLE optstate_state_put(optstate_state *state, const char *name, optstate_value *value,

@@ -41,6 +41,9 @@ OPTSTATE_API const optstate_value *optstate_value_key(const optstate_value *map,
 OPTSTATE_API const optstate_value *optstate_value_get(const optstate_value *map, const char *key);
 /* Whether this map holds one entry for each rank that saved it, under the rank's number. */
 OPTSTATE_API bool optstate_value_is_per_rank(const optstate_value *map);
+/* The Python class that the value had, where its kind does not show it: "OrderedDict", "frozenset", a NumPy scalar's
+ * "float32". NULL for a plain one. `factory` gets a defaultdict's, and otherwise NULL. */
+OPTSTATE_API const char *optstate_value_class(const optstate_value *value, const optstate_value **factory);
 /* Writes the value as Python would print it, cut to fit `capacity`. */
 OPTSTATE_API void optstate_value_format(const optstate_value *value, char *text, size_t capacity);
 

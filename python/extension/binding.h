@@ -37,6 +37,8 @@ bool ost_py_state_keep(PyObject *handle, PyObject *object);
 
 /* A copy of the tree as Python objects; optstate/_values.py has the classes for what Python lacks. NULL is None. */
 PyObject *ost_py_from_value(const optstate_value *value);
+/* The same, with a WithClass around each value that had a Python class of its own. */
+PyObject *ost_py_from_value_with_classes(const optstate_value *value);
 /* Builds `object` in the handle's state. */
 optstate_value *ost_py_to_value(PyObject *handle, PyObject *object);
 

@@ -1,6 +1,10 @@
 /* The module optstate._native, and the one place where the library's errors become exceptions. */
 #include "binding.h"
 
+#include <string.h>
+
+#include "optstate/text.h"
+
 static const char *error_class(optstate_status status) {
     switch (status) {
     case OPTSTATE_BAD_ARGUMENT:
@@ -58,6 +62,35 @@ int ost_py_parse_address(PyObject *object, void *pointer) {
     return !PyErr_Occurred();
 }
 
+static void count_bytes(void *total, const char *text, size_t size) {
+    (void)text;
+    *(size_t *)total += size;
+}
+
+static void append_bytes(void *end, const char *text, size_t size) {
+    memcpy(*(char **)end, text, size);
+    *(char **)end += size;
+}
+
+static PyObject *escape(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *text;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "y#", &text, &size)) {
+        return NULL;
+    }
+    size_t total = 0;
+    optstate_text_escape(text, (size_t)size, count_bytes, &total);
+    PyObject *escaped = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)total);
+    if (escaped) {
+        char *end = PyBytes_AsString(escaped);
+        optstate_text_escape(text, (size_t)size, append_bytes, (void *)&end);
+    }
+    return escaped;
+}
+
+static PyMethodDef functions[] = {{"escape", escape, METH_VARARGS, NULL}, {NULL}};
+
 static int add_submodule(PyObject *parent, const char *name, int (*fill)(PyObject *module)) {
     char full_name[64];
     PyOS_snprintf(full_name, sizeof full_name, "optstate._native.%s", name);
@@ -65,7 +98,8 @@ static int add_submodule(PyObject *parent, const char *name, int (*fill)(PyObjec
     return !module || fill(module) < 0 ? -1 : PyModule_AddObjectRef(parent, name, module);
 }
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "optstate._native", .m_size = -1};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "optstate._native", .m_size = -1,
+                                        .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void) {

@@ -1,6 +1,8 @@
 /* _native.State: the handle of a state that was opened, or is being built for a save. */
 #include "pieces.h"
 
+#include "optstate/formats.h"
+
 typedef struct state_handle {
     PyObject base;
     optstate_state *state;
@@ -97,6 +99,12 @@ static PyObject *state_tree(PyObject *self, PyObject *unused) {
     return state ? ost_py_from_value(optstate_state_root(state)) : NULL;
 }
 
+static PyObject *state_tree_with_classes(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const optstate_state *state = ost_py_state(self);
+    return state ? ost_py_from_value_with_classes(optstate_state_root(state)) : NULL;
+}
+
 static PyObject *state_leaves(PyObject *self, PyObject *unused) {
     (void)unused;
     const optstate_state *state = ost_py_state(self);
@@ -148,6 +156,13 @@ static PyObject *state_watch_crcs(PyObject *self, PyObject *unused) {
     return state ? ost_py_result(optstate_state_watch_crcs(state, &error), &error) : NULL;
 }
 
+static PyObject *state_guard_reads(PyObject *self, PyObject *unused) {
+    (void)unused;
+    optstate_state *state = ost_py_state(self);
+    optstate_error error;
+    return state ? ost_py_result(optstate_state_guard_reads(state, &error), &error) : NULL;
+}
+
 static PyObject *state_bid_for_crcs(PyObject *self, PyObject *arguments) {
     int rank;
     optstate_state *state = PyArg_ParseTuple(arguments, "i", &rank) ? ost_py_state_borrow(self) : NULL;
@@ -186,6 +201,19 @@ static PyObject *create_state(PyObject *module, PyObject *unused) {
     optstate_state *state;
     optstate_error error;
     return optstate_state_create(&state, &error) == OPTSTATE_OK ? ost_py_state_wrap(state) : ost_py_raise(&error);
+}
+
+static PyObject *parse_torch(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *data;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "y#", &data, &size)) {
+        return NULL;
+    }
+    optstate_state *state;
+    optstate_error error;
+    const optstate_status status = optstate_torch_parse(data, (size_t)size, &state, &error);
+    return status == OPTSTATE_OK ? ost_py_state_wrap(state) : ost_py_raise(&error);
 }
 
 /* Copies the addresses of a tuple's strings to `*next`, ends them with NULL, and moves `*next` on. */
@@ -235,10 +263,12 @@ static PyMethodDef handle_methods[] = {
     {"close", state_close, METH_NOARGS, NULL},
     {"facts", state_facts, METH_NOARGS, NULL},
     {"tree", state_tree, METH_NOARGS, NULL},
+    {"tree_with_classes", state_tree_with_classes, METH_NOARGS, NULL},
     {"leaves", state_leaves, METH_NOARGS, NULL},
     {"attributes", state_attributes, METH_O, NULL},
     {"read", ost_py_read, METH_VARARGS, NULL},
     {"watch_crcs", state_watch_crcs, METH_NOARGS, NULL},
+    {"guard_reads", state_guard_reads, METH_NOARGS, NULL},
     {"bid_for_crcs", state_bid_for_crcs, METH_VARARGS, NULL},
     {"check_crcs", state_check_crcs, METH_NOARGS, NULL},
     {"put", state_put, METH_VARARGS, NULL},
@@ -249,6 +279,7 @@ static PyMethodDef handle_methods[] = {
 static PyMethodDef functions[] = {
     {"create_state", create_state, METH_NOARGS, NULL},
     {"open_state", open_state, METH_VARARGS, NULL},
+    {"parse_torch", parse_torch, METH_VARARGS, NULL},
     {"sample", ost_py_sample, METH_O, NULL},
     {NULL},
 };

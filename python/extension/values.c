@@ -46,33 +46,41 @@ static PyObject *from_text(const char *data, size_t size) {
     return text;
 }
 
-static PyObject *from_value(const optstate_value *value, bool hashable);
+typedef struct conversion {
+    bool hashable; /* for a key or a member of a set */
+    bool with_classes;
+} conversion;
 
-static PyObject *from_sequence(const optstate_value *value, bool hashable) {
+static PyObject *from_value(const optstate_value *value, conversion how);
+
+static PyObject *from_sequence(const optstate_value *value, conversion how) {
     optstate_kind kind = optstate_value_kind(value);
     size_t count = optstate_value_count(value);
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
-        PyObject *item = from_value(optstate_value_item(value, i), hashable || kind == OPTSTATE_SET);
+        PyObject *item = from_value(optstate_value_item(value, i),
+                                    (conversion){how.hashable || kind == OPTSTATE_SET, how.with_classes});
         if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) {
             Py_CLEAR(list);
         }
     }
-    if (!list || (kind == OPTSTATE_LIST && !hashable)) {
+    if (!list || (kind == OPTSTATE_LIST && !how.hashable)) {
         return list;
     }
-    PyObject *result = kind != OPTSTATE_SET ? PyList_AsTuple(list) : hashable ? PyFrozenSet_New(list) : PySet_New(list);
+    PyObject *result = kind != OPTSTATE_SET ? PyList_AsTuple(list)
+                       : how.hashable       ? PyFrozenSet_New(list)
+                                            : PySet_New(list);
     Py_DECREF(list);
     return result;
 }
 
-static PyObject *from_map(const optstate_value *value, bool hashable) {
-    PyObject *map = optstate_value_kind(value) == OPTSTATE_OBJECT || hashable ? call_class("InertObject")
-                    : optstate_value_is_per_rank(value)                       ? call_class("RankMap")
-                                                                              : PyDict_New();
+static PyObject *from_map(const optstate_value *value, conversion how) {
+    PyObject *map = optstate_value_kind(value) == OPTSTATE_OBJECT || how.hashable ? call_class("InertObject")
+                    : optstate_value_is_per_rank(value)                           ? call_class("RankMap")
+                                                                                  : PyDict_New();
     for (size_t i = 0; map && i < optstate_value_count(value); i++) {
-        PyObject *key = from_value(optstate_value_key(value, i), true);
-        PyObject *item = key ? from_value(optstate_value_item(value, i), false) : NULL;
+        PyObject *key = from_value(optstate_value_key(value, i), (conversion){true, how.with_classes});
+        PyObject *item = key ? from_value(optstate_value_item(value, i), (conversion){false, how.with_classes}) : NULL;
         if (!item || PyDict_SetItem(map, key, item) < 0) {
             Py_CLEAR(map);
         }
@@ -82,19 +90,18 @@ static PyObject *from_map(const optstate_value *value, bool hashable) {
     return map;
 }
 
-static PyObject *from_container(const optstate_value *value, bool hashable) {
+static PyObject *from_container(const optstate_value *value, conversion how) {
     if (Py_EnterRecursiveCall(" in a checkpoint's tree")) {
         return NULL;
     }
     optstate_kind kind = optstate_value_kind(value);
     bool keyed = kind == OPTSTATE_MAP || kind == OPTSTATE_OBJECT;
-    PyObject *object = keyed ? from_map(value, hashable) : from_sequence(value, hashable);
+    PyObject *object = keyed ? from_map(value, how) : from_sequence(value, how);
     Py_LeaveRecursiveCall();
     return object;
 }
 
-/* `hashable` is for a key or a member of a set. */
-static PyObject *from_value(const optstate_value *value, bool hashable) {
+static PyObject *from_kind(const optstate_value *value, conversion how) {
     size_t size = 0;
     const char *data = optstate_value_bytes(value, &size);
     switch (optstate_value_kind(value)) {
@@ -117,12 +124,31 @@ static PyObject *from_value(const optstate_value *value, bool hashable) {
     case OPTSTATE_TENSOR:
         return from_tensor(optstate_value_tensor(value));
     default:
-        return from_container(value, hashable);
+        return from_container(value, how);
     }
 }
 
+static PyObject *from_value(const optstate_value *value, conversion how) {
+    const optstate_value *factory = NULL;
+    const char *name = how.with_classes ? optstate_value_class(value, &factory) : NULL;
+    PyObject *plain = from_kind(value, how);
+    if (!name || !plain) {
+        return plain;
+    }
+    PyObject *type = value_class("WithClass");
+    PyObject *maker = type ? ost_py_from_value(factory) : NULL;
+    PyObject *result = maker ? PyObject_CallFunction(type, "sOO", name, plain, maker) : NULL;
+    Py_DECREF(plain);
+    Py_XDECREF(maker);
+    return result;
+}
+
 PyObject *ost_py_from_value(const optstate_value *value) {
-    return value ? from_value(value, false) : Py_NewRef(Py_None);
+    return value ? from_value(value, (conversion){0}) : Py_NewRef(Py_None);
+}
+
+PyObject *ost_py_from_value_with_classes(const optstate_value *value) {
+    return from_value(value, (conversion){.with_classes = true});
 }
 
 /* Takes `bytes` over; it may be NULL. */

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from optstate import _native
-from optstate._errors import ArgumentError, Error, UnsupportedError
+from optstate._errors import ArgumentError, Error, UnsupportedError, escaped_lines
 from optstate._values import Piece, Shape, StoredTensor
 
 Path = str | os.PathLike[str]
@@ -156,7 +156,7 @@ class Checkpoint(Mapping[str, Any]):
         self.format = facts["format"]
         self.optimizer = facts["optimizer"]
         self.layout = {key: None if count < 0 else count for key, count in facts["layout"].items()}
-        self.warnings = facts["warnings"]
+        self.warnings = list(map(escaped_lines, facts["warnings"]))
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._leaves:
@@ -191,6 +191,13 @@ def open(
     set: Settings = (),
     names: Path | None = None,
     plan: Path | None = None,
+    check: bool = True,
 ) -> Checkpoint:
-    """Opens a checkpoint of any format, read-only. The options are those of the command line."""
-    return Checkpoint(open_state(path, include, exclude, set, names, plan))
+    """Opens a checkpoint of any format, read-only. The options are those of the command line.
+
+    The first read from a zip entry checks its CRC, which takes all of its bytes. `check=False` skips that.
+    """
+    state = open_state(path, include, exclude, set, names, plan)
+    if check:
+        state.guard_reads()
+    return Checkpoint(state)

@@ -1,7 +1,23 @@
 """The exceptions. The extension raises one class for each status of the C library."""
 
+from optstate import _native
 
-class Error(Exception):
+
+def escaped(line: str) -> str:
+    """Safe for a terminal, as the command line shows it. A name from a file may hold any character."""
+    return _native.escape(line.encode("utf-8", "surrogatepass")).decode()
+
+
+def escaped_lines(text: str) -> str:
+    return "\n".join(map(escaped, text.split("\n")))
+
+
+class EscapingException(Exception):
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(escaped_lines(each) if isinstance(each, str) else each for each in arguments))
+
+
+class Error(EscapingException):
     """The base of every error that optstate raises."""
 
 
@@ -29,5 +45,5 @@ class OutOfMemoryError(Error, MemoryError):
     """Memory ran out."""
 
 
-class CheckpointWarning(UserWarning):
+class CheckpointWarning(EscapingException, UserWarning):
     """A load went ahead without something that it could not recover, or had to round."""

@@ -39,6 +39,15 @@ class StoredTensor:
     shape: Shape
 
 
+@dataclass(frozen=True, slots=True)
+class WithClass:
+    """A value that was of a class such as frozenset, under the name that optstate_value_class gives that."""
+
+    name: str
+    value: Any
+    factory: Any  # of a defaultdict
+
+
 class RankMap(dict[int, Any]):
     """One entry for each rank that saved it."""
 

@@ -51,6 +51,8 @@ typedef struct ost_zip {
 
 OST_FALLIBLE ost_zip_open(ost_zip *zip, optstate_error *error);
 const ost_zip_entry *ost_zip_find(const ost_zip *zip, const char *name);
+/* Where the entry's stored bytes begin in the source. */
+OST_FALLIBLE ost_zip_find_data(const ost_zip *zip, const ost_zip_entry *entry, uint64_t *offset, optstate_error *error);
 /* Where the entry's bytes are: in the archive's own source or, if deflated, in a stream made in `lasting`. */
 OST_FALLIBLE ost_zip_locate(const ost_zip *zip, ost_arena *lasting, const ost_zip_entry *entry,
                             const ost_source **source, uint64_t *offset, optstate_error *error);
@@ -59,6 +61,8 @@ OST_FALLIBLE ost_zip_check_entry(const ost_zip *zip, const ost_zip_entry *entry,
                                  optstate_error *error);
 /* A list of checks, in `lasting`, that do so for all entries. It is empty if they have no CRCs. */
 OST_FALLIBLE ost_zip_checks(const ost_zip *zip, ost_arena *lasting, ost_check **checks, optstate_error *error);
+/* Gives the range of the archive that the group of such a check belongs to, and whether it is that archive's first. */
+bool ost_zip_starts_with(const ost_crc_group *group, uint64_t *offset, uint64_t *size);
 
 /* A stream of the `size` bytes that a deflated range of `packed` gives. NULL when memory runs out. */
 ost_source *ost_inflate_source(ost_arena *arena, const ost_source *packed, uint64_t packed_offset,

@@ -179,8 +179,8 @@ const ost_zip_entry *ost_zip_find(const ost_zip *zip, const char *name) {
 }
 
 /* Only the local header knows the padding before the data. */
-static optstate_status find_data(const ost_zip *zip, const ost_zip_entry *entry, uint64_t *offset,
-                                 optstate_error *error) {
+optstate_status ost_zip_find_data(const ost_zip *zip, const ost_zip_entry *entry, uint64_t *offset,
+                                  optstate_error *error) {
     uint8_t header[OST_ZIP_LOCAL_BYTES + MAX_NAME_BYTES];
     const size_t name_bytes = strlen(entry->name);
     OST_TRY(read_at(zip, entry->header_offset, header, OST_ZIP_LOCAL_BYTES + name_bytes, error));
@@ -207,7 +207,7 @@ optstate_status ost_zip_locate(const ost_zip *zip, ost_arena *lasting, const ost
         return DAMAGED(zip, error, "the two sizes of the entry %s do not agree", entry->name);
     }
     *source = zip->source;
-    OST_TRY(find_data(zip, entry, offset, error));
+    OST_TRY(ost_zip_find_data(zip, entry, offset, error));
     if (entry->method == METHOD_DEFLATED) {
         OST_NEED(*source = ost_inflate_source(lasting, zip->source, *offset, entry->stored_bytes, entry->bytes), error);
         *offset = 0;
@@ -281,7 +281,7 @@ static optstate_status visit_entries(const crc_check *check, entry_work work, op
         const ost_zip_entry *entry = &zip.entries[check->first + i];
         if (work.shares) {
             uint64_t offset;
-            OST_TRY_CLEANUP(find_data(&zip, entry, &offset, error));
+            OST_TRY_CLEANUP(ost_zip_find_data(&zip, entry, &offset, error));
             work.shares[i] = ost_read_log_share(zip.source->log, offset, offset + entry->stored_bytes);
         } else if (!work.chosen || work.chosen[i]) {
             OST_TRY_CLEANUP(ost_zip_check_entry(&zip, entry, work.progress, error));
@@ -305,6 +305,13 @@ static optstate_status weigh(const ost_crc_group *group, int64_t *shares, optsta
     const crc_check *check = (const crc_check *)group;
     const bool was_read = ost_read_log_share(group->source->log, check->offset, check->offset + check->size) > 0;
     return was_read ? visit_entries(check, (entry_work){.shares = shares}, error) : OPTSTATE_OK;
+}
+
+bool ost_zip_starts_with(const ost_crc_group *group, uint64_t *offset, uint64_t *size) {
+    const crc_check *check = (const crc_check *)group;
+    *offset = check->offset;
+    *size = check->size;
+    return check->first == 0;
 }
 
 optstate_status ost_zip_checks(const ost_zip *zip, ost_arena *lasting, ost_check **checks, optstate_error *error) {

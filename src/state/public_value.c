@@ -1,6 +1,7 @@
 /* optstate/value.h, over base/value.h. */
 #include <stdio.h>
 
+#include "base/python_class.h"
 #include "state/state.h"
 
 optstate_kind optstate_value_kind(const optstate_value *value) {
@@ -45,6 +46,13 @@ const optstate_value *optstate_value_get(const optstate_value *map, const char *
 
 bool optstate_value_is_per_rank(const optstate_value *map) {
     return map && map->per_rank;
+}
+
+const char *optstate_value_class(const optstate_value *value, const optstate_value **factory) {
+    if (factory) {
+        *factory = value ? ost_value_factory(value) : NULL;
+    }
+    return value ? ost_class_name(value->python_class) : NULL;
 }
 
 void optstate_value_format(const optstate_value *value, char *text, size_t capacity) {

@@ -1,5 +1,9 @@
 """Conversions and loads check the CRCs of the zip entries that they use, however they go through them."""
 
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +13,7 @@ from torch.distributed.tensor import DeviceMesh, Shard, zeros
 
 import optstate.torch as ost
 from optstate import CorruptError
+from optstate import open as open_checkpoint
 from support.cli import optstate
 from support.ranks import run_ranks
 from support.tensors import assert_same_bits
@@ -123,3 +128,46 @@ def test_dcp_load_checks_on_all_ranks_or_on_a_group(in_pairs, tmp_path):
         torch.save({"weight": state_with_mark()}, tmp_path / name)
     damage(tmp_path / "bad.pt")
     run_ranks(4, load_through_dcp, tmp_path / "good.pt", tmp_path / "bad.pt", in_pairs)
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def deflate(path):
+    with zipfile.ZipFile(path) as stored:
+        entries = {name: stored.read(name) for name in stored.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as packed:
+        for name, data in entries.items():
+            packed.writestr(name, data)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("form", ["torch", "deflated", "dcp"])
+def test_open_refuses_any_part_of_a_damaged_entry_on_every_thread(form, tmp_path):
+    state = {"before": torch.arange(9), "bad": state_with_mark(), "after": torch.arange(9)}
+    path = tmp_path if form == "dcp" else tmp_path / "state.pt"
+    dcp.save(state, checkpoint_id=path) if form == "dcp" else torch.save(state, path)
+    if form == "deflated":
+        deflate(path)
+    damage(next(path.glob("*.distcp")) if form == "dcp" else path)
+
+    def read(row):
+        with pytest.raises(CorruptError, match=r"CRC"):
+            checkpoint["bad"][row, -1]
+        return checkpoint["before"][-1], checkpoint["after"][0]
+
+    with open_checkpoint(path) as checkpoint, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(read, [0, 1000, 1499] * 3)) == [(8, 0)] * 9
+    with open_checkpoint(path, check=False) as checkpoint:
+        assert checkpoint["bad"][1000, 1000] == 0x7F7F7F7E
+
+
+def test_open_checks_an_entry_once_and_only_if_it_is_read_from(tmp_path):
+    weight = state_with_mark()
+    torch.save({"read": weight, "other": weight.clone()}, tmp_path / "state.pt")
+    with open_checkpoint(tmp_path / "state.pt") as checkpoint, ThreadPoolExecutor(4) as threads:
+        before = bytes_read()
+        rows = list(threads.map(checkpoint["read"].__getitem__, range(990, 1010)))
+        assert weight.nbytes < bytes_read() - before < 1.2 * weight.nbytes
+    assert [row.tolist() for row in rows] == weight[990:1010].tolist()

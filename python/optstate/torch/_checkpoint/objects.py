@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from optstate._errors import ArgumentError, UnsupportedError
+from optstate._errors import ArgumentError, UnsupportedError, escaped
 from optstate._values import join_name
 from optstate.torch._core.placement import is_instance
 from optstate.torch._core.protocols import SubtreeModule, leaving_subtrees_out
@@ -43,7 +43,7 @@ class PerRank(Generic[T]):
 
 def listed(lines: Sequence[str], limit: int = 40) -> str:
     rest = [f"... and {len(lines) - limit} more"] if len(lines) > limit else []
-    return "".join(f"\n  {line}" for line in [*lines[:limit], *rest])
+    return "".join(f"\n  {escaped(line)}" for line in [*lines[:limit], *rest])
 
 
 def as_state(state: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from optstate._errors import ArgumentError, UnsupportedError
+from optstate._errors import ArgumentError, EscapingException, UnsupportedError
 from optstate._native import config as native_config
 from optstate.torch._optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion
 
@@ -28,7 +28,7 @@ _CPU_ONLY_ARGUMENTS = ("shard", "state_dtype", "offload_dir")
 _CONFIG_KEYS = {"max_grad_norm": "gradient_clipping", "offload": "offload_optimizer.device"}
 
 
-class ConfigWarning(UserWarning):
+class ConfigWarning(EscapingException, UserWarning):
     """A config has a setting that is deprecated, misplaced, mistyped or not honoured."""
 
 

@@ -1,10 +1,10 @@
 """ost.StorageReader: torch.distributed.checkpoint loads from a checkpoint of any format."""
 
 import dataclasses
+import functools
 import io
 import operator
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,18 +20,19 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from optstate import _native
 from optstate._checkpoint import Path, open_state
-from optstate._errors import ArgumentError, CheckpointWarning, Error
-from optstate._values import InertObject, Piece, StoredTensor
+from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
+from optstate._values import InertObject, StoredTensor, WithClass, join_name
 from optstate.torch._checkpoint.load.crcs import read_and_check
+from optstate.torch._checkpoint.load.masters import Masters
 from optstate.torch._checkpoint.load.reading import Reading, torch_dtype
+from optstate.torch._checkpoint.load.values import as_plain_data
+from optstate.torch._checkpoint.objects import listed
+from optstate.torch._checkpoint.save import background
 from optstate.torch._core import staging
-from optstate.torch._core.placement import box_place, tensor_pieces
+from optstate.torch._core.placement import Held, box_place
 from optstate.torch._core.ranks import Ranks
-from optstate.torch._plugins.dcp_writer import PICKLED
 
-_STAGING_BYTES = 256 << 20
 # Fields of a group that only choose PyTorch's code path or turn an option on; other frameworks have no such fields.
 _SWITCHES = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
 
@@ -47,15 +48,21 @@ class _Entries(dict[str, Any]):
         return BytesStorageMetadata()
 
 
+def _bare(node: Any) -> Any:
+    """The class of a dict that the planner looks into does not matter, nor that of a tensor that it fills."""
+    return node.value if isinstance(node, WithClass) and isinstance(node.value, (dict, StoredTensor)) else node
+
+
 def _is_flattened(node: Any) -> bool:
     """Whether DCP's planner looks into it. It never looks into a tuple."""
     if isinstance(node, list):
-        return any(isinstance(item, StoredTensor) or _is_flattened(item) for item in node)
+        return any(isinstance(item, StoredTensor) or _is_flattened(item) for item in map(_bare, node))
     return isinstance(node, dict) and not isinstance(node, InertObject)
 
 
 def _flatten(path: tuple[Any, ...], node: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The leaves as DCP's planner finds them."""
+    node = _bare(node)
     if not _is_flattened(node):
         yield path, node
     elif isinstance(node, dict):
@@ -66,42 +73,39 @@ def _flatten(path: tuple[Any, ...], node: Any) -> Iterator[tuple[tuple[Any, ...]
             yield from _flatten((*path, position), item)
 
 
+def _absolute(path: Path) -> Path:
+    return os.path.join(os.getcwd(), path) if os.fspath(path) and not os.path.isabs(path) else path
+
+
 class StorageReader(storage.StorageReader):
-    """Pass it as `storage_reader` to dcp.load. `options` are those of optstate.open."""
+    """Pass it as `storage_reader` to dcp.load. `options` are the reading options of ost.load."""
 
     def __init__(self, path: Path | None = None, **options: Any) -> None:
-        self.path = path
-        self._options = options
+        self.path: Path | None = None
+        self.reset(path)
+        # The files are opened by dcp.load, and the working folder may have changed by then.
+        self._options: dict[str, Any] = options | {
+            key: _absolute(options[key]) for key in ("names", "plan") if options.get(key)
+        }
         self._leaves: dict[str, Any] = {}
-        self._masters: dict[int, StoredTensor] = {}  # by the address of the weight
-        self._handle: _native.State
+        self._paths: dict[str, tuple[Any, ...]] = {}
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
-        self.path = self.path if checkpoint_id is None else checkpoint_id
+        self.path = self.path if checkpoint_id is None else _absolute(checkpoint_id)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
         return os.path.exists(checkpoint_id)
 
-    def _find_masters(self, tree: dict[Any, Any]) -> None:
-        self._masters = {}
-        model = tree.get("model")
-        for key, weight in model.items() if isinstance(model, dict) else ():
-            if isinstance(weight, StoredTensor):
-                owner = self._handle.attributes(weight.address).get("alias_of", f"model/{key}").removeprefix("model/")
-                master = self._leaves.get(f"optimizer.state.{owner}.master")
-                if isinstance(master, StoredTensor) and master.shape == weight.shape:
-                    self._masters[weight.address] = master
-
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         if self.path is None:
             raise ArgumentError("StorageReader has no path; give it one, or pass checkpoint_id")
+        background.wait_for_pending()
         self._handle = open_state(self.path, **self._options)
-        facts, tree = self._handle.facts(), self._handle.tree()
-        for text in facts["warnings"]:
-            warnings.warn(text, CheckpointWarning, stacklevel=2)
+        self._reading, tree = Reading(self._handle, with_classes=True), self._handle.tree_with_classes()
+        self._masters = Masters(self._reading, self._handle.tree())
         metadata = Metadata(_Entries(), planner_data={})
-        self._leaves = {}
+        self._leaves, self._paths = {}, metadata.planner_data
         for path, leaf in _flatten((), tree):
             name = ".".join(map(str, path))
             if name in self._leaves:
@@ -109,7 +113,6 @@ class StorageReader(storage.StorageReader):
             self._leaves[name] = leaf
             metadata.planner_data[name] = path
             metadata.state_dict_metadata[name] = _describe(leaf)
-        self._find_masters(tree)
         return metadata
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -123,56 +126,57 @@ class StorageReader(storage.StorageReader):
             raise Error(f"{self.path}: the ranks opened different saves; load again once no save is running")
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
-    def _pickled(self, item: ReadItem) -> io.BytesIO:
-        value = self._leaves[item.storage_index.fqn]
-        if isinstance(value, InertObject) and PICKLED.items() <= value.items():
-            return io.BytesIO(value["args"][0])
+    def _name(self, item: ReadItem) -> str:
+        return functools.reduce(join_name, self._paths[item.storage_index.fqn], "")
+
+    def _value(self, item: ReadItem) -> io.BytesIO:
+        """The planner unpickles what it is given, so it gets only what is pickled here, from plain data."""
+        try:
+            value = as_plain_data(self._reading.new(self._leaves[item.storage_index.fqn], now=True))
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"{self.path}: {self._name(item)} cannot be loaded: {error}. Leave it out of the state; optstate.open "
+                "reads it as data, and of ost.StorageWriter's values, ['args'][0] is what torch.save wrote"
+            ) from None
         stream = io.BytesIO()
-        torch.save(Reading(self._handle).new(value, now=True), stream)
+        torch.save(value, stream)
         stream.seek(0)
         return stream
 
-    def _read_batch(self, items: list[ReadItem], planner: LoadPlanner) -> None:
-        """Reads and takes off the list as many tensors as the staging memory allows."""
-        requests: list[tuple[int, Piece]] = []
-        filled, staged_bytes = [], 0
-        while items and staged_bytes < _STAGING_BYTES:
-            item = items.pop()
-            target = planner.resolve_tensor(item).detach()
-            stored = self._leaves[item.storage_index.fqn]
-            if target.dtype == torch.float32:
-                stored = self._masters.get(stored.address, stored)
-            if target.shape != item.lengths:
-                raise ArgumentError(f"{item.storage_index.fqn}: wanted {list(item.lengths)}, for {list(target.shape)}")
-            local = (
-                staging.host_buffer(target.shape, target.dtype, [target.device])
-                if staging.needs_staging(target)
-                else target
-            )
-            staged_bytes += 0 if local is target else local.nbytes
-            offset = tuple(map(operator.index, item.storage_offsets))
-            pieces = tensor_pieces(local, box_place(stored.shape, offset, tuple(item.lengths)))
-            requests += [(stored.address, piece) for piece in pieces]
-            filled.append((item, target, local))
-        self._handle.read(requests)
-        for item, target, local in filled:
-            if local is not target:
-                target.copy_(local)
-            elif not target.is_inference():
-                torch.autograd.graph.increment_version(target)
-            planner.commit_tensor(item, target)
+    def _plan_tensor(self, item: ReadItem, target: torch.Tensor) -> None:
+        name, saved = self._name(item), self._leaves[item.storage_index.fqn]
+        if target.shape != item.lengths:
+            raise ArgumentError(f"{name}: wanted {list(item.lengths)}, for {list(target.shape)}")
+        source = self._masters.source_of([name], saved, target.dtype)
+        if not self._reading.fits(name, source, saved.shape, target.dtype):
+            raise MismatchError(f"{self.path} does not fit the state:{listed(self._reading.problems)}")
+        place = box_place(saved.shape, tuple(map(operator.index, item.storage_offsets)), tuple(item.lengths))
+        self._reading.into_held(source, target, Held(saved.shape, True, [(target, place)]))
+
+    def _read_tensors(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+        """In batches, since a planner may make a tensor on the device for each, which it frees when it is committed."""
+        batch = []
+        for item in items:
+            batch.append((item, planner.resolve_tensor(item).detach()))
+            self._plan_tensor(*batch[-1])
+            if self._reading.staged_bytes >= staging.BATCH_BYTES or item is items[-1]:
+                self._reading.read()
+                for filled in batch:
+                    planner.commit_tensor(*filled)
+                batch = []
 
     def _read_items(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         self._handle.watch_crcs()
-        tensors = [item for item in reversed(plan.items) if item.type == LoadItemType.TENSOR]
-        while tensors:
-            self._read_batch(tensors, planner)
+        values = []
         for item in plan.items:
             name = item.storage_index.fqn
             if name in self._leaves and item.type == LoadItemType.BYTE_IO:
-                planner.load_bytes(item, self._pickled(item))
+                values.append((item, self._value(item)))
             elif name not in self._leaves and name.rpartition(".")[2] not in _SWITCHES:
-                warnings.warn(f"{self.path} has no {name}; the live value stays", CheckpointWarning, stacklevel=2)
+                self._reading.warn(f"{self.path} has no {name}; the live value stays")
+        self._read_tensors([item for item in plan.items if item.type == LoadItemType.TENSOR], planner)
+        for item, stream in values:
+            planner.load_bytes(item, stream)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         # A reader is not told its group, so ranks can share the checks only where all of the job's take part.
@@ -182,6 +186,8 @@ class StorageReader(storage.StorageReader):
             read_and_check(self._handle, ranks, lambda: self._read_items(plan, planner))
         finally:
             self._handle.close()
+        self._reading.warn_of_narrowing()
+        self._reading.issue_warnings()
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
@@ -16,15 +15,15 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from optstate import _native
-from optstate._errors import ArgumentError, UnsupportedError
+from optstate._errors import ArgumentError, Error, UnsupportedError
 from optstate._paths import folder_to_write
 from optstate._values import InertObject, NewTensor
+from optstate.torch._checkpoint.load.reading import TORCH_SAVED, parse_torch_saved
+from optstate.torch._checkpoint.load.values import as_plain_data
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
 from optstate.torch._core import staging
 from optstate.torch._core.placement import box_place, dtype_name, held_by, tensor_pieces
 
-# A value that the tree has no type for is kept as the bytes that torch.save gave, in an object of this class.
-PICKLED = {"module": "optstate", "name": "TorchSaved", "call": "reduce"}
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _ELSEWHERE: Any = object()  # a value that another rank writes
 _seeds: dict[tuple[int, int], bytes] = {}  # on a coordinator, by its process id and its number of ranks
@@ -60,10 +59,16 @@ def _is_value(item: WriteItem) -> bool:
 
 
 def _value_of(item: WriteItem, planner: SavePlanner) -> Any:
+    """The planner gives the bytes of torch.save. They are read as StorageReader will read them."""
     stream: Any = planner.resolve_data(item)
-    stream.seek(0)
-    value = torch.load(stream, weights_only=False)  # the planner has just pickled it, in this process
-    return value if _is_plain(value) else InertObject(PICKLED, args=(stream.getvalue(),))
+    try:
+        value = parse_torch_saved(stream.getvalue(), with_classes=True)
+        as_plain_data(value)
+    except Error as error:
+        raise UnsupportedError(
+            f"{item.index.fqn} cannot be saved: {error}. Turn it into numbers, strings, lists, dicts and tensors."
+        ) from None
+    return value if _is_plain(value) else InertObject(TORCH_SAVED, args=(stream.getvalue(),))
 
 
 class StorageWriter(storage.StorageWriter):

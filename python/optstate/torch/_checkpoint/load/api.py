@@ -1,7 +1,6 @@
 """ost.load: every rank plans, then reads, then assigns, and the ranks agree after each stage."""
 
 import os
-import warnings
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from optstate import _native
 from optstate._checkpoint import Globs, Path, Settings, open_state
-from optstate._errors import CheckpointWarning, StorageError
+from optstate._errors import StorageError
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.reading import LoadReport
 from optstate.torch._checkpoint.load.tree import TreeLoad
@@ -75,10 +74,8 @@ def run_load(
             subtree._settle_subtree(False)
         for handle in handles:
             handle.close()
-    report = loads[0].reading.report
-    for text in report.warnings:
-        warnings.warn(text, CheckpointWarning, stacklevel=3)
-    return report
+    loads[0].reading.issue_warnings()
+    return loads[0].reading.report
 
 
 def load(

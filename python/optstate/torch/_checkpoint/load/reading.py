@@ -1,6 +1,8 @@
 """What a load will read and assign, gathered before anything is overwritten."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +10,8 @@ from typing import Any
 import torch
 
 from optstate import _native
-from optstate._errors import ArgumentError, UnsupportedError
-from optstate._values import InertObject, Piece, Shape, StoredTensor, join_name
+from optstate._errors import ArgumentError, CheckpointWarning, UnsupportedError, escaped_lines
+from optstate._values import InertObject, Piece, Shape, StoredTensor, WithClass, join_name
 from optstate.torch._checkpoint.save.describe import NUMPY
 from optstate.torch._core import staging
 from optstate.torch._core.placement import (
@@ -26,6 +28,8 @@ from optstate.torch._core.placement import (
 )
 
 ABSENT: Any = object()
+# ost.StorageWriter keeps a value that the tree has no type for as the bytes of torch.save, in an object of this class.
+TORCH_SAVED = {"module": "optstate", "name": "TorchSaved", "call": "reduce"}
 
 
 @dataclass
@@ -68,22 +72,43 @@ def children(saved: Any) -> dict[str, Any]:
     return {str(i): item for i, item in enumerate(saved)} if isinstance(saved, (list, tuple)) else {}
 
 
+def parse_torch_saved(data: bytes, with_classes: bool) -> Any:
+    """What torch.load would give, but with inert objects for classes: nothing is run."""
+    with contextlib.closing(_native.parse_torch(data)) as handle:
+        handle.guard_reads()
+        tree = handle.tree_with_classes() if with_classes else handle.tree()
+        return Reading(handle).new(tree["value"], now=True, unwrap=False)
+
+
+def _torch_saved_bytes(saved: InertObject) -> bytes | None:
+    arguments = saved.get("args")
+    fits = TORCH_SAVED.items() <= saved.items() and isinstance(arguments, tuple) and len(arguments) == 1
+    return saved["args"][0] if fits and isinstance(saved["args"][0], bytes) else None
+
+
 class Reading:
-    def __init__(self, handle: _native.State) -> None:
+    def __init__(self, handle: _native.State, with_classes: bool = False) -> None:
         self.handle = handle
+        self._with_classes = with_classes
         self.report = LoadReport()
         self.problems: list[str] = []  # one line for each of report.missing
         self.used: set[str] = set()  # names of leaves and of whole branches
         self.beginnings: list[Callable[[], object]] = []  # run once all ranks agree that the checkpoint fits
         self.assignments: list[Callable[[], object]] = []  # run once all ranks have read it
         self.written: list[torch.Tensor] = []
+        self.staged_bytes = 0
         self._requests: list[tuple[int, Piece]] = []
         self._staged: list[tuple[StoredTensor, torch.Tensor, Place]] = []
         self._narrowed: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
+        self.report.warnings += map(escaped_lines, handle.facts()["warnings"])
 
     def warn(self, text: str) -> None:
-        if text not in self.report.warnings:
+        if (text := escaped_lines(text)) not in self.report.warnings:
             self.report.warnings.append(text)
+
+    def issue_warnings(self) -> None:
+        for text in self.report.warnings:
+            warnings.warn(text, CheckpointWarning, stacklevel=4)
 
     def lacks(self, name: str, why: str = "not in the checkpoint") -> None:
         self.report.missing.append(name)
@@ -112,6 +137,7 @@ class Reading:
         for local, place in held.shards:
             if staging.needs_staging(local):
                 self._staged.append((saved, local, place))
+                self.staged_bytes += local.nbytes
             else:
                 self._requests += [(saved.address, piece) for piece in tensor_pieces(local, place)]
                 self.written.append(local)
@@ -129,7 +155,7 @@ class Reading:
     def into_span(self, saved: StoredTensor, span: Span, place: Place) -> None:
         self._requests += [(saved.address, piece) for piece in span_pieces(span, place)]
 
-    def new(self, saved: Any, now: bool = False) -> Any:
+    def new(self, saved: Any, now: bool = False, unwrap: bool = True) -> Any:
         """`saved` with a new CPU tensor for each stored one. Unless `now`, those are filled by `read`."""
         if isinstance(saved, StoredTensor):
             tensor = torch.empty(saved.shape, dtype=torch_dtype(saved.dtype), device="cpu")
@@ -139,11 +165,15 @@ class Reading:
             else:
                 self._requests += requests
             return tensor.numpy() if self.handle.attributes(saved.address).get(NUMPY) else tensor
+        if unwrap and isinstance(saved, InertObject) and (data := _torch_saved_bytes(saved)):
+            return parse_torch_saved(data, self._with_classes)
+        if isinstance(saved, WithClass):
+            return WithClass(saved.name, self.new(saved.value, now, unwrap), saved.factory)
         if isinstance(saved, dict):
-            entries = {key: self.new(item, now) for key, item in saved.items()}
+            entries = {key: self.new(item, now, unwrap) for key, item in saved.items()}
             return InertObject(entries) if isinstance(saved, InertObject) else entries
         if isinstance(saved, (list, tuple)):
-            return type(saved)(self.new(item, now) for item in saved)
+            return type(saved)(self.new(item, now, unwrap) for item in saved)
         return saved
 
     def _unused(self, name: str, saved: Any) -> Iterator[str]:
@@ -157,16 +187,21 @@ class Reading:
 
     def close_report(self, root: dict[Any, Any]) -> None:
         self.report.unexpected = list(self._unused("", root))
+        self.warn_of_narrowing()
+
+    def warn_of_narrowing(self) -> None:
         for (stored, live), names in self._narrowed.items():
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             self.warn(f"{names[0]}{others}: narrowed from {dtype_name(stored)} to {dtype_name(live)}")
 
     def read(self) -> None:
+        """Reads what has been asked for since the last call."""
         for begin in self.beginnings:
             begin()
         torch.autograd.graph.increment_version([tensor for tensor in self.written if not tensor.is_inference()])
         self.handle.read(self._requests)
         staging.upload([local for _, local, _ in self._staged], self._read_staged)
+        self.beginnings, self.written, self._requests, self._staged, self.staged_bytes = [], [], [], [], 0
 
     def _read_staged(self, buffers: dict[int, torch.Tensor]) -> None:
         requests = []

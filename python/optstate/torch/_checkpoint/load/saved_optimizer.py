@@ -106,8 +106,8 @@ class SavedOptimizer:
         choices: dict[str, list[Any]] = {}
         for group in sources:
             for field, saved in group.items():
-                if field not in ignored and not isinstance(saved, InertObject):
-                    choices.setdefault(field, []).append(self._reading.new(saved, now=True))
+                if field not in ignored and not isinstance(value := self._reading.new(saved, now=True), InertObject):
+                    choices.setdefault(field, []).append(value)
         taken = {field: found[0] for field, found in choices.items() if all(_same(found[0], other) for other in found)}
         if mixed := [field for field in choices if field not in taken and field in live]:
             self._reading.warn(

@@ -1,6 +1,5 @@
 """Walks a state beside a checkpoint's tree, and plans what a load reads and assigns."""
 
-import copy
 import os
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -10,10 +9,11 @@ import torch
 
 from optstate import _native
 from optstate._checkpoint import Path
-from optstate._errors import ArgumentError, MismatchError
+from optstate._errors import ArgumentError, MismatchError, escaped
 from optstate._values import RankMap, StoredTensor, join_name
 from optstate.torch._checkpoint.load.optimizer import OptimizerLoad
 from optstate.torch._checkpoint.load.reading import ABSENT, Reading, children, is_branch
+from optstate.torch._checkpoint.load.values import refilled, sequence_like, typed_like
 from optstate.torch._checkpoint.load.weights import Weights
 from optstate.torch._checkpoint.objects import (
     ModuleView,
@@ -53,7 +53,6 @@ class TreeLoad:
         self._optimizers: list[OptimizerLoad] = []
         self._weights = Weights(self.reading, self._root, self._optimizers)
         self._later: list[Any] = []  # assignments that follow the modules' and the optimizers'
-        self.reading.report.warnings += self._facts["warnings"]
 
     def plan(self, state: Mapping[Any, Any], optional: Mapping[str, Any], filtered: bool) -> None:
         for key, item in state.items():
@@ -74,7 +73,7 @@ class TreeLoad:
         return [name for name in self.reading.report.unexpected if name.startswith(prefixes)]
 
     def misfit(self, path: Path) -> MismatchError:
-        tops = ", ".join(list(children(self._root))[:12]) or "nothing"
+        tops = escaped(", ".join(list(children(self._root))[:12])) or "nothing"
         notes = f"\nIts reader warns:{listed(self._facts['warnings'], 5)}" if self._facts["warnings"] else ""
         return MismatchError(
             f"{os.fspath(path)} does not fit the state:{listed(self.reading.problems)}{notes}\n"
@@ -151,7 +150,7 @@ class TreeLoad:
         if isinstance(item, np.ndarray) and not own and item.flags.writeable and item.flags.c_contiguous:
             self._tensor(name, saved, torch.from_numpy(item))
             return item
-        return _typed_like(item, self.reading.new(saved))
+        return typed_like(item, self.reading.new(saved))
 
     def _tensor(self, name: str, saved: Any, tensor: torch.Tensor) -> None:
         if isinstance(saved, (int, float)) and tensor.dim() == 0:
@@ -186,7 +185,7 @@ class TreeLoad:
         for key in saved if isinstance(saved, dict) else ():
             if str(key) in found:
                 results[key] = self._value(join_name(name, key), saved[key], None, own)
-        return _refilled(mapping, results) if isinstance(mapping, dict) else results
+        return refilled(mapping, results) if isinstance(mapping, dict) else results
 
     def _sequence(self, name: str, saved: Any, items: list[Any] | tuple[Any, ...], own: bool) -> Any:
         found = children(saved)
@@ -197,7 +196,7 @@ class TreeLoad:
             for i, result in enumerate(results):
                 self._assign(items, i, result)
             return items
-        return _like(items, results)
+        return sequence_like(items, results)
 
     def _per_rank(self, name: str, saved: Any, entry: PerRank[Any]) -> None:
         found = children(saved) if isinstance(saved, dict) else {}
@@ -248,32 +247,4 @@ class TreeLoad:
 def _load_state_dict(view: ModuleView, results: dict[str, Any]) -> None:
     """For entries that only the module can put in place. The rest are its own tensors, so copying them does nothing."""
     with leaving_subtrees_out():
-        view.module.load_state_dict(_refilled(view.state_dict, results), strict=False)
-
-
-def _refilled(model: dict[Any, Any], entries: dict[Any, Any]) -> dict[Any, Any]:
-    """A dict of the class of `model`, such as a Counter."""
-    result = copy.copy(model)
-    result.clear()
-    for key, item in entries.items():
-        result[key] = item
-    return result
-
-
-def _like(model: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
-    if hasattr(model, "_fields") and len(model) == len(items):
-        return type(model)(*items)
-    return items if isinstance(model, list) else tuple(items)
-
-
-def _typed_like(live: Any, loaded: Any) -> Any:
-    """Gives back the classes that a checkpoint does not record, as far as the live value shows them."""
-    if isinstance(live, np.ndarray) and isinstance(loaded, torch.Tensor):
-        return loaded.numpy()
-    if isinstance(live, dict) and type(loaded) is dict:
-        keys = {str(key): key for key in live}
-        entries = {keys.get(key, key): item for key, item in loaded.items()}
-        return _refilled(live, {key: _typed_like(live.get(key), item) for key, item in entries.items()})
-    if isinstance(live, (list, tuple)) and isinstance(loaded, (list, tuple)):
-        return _like(live, [*map(_typed_like, live, loaded), *loaded[len(live) :]])
-    return loaded
+        view.module.load_state_dict(refilled(view.state_dict, results), strict=False)
