@@ -7,7 +7,8 @@
 typedef struct ost_arena {
     struct ost_arena_block *block;
     struct ost_arena_cleanup *cleanups;
-    size_t total_bytes; /* taken from the heap so far, for parsers that cap expansion */
+    size_t total_bytes;            /* taken from the heap so far, for parsers that cap expansion */
+    struct optstate_value **words; /* short strings that were made lately; see base/value.c */
 } ost_arena;
 
 /* Zeroed and aligned to 8 bytes. These return NULL when memory runs out or the size overflows. */

@@ -166,7 +166,7 @@ static void rebuild_slots(ost_value *map) {
     }
 }
 
-static bool ost_value_reserve(ost_arena *arena, ost_value *container, size_t capacity) {
+bool ost_value_reserve(ost_arena *arena, ost_value *container, size_t capacity) {
     if (!container || capacity <= OST_MAX(container->capacity, container->count)) {
         return container != NULL;
     }

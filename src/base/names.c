@@ -180,7 +180,7 @@ static optstate_status rebuild(ost_arena *arena, ost_value **branch, ost_value *
     }
     ost_value *made = kept == old->count || old->kind == OPTSTATE_MAP ? ost_value_like(arena, old)
                                                                       : ost_value_new(arena, OPTSTATE_MAP);
-    OST_NEED(made, error);
+    OST_NEED(ost_value_reserve(arena, made, kept), error);
     for (uint32_t i = 0; i < old->count; i++) {
         OST_NEED(!items[i] || (ost_value_has_keys(made) ? ost_map_put(arena, made, key_at(arena, old, i), items[i])
                                                         : ost_list_append(arena, made, items[i])),
@@ -238,12 +238,28 @@ optstate_status ost_tree_rewrite(ost_arena *arena, ost_value **root, ost_leaf_fn
 typedef struct listing {
     ost_arena *arena;
     ost_value *leaves;
+    const ost_value *earlier;
 } listing;
+
+static size_t count_leaves(const ost_value *branch, int depth) {
+    size_t count = 0;
+    for (size_t i = 0; i < ost_value_count(branch) && count <= INT32_MAX; i++) {
+        const bool is_leaf = ost_value_is_leaf(branch->items[i]);
+        /* The walk refuses what is too deep, or contains itself. */
+        count += is_leaf                 ? 1
+                 : depth < OST_MAX_DEPTH ? count_leaves(branch->items[i], depth + 1)
+                                         : (size_t)INT32_MAX + 1;
+    }
+    return count;
+}
 
 static optstate_status list_leaf(void *context, const char *name, ost_value **leaf, optstate_error *error) {
     const listing *list = context;
     const uint32_t before = list->leaves->count;
-    OST_NEED(ost_map_set(list->arena, list->leaves, name, *leaf), error);
+    const ost_value wanted = {OPTSTATE_STRING, .text = name, .size = strlen(name)};
+    const int64_t known = list->earlier ? ost_map_index(list->earlier, &wanted) : -1;
+    ost_value *key = known >= 0 ? list->earlier->keys[known] : ost_value_copy(list->arena, &wanted);
+    OST_NEED(ost_map_put(list->arena, list->leaves, key, *leaf), error);
     if (list->leaves->count == before) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "two entries would both be named %s, as the keys 1 and \"1\" would; rename one of them", name);
@@ -252,8 +268,14 @@ static optstate_status list_leaf(void *context, const char *name, ost_value **le
 }
 
 optstate_status ost_tree_leaves(ost_arena *arena, ost_value *root, ost_value **leaves, optstate_error *error) {
-    listing list = {arena, ost_value_new(arena, OPTSTATE_MAP)};
-    OST_NEED(list.leaves, error);
+    return ost_tree_leaves_again(arena, root, NULL, leaves, error);
+}
+
+optstate_status ost_tree_leaves_again(ost_arena *arena, ost_value *root, const ost_value *earlier, ost_value **leaves,
+                                      optstate_error *error) {
+    listing list = {arena, ost_value_new(arena, OPTSTATE_MAP), earlier};
+    const size_t count = count_leaves(root, 0);
+    OST_NEED(ost_value_reserve(arena, list.leaves, count <= INT32_MAX ? count : 0), error);
     OST_TRY(ost_tree_rewrite(arena, &root, list_leaf, &list, error));
     *leaves = list.leaves;
     return OPTSTATE_OK;

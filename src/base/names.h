@@ -19,6 +19,9 @@ ost_value *ost_tree_find(const ost_value *root, const char *name);
 OST_FALLIBLE ost_tree_put(ost_arena *arena, ost_value *root, const char *name, ost_value *value, optstate_error *error);
 /* A map from name to leaf, in tree order. Two leaves whose names print alike are an error. */
 OST_FALLIBLE ost_tree_leaves(ost_arena *arena, ost_value *root, ost_value **leaves, optstate_error *error);
+/* The same, but it shares the names that an earlier such map has. That may be NULL. */
+OST_FALLIBLE ost_tree_leaves_again(ost_arena *arena, ost_value *root, const ost_value *earlier, ost_value **leaves,
+                                   optstate_error *error);
 
 /* Returns the leaf to keep in its place, or sets it to NULL to drop it. */
 typedef optstate_status (*ost_leaf_fn)(void *context, const char *name, ost_value **leaf, optstate_error *error);

@@ -3,7 +3,13 @@
 
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/python_class.h"
+
+/* Keys such as "exp_avg" recur for every tensor, so an arena that has grown remembers its latest short strings. */
+#define WORD_BYTES 24
+#define WORD_SLOTS 256
+#define WORDS_FROM_BYTES 65536
 
 /* So that no other value pays for the pointer. */
 typedef struct default_dict {
@@ -11,8 +17,16 @@ typedef struct default_dict {
     ost_value *factory;
 } default_dict;
 
+static size_t bytes_of(optstate_kind kind) {
+    if (kind >= OPTSTATE_LIST && kind <= OPTSTATE_OBJECT) {
+        return sizeof(ost_value);
+    }
+    const bool has_text = kind >= OPTSTATE_STRING && kind <= OPTSTATE_BIG_INT;
+    return has_text ? offsetof(ost_value, size) + sizeof(size_t) : offsetof(ost_value, integer) + sizeof(int64_t);
+}
+
 ost_value *ost_value_new(ost_arena *arena, optstate_kind none_or_container) {
-    ost_value *value = OST_NEW(arena, ost_value, 1);
+    ost_value *value = ost_arena_alloc(arena, 1, bytes_of(none_or_container));
     if (value) {
         value->kind = none_or_container;
     }
@@ -44,11 +58,25 @@ ost_value *ost_value_like(ost_arena *arena, const ost_value *model) {
 }
 
 static ost_value *store(ost_arena *arena, ost_value contents) {
-    ost_value *value = OST_NEW(arena, ost_value, 1);
-    if (value) {
-        *value = contents;
+    ost_value *value = ost_arena_alloc(arena, 1, bytes_of(contents.kind));
+    return value ? memcpy(value, &contents, bytes_of(contents.kind)) : NULL;
+}
+
+static ost_value *store_text(ost_arena *arena, optstate_kind kind, const void *data, size_t size) {
+    const char *text = ost_arena_copy(arena, data, size);
+    return text ? store(arena, (ost_value){kind, .text = text, .size = size}) : NULL;
+}
+
+static ost_value *store_word(ost_arena *arena, const char *text, size_t size) {
+    arena->words = arena->words ? arena->words : OST_NEW(arena, ost_value *, WORD_SLOTS);
+    if (!arena->words) {
+        return NULL;
     }
-    return value;
+    ost_value **slot = &arena->words[ost_hash(text, size, 0) % WORD_SLOTS];
+    if (!*slot || (*slot)->size != size || memcmp((*slot)->text, text, size) != 0) {
+        *slot = store_text(arena, OPTSTATE_STRING, text, size);
+    }
+    return *slot;
 }
 
 ost_value *ost_value_bool(ost_arena *arena, bool boolean) {
@@ -85,12 +113,16 @@ ost_value *ost_value_bytes(ost_arena *arena, optstate_kind kind, const void *dat
             return ost_value_int(arena, integer);
         }
     }
-    const char *text = ost_arena_copy(arena, data, size);
-    return text ? store(arena, (ost_value){kind, .text = text, .size = size}) : NULL;
+    const bool is_word = kind == OPTSTATE_STRING && size > 0 && size <= WORD_BYTES;
+    return is_word && arena->total_bytes >= WORDS_FROM_BYTES ? store_word(arena, data, size)
+                                                             : store_text(arena, kind, data, size);
 }
 
 ost_value *ost_value_ints(ost_arena *arena, optstate_kind kind, const int64_t *integers, size_t count) {
     ost_value *list = ost_value_new(arena, kind);
+    if (!ost_value_reserve(arena, list, count)) {
+        return NULL;
+    }
     for (size_t i = 0; i < count; i++) {
         if (!ost_list_append(arena, list, ost_value_int(arena, integers[i]))) {
             return NULL;
@@ -145,9 +177,12 @@ ost_value *ost_value_copy(ost_arena *arena, const ost_value *value) {
         return text;
     }
     if (!ost_value_is_container(value)) {
-        return store(arena, *value);
+        return store(arena, (ost_value){value->kind, .python_class = value->python_class, .integer = value->integer});
     }
     ost_value *copy = ost_value_like(arena, value);
+    if (!ost_value_reserve(arena, copy, value->count)) {
+        return NULL;
+    }
     for (uint32_t i = 0; i < value->count; i++) {
         ost_value *item = ost_value_copy(arena, value->items[i]);
         if (!(ost_value_has_keys(value) ? ost_map_put(arena, copy, ost_value_copy(arena, value->keys[i]), item)

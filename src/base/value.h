@@ -17,6 +17,7 @@
 typedef struct optstate_value ost_value;
 typedef struct optstate_tensor ost_tensor;
 
+/* One in an arena has only the fields of its kind, so copy it with ost_value_copy. Equal strings may be one value. */
 struct optstate_value {
     optstate_kind kind;
     bool per_rank;        /* a map keyed by rank */
@@ -95,6 +96,8 @@ bool ost_value_is_string(const ost_value *value, const char *text);
 /* Reads a sequence of at most `capacity` integers. */
 OPTSTATE_MUST_USE bool ost_value_as_ints(const ost_value *value, int64_t *integers, int capacity, int *count);
 
+/* Makes room for that many items in all, which spares a container the arrays that it would outgrow. */
+OPTSTATE_MUST_USE bool ost_value_reserve(ost_arena *arena, ost_value *container, size_t capacity);
 OPTSTATE_MUST_USE bool ost_list_append(ost_arena *arena, ost_value *list, ost_value *item);
 
 /* Maps and objects: ordered and hashed. Look-ups change nothing, so threads may share a map. */

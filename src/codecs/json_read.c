@@ -4,6 +4,10 @@
 #include "codecs/json.h"
 #include "codecs/text_file.h"
 
+/* json-c's objects take some 30 times their text, so a longer array or object is given to it a member at a time. */
+#define SPLIT_BYTES (256 * OST_KIB)
+#define SPLIT_LEVELS 8
+
 static optstate_status refuse(const char *text, size_t at, const char *cause, optstate_error *error) {
     size_t line = 1;
     size_t line_start = 0;
@@ -79,6 +83,9 @@ static ost_value *convert_integer(ost_arena *arena, json_object *node) {
 
 static ost_value *convert_array(ost_arena *arena, json_object *node) {
     ost_value *list = ost_value_new(arena, OPTSTATE_LIST);
+    if (!ost_value_reserve(arena, list, json_object_array_length(node))) {
+        return NULL;
+    }
     for (size_t i = 0; i < json_object_array_length(node); i++) {
         if (!ost_list_append(arena, list, convert(arena, json_object_array_get_idx(node, i)))) {
             return NULL;
@@ -120,6 +127,88 @@ static ost_value *convert(ost_arena *arena, json_object *node) {
     }
 }
 
+typedef struct reading {
+    ost_arena *arena;
+    const char *text;
+    size_t size;
+    size_t at;
+    optstate_error *error;
+} reading;
+
+static optstate_status read_value(reading *r, json_tokener *parser, int depth, ost_value **value);
+
+static json_tokener *start_parser(int depth) {
+    json_tokener *parser = json_tokener_new_ex(OST_JSON_MAX_DEPTH - depth);
+    if (parser) {
+        json_tokener_set_flags(parser, JSON_TOKENER_STRICT | (depth ? JSON_TOKENER_ALLOW_TRAILING_CHARS : 0));
+    }
+    return parser;
+}
+
+static bool is_next(reading *r, char mark) {
+    r->at = skip_any(r->text, r->size, r->at, " \t\r\n");
+    return r->at < r->size && r->text[r->at] == mark;
+}
+
+static bool accept(reading *r, char mark) {
+    const bool found = is_next(r, mark);
+    r->at += found;
+    return found;
+}
+
+static optstate_status read_member(reading *r, json_tokener *parser, int depth, ost_value *container) {
+    ost_value *key = NULL;
+    ost_value *item = NULL;
+    if (container->kind == OPTSTATE_MAP) {
+        OST_TRY(is_next(r, '"') ? read_value(r, parser, depth, &key)
+                                : refuse(r->text, r->at, "a key is expected", r->error));
+        OST_TRY(accept(r, ':') ? OPTSTATE_OK : refuse(r->text, r->at, "':' is expected", r->error));
+    }
+    OST_TRY(read_value(r, parser, depth, &item));
+    OST_NEED(key ? ost_map_put(r->arena, container, key, item) : ost_list_append(r->arena, container, item), r->error);
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_members(reading *r, int depth, ost_value **container) {
+    const bool is_map = r->text[r->at++] == '{';
+    const char closing = is_map ? '}' : ']';
+    optstate_status status = OPTSTATE_OK;
+    json_tokener *parser = start_parser(depth);
+    OST_NEED(parser, r->error);
+    OST_NEED_CLEANUP(*container = ost_value_new(r->arena, is_map ? OPTSTATE_MAP : OPTSTATE_LIST), r->error);
+    for (bool first = true; !accept(r, closing); first = false) {
+        OST_TRY_CLEANUP(first || accept(r, ',') ? read_member(r, parser, depth, *container)
+                                                : refuse(r->text, r->at, "',' or the end is expected", r->error));
+    }
+cleanup:
+    json_tokener_free(parser);
+    return status;
+}
+
+static optstate_status read_value(reading *r, json_tokener *parser, int depth, ost_value **value) {
+    const bool may_split = (is_next(r, '{') || is_next(r, '[')) && depth < SPLIT_LEVELS;
+    const size_t left = r->size - r->at;
+    const size_t offered = may_split ? OST_MIN(left, SPLIT_BYTES) : left;
+    json_tokener_reset(parser);
+    json_object *root = json_tokener_parse_ex(parser, r->text + r->at, (int)offered);
+    const bool is_open = json_tokener_get_error(parser) == json_tokener_continue;
+    if (is_open && offered < left) {
+        json_tokener_reset(parser);
+        return read_members(r, depth + 1, value);
+    }
+    r->at += OST_MIN(json_tokener_get_parse_end(parser), left);
+    if (is_open) {
+        root = json_tokener_parse_ex(parser, "", 1); /* the terminator ends a bare number */
+    }
+    const enum json_tokener_error fault = json_tokener_get_error(parser);
+    *value = fault == json_tokener_success ? convert(r->arena, root) : NULL;
+    json_object_put(root);
+    if (fault != json_tokener_success) {
+        return refuse(r->text, r->at, json_tokener_error_desc(fault), r->error);
+    }
+    return *value ? OPTSTATE_OK : OST_NO_MEMORY(r->error);
+}
+
 optstate_status ost_json_parse(ost_arena *arena, const char *text, size_t size, ost_value **value,
                                optstate_error *error) {
     if (size > OST_JSON_MAX_BYTES) {
@@ -127,30 +216,18 @@ optstate_status ost_json_parse(ost_arena *arena, const char *text, size_t size, 
                         (int)(OST_JSON_MAX_BYTES / OST_MIB));
     }
     OST_TRY(check_exact(text, size, error));
-    json_tokener *parser = json_tokener_new_ex(OST_JSON_MAX_DEPTH);
+    json_tokener *parser = start_parser(0);
     OST_NEED(parser, error);
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
-
-    const size_t mark_bytes = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    json_object *root = json_tokener_parse_ex(parser, text + mark_bytes, (int)(size - mark_bytes));
-    const size_t end = OST_MIN(mark_bytes + json_tokener_get_parse_end(parser), size);
-    if (json_tokener_get_error(parser) == json_tokener_continue) {
-        root = json_tokener_parse_ex(parser, "", 1); /* the terminator ends a bare number */
-    }
-    const enum json_tokener_error fault = json_tokener_get_error(parser);
+    reading r = {arena, text, size, size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0, error};
+    ost_value *read = NULL;
+    const optstate_status status = read_value(&r, parser, 0, &read);
     json_tokener_free(parser);
-
-    optstate_status status = OPTSTATE_OK;
-    if (fault != json_tokener_success) {
-        status = refuse(text, end, json_tokener_error_desc(fault), error);
-    } else if (skip_any(text, size, end, " \t\r\n") < size) {
-        status = refuse(text, end, "more follows the value", error);
-    } else {
-        *value = convert(arena, root);
-        status = *value ? OPTSTATE_OK : OST_NO_MEMORY(error);
+    OST_TRY(status);
+    if (skip_any(text, size, r.at, " \t\r\n") < size) {
+        return refuse(text, r.at, "more follows the value", error);
     }
-    json_object_put(root);
-    return status;
+    *value = read;
+    return OPTSTATE_OK;
 }
 
 optstate_status ost_json_read(ost_arena *arena, const char *path, ost_value **value, optstate_error *error) {

@@ -76,7 +76,8 @@ static optstate_status build_bytes(ost_pickle_builder *builder, ost_node *text, 
 
 static optstate_status build_sequence(ost_pickle_builder *builder, const ost_node *node, optstate_kind kind,
                                       ost_value **value, optstate_error *error) {
-    OST_NEED(*value = ost_value_new(builder->arena, kind), error);
+    *value = ost_value_new(builder->arena, kind);
+    OST_NEED(ost_value_reserve(builder->arena, *value, node ? node->count : 0), error);
     for (size_t i = 0; node && i < node->count; i++) {
         ost_value *item = NULL;
         OST_TRY(ost_pickle_build(builder, node->items[i], &item, error));
@@ -105,6 +106,7 @@ static optstate_status add_entry(ost_pickle_builder *builder, ost_value *map, os
 
 static optstate_status add_entries(ost_pickle_builder *builder, ost_value *map, const ost_node *node, size_t first,
                                    optstate_error *error) {
+    OST_NEED(!node || ost_value_reserve(builder->arena, map, map->count + (node->count - first) / 2), error);
     for (size_t i = first; node && i < node->count; i += 2) {
         OST_TRY(add_entry(builder, map, node->items[i], node->items[i + 1], error));
     }

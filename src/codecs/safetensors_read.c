@@ -73,7 +73,7 @@ static optstate_status scan_string(scanner *scan, ost_value *string) {
     if (has_escapes) {
         ost_value *decoded = NULL;
         OST_TRY(ost_json_parse(scan->arena, begin - 1, string->size + 2, &decoded, scan->error));
-        *string = *decoded;
+        *string = (ost_value){.kind = OPTSTATE_STRING, .text = decoded->text, .size = decoded->size};
     }
     return OPTSTATE_OK;
 }
@@ -292,10 +292,9 @@ optstate_status ost_safetensors_parse(ost_arena *arena, const ost_source *source
     uint64_t length = 0;
     OST_TRY_CLEANUP(read_length(&reader, source, &length, error));
     *file = (ost_safetensors){.tensors = ost_value_new(arena, OPTSTATE_MAP), .data_offset = sizeof length + length};
-    header = ost_malloc(length + 1);
+    header = ost_calloc(length + 1, 1);
     OST_NEED_CLEANUP(header && file->tensors, error);
     OST_TRY_CLEANUP(ost_source_read(&reader, source, sizeof length, header, length, error));
-    header[length] = 0;
     scan.start = scan.at = header;
     status = scan_header(&scan, length);
     if (status != OPTSTATE_OK) {

@@ -93,9 +93,10 @@ static optstate_status finish_tensor(ost_state *state, ost_tensor *tensor, uint6
 
 optstate_status ost_state_finish(ost_state *state, optstate_error *error) {
     const char *origin = state->path ? state->path : "the state";
+    const ost_value *earlier = state->leaves;
     ost_value *leaves;
     state->leaves = NULL; /* a failure must not leave it looking finished */
-    optstate_status status = ost_tree_leaves(&state->arena, state->root, &leaves, error);
+    optstate_status status = ost_tree_leaves_again(&state->arena, state->root, earlier, &leaves, error);
     if (status != OPTSTATE_OK) {
         ost_error_prefix(error, "%s", origin);
         return status;

@@ -1,5 +1,7 @@
 #include "formats/native/tree.h"
 
+#include "base/checked.h"
+
 /* A value's tag is its optstate_kind, but for this one. */
 #define TAG_PER_RANK 13
 /* A tensor's attributes may lie below the deepest leaf. */
@@ -94,8 +96,10 @@ static optstate_status decode_tensor(ost_arena *arena, ost_cursor *in, ost_value
 
 static optstate_status decode_items(ost_arena *arena, ost_cursor *in, ost_value *tensors, int depth,
                                     ost_value *container, optstate_error *error) {
-    OST_NEED(container, error);
     const uint64_t count = ost_cursor_varint(in);
+    /* Nested containers could each claim all that is left, so only the outer ones are believed. */
+    const size_t believed = OST_MIN(count, depth < 4 ? ost_cursor_left(in) / 8 : 4);
+    OST_NEED(ost_value_reserve(arena, container, believed), error);
     for (uint64_t i = 0; i < count; i++) {
         ost_value *key = NULL;
         ost_value *item;
