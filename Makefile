@@ -8,9 +8,9 @@ CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 PYTEST := pytest -n $(JOBS) --dist worksteal
 # For `make check`: tests of each area that take a few seconds of CPU at most.
-QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write hf_folders manager native_spec neuron \
-	omissions open optim_interface paddle_files plans released released_saves safetensors_format save_load \
-	table_training torch_format
+QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write hf_folders load_optimizers manager \
+	native_spec neuron omissions open optim_interface paddle_files plans released released_saves \
+	safetensors_format save_load table_training torch_format
 
 .PHONY: all venv demo check test test-frameworks test-install lint format bench fuzz wheel clean
 .PHONY: programs sanitized frameworks packaging
