@@ -34,6 +34,8 @@ void ost_file_expect_long_reads(const ost_file *file);
 OST_FALLIBLE ost_file_read(const ost_file *file, uint64_t offset, void *data, size_t size, optstate_error *error);
 OST_FALLIBLE ost_file_write(const ost_file *file, uint64_t offset, const void *data, size_t size,
                             optstate_error *error);
+/* Grows a file that has no name from `offset` bytes by `size`, so that no write there finds the disk full. */
+OST_FALLIBLE ost_file_reserve(const ost_file *file, uint64_t offset, uint64_t size, optstate_error *error);
 OST_FALLIBLE ost_file_sync(const ost_file *file, optstate_error *error);
 
 /* A whole file of at most `limit` bytes. A zero byte follows the data. */

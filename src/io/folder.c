@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -175,6 +176,19 @@ optstate_status ost_folder_free_bytes(const char *path, uint64_t *bytes, optstat
     /* A file system that reports no size at all has no limit that we could know. */
     *bytes = facts.f_blocks ? (uint64_t)facts.f_bavail * facts.f_frsize : UINT64_MAX;
     return OPTSTATE_OK;
+}
+
+bool ost_folder_lock(const char *path, bool wait, ost_file *lock) {
+    if (ost_file_open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, lock, NULL) != OPTSTATE_OK) {
+        return false;
+    }
+    ost_io_call call = {OST_IO_LOCK, path};
+    int result;
+    OST_SYSTEM_CALL(result, &call, flock(lock->fd, wait ? LOCK_EX : LOCK_EX | LOCK_NB));
+    if (result < 0) {
+        ost_file_close(lock);
+    }
+    return lock->is_open;
 }
 
 static optstate_status wait_for_lock(const char *path, ost_file *lock, bool *held, optstate_error *error) {

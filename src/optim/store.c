@@ -10,7 +10,6 @@
 #include "base/alloc.h"
 #include "base/checked.h"
 #include "io/folder.h"
-#include "io/hook.h"
 #include "io/queue.h"
 #include "kernels/cast.h"
 
@@ -81,27 +80,6 @@ static optstate_status open_unnamed(optstate_optim_store *store, ost_file *file,
     return OPTSTATE_OK;
 }
 
-/* Only the new range, since allocating from the start would walk all of the file's extents for every array. Where the
- * file system cannot reserve space, posix_fallocate writes to each block. */
-static optstate_status reserve(const ost_file *file, uint64_t offset, uint64_t size, optstate_error *error) {
-    int code;
-    do {
-        ost_io_call call = {.op = OST_IO_ALLOCATE, .path = file->path, .offset = offset, .size = size};
-        code = ost_io_intercept(&call);
-        code = code ? code : posix_fallocate(file->fd, (off_t)offset, (off_t)size);
-    } while (code == EINTR);
-    if (code == 0) {
-        return OPTSTATE_OK;
-    }
-    ost_error_set_errno(error, code, "cannot reserve another %" PRIu64 " bytes for %s", size, file->path);
-    ost_error_append(error, ". Free some space there, or choose another folder");
-    /* A failed call keeps the blocks that it got, which may be all that the disk had. */
-    if (ftruncate(file->fd, (off_t)offset) != 0) {
-        ost_error_append(error, "; the space taken so far is freed when the optimizer is");
-    }
-    return OPTSTATE_IO;
-}
-
 optstate_status optstate_optim_store_add(optstate_optim_store *store, optstate_optim_role role, optstate_dtype dtype,
                                          int64_t elems, optstate_optim_array **array, optstate_error *error) {
     if ((unsigned)role >= OPTSTATE_OPTIM_ROLES || (dtype != OPTSTATE_F32 && dtype != OPTSTATE_BF16) || elems < 0 ||
@@ -116,7 +94,7 @@ optstate_status optstate_optim_store_add(optstate_optim_store *store, optstate_o
     }
     const uint64_t bytes = OST_ROUND_UP((uint64_t)elems * optstate_dtype_bytes(dtype), OST_DIRECT_ALIGNMENT);
     if (bytes > 0) {
-        OST_TRY(reserve(&store->files[role], made->offset, bytes, error));
+        OST_TRY(ost_file_reserve(&store->files[role], made->offset, bytes, error));
     }
     store->file_bytes[role] += bytes;
     *array = made;

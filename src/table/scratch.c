@@ -1,9 +1,7 @@
 #include "table/scratch.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -11,16 +9,6 @@
 #include "io/folder.h"
 
 #define RANDOM_DIGITS 16
-
-static bool lock_folder(const char *path, int how, ost_file *lock) {
-    if (ost_file_open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, lock, NULL) != OPTSTATE_OK) {
-        return false;
-    }
-    if (flock(lock->fd, how) != 0) {
-        ost_file_close(lock);
-    }
-    return lock->is_open;
-}
 
 static bool is_scratch_name(const char *name, const char *prefix) {
     return ost_starts_with(name, prefix) && strlen(name) == strlen(prefix) + RANDOM_DIGITS &&
@@ -36,7 +24,7 @@ static void sweep(ost_arena *arena, const char *parent, const char *prefix) {
         const char *name = names->keys[i]->text;
         const char *path = is_scratch_name(name, prefix) ? ost_path_join(arena, parent, name) : NULL;
         ost_file lock = {0};
-        if (path && lock_folder(path, LOCK_EX | LOCK_NB, &lock)) {
+        if (path && ost_folder_lock(path, false, &lock)) {
             OST_IGNORE(ost_path_remove_tree(path, NULL));
             ost_file_close(&lock);
         }
@@ -60,13 +48,13 @@ optstate_status ost_scratch_create(const char *parent, ost_scratch *scratch, opt
 
     /* The parent's lock keeps a sweep away from a folder that is made and not yet locked. */
     ost_file parent_lock = {0};
-    const bool has_locks = lock_folder(parent, LOCK_EX, &parent_lock);
+    const bool has_locks = ost_folder_lock(parent, true, &parent_lock);
     if (has_locks) {
         sweep(arena, parent, prefix);
     }
     scratch->path = path;
     optstate_status status = ost_folder_create(path, error);
-    if (status == OPTSTATE_OK && has_locks && !lock_folder(path, LOCK_EX, &scratch->lock)) {
+    if (status == OPTSTATE_OK && has_locks && !ost_folder_lock(path, true, &scratch->lock)) {
         status = OST_FAIL(error, OPTSTATE_IO, "%s: cannot lock the table's folder", path);
     }
     ost_file_close(&parent_lock);
