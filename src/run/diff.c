@@ -163,10 +163,19 @@ static mismatch take_mismatch(comparison *run, const ost_value *name) {
     return total;
 }
 
+/* A group without this field corrects too. DeepSpeed's Adam classes need it spelled out, so its writer adds it. */
+static bool only_restates_absence(const ost_value *name, const ost_value *value) {
+    return ost_value_is(value, OPTSTATE_BOOLEAN) && value->integer &&
+           ost_glob_match("*param_groups/*/bias_correction", name->text);
+}
+
 static optstate_status report_name(comparison *run, ost_value *name, optstate_error *error) {
     const ost_value *a = ost_map_find(run->a->leaves, name);
     const ost_value *b = ost_map_find(run->b->leaves, name);
     ost_buffer_truncate(&run->text, 0);
+    if ((!a || !b) && only_restates_absence(name, a ? a : b)) {
+        return OPTSTATE_OK;
+    }
     if (!a || !b) {
         const ost_state *holder = a ? run->a : run->b;
         ost_buffer_printf(&run->text, "only in %s", holder->path ? holder->path : a ? "the first" : "the second");

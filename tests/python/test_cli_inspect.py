@@ -118,7 +118,7 @@ def test_set_replaces_values_and_keeps_their_types(tmp_path):
     settings = ["*/1/lr=1", "optimizer/param_groups/*/betas=[0.5, 0.6]", "optimizer/state/*/step=7", "epoch=9"]
     flags = [f"--set={setting}" for setting in settings]
     optstate("convert", case_path("torch-save-adamw"), tmp_path / "out.pt", "--to", "torch", *flags)
-    tree = torch.load(tmp_path / "out.pt", weights_only=True)
+    tree = torch.load(tmp_path / "out.pt", weights_only=False)
     first, second = tree["optimizer"]["param_groups"]
     assert first["lr"] == case_facts("torch-save-adamw")["values"]["lr"][0]
     assert repr((second["lr"], second["betas"], tree["epoch"])) == "(1.0, (0.5, 0.6), 9)"

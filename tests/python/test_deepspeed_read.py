@@ -58,7 +58,8 @@ def test_any_window_is_read_right(case):
     [
         *[(case, "embed.weight", {"role": "parameter"}) for case in (ZERO2, ZERO3)],
         *[(case, "head.weight", {"role": "parameter", "alias_of": "model/embed.weight"}) for case in (ZERO2, ZERO3)],
-        *[(case, "pos.weight", {"role": "frozen"}) for case in (ZERO2, ZERO3, "deepspeed-zero1-fp32-sgd-dp3")],
+        *[(case, "pos.weight", {"role": "frozen"}) for case in (ZERO2, ZERO3)],
+        ("deepspeed-zero1-fp32-sgd-dp3", "pos.weight", {"role": "parameter"}),  # stage 1 does not record more
         *[(case, "calls", {"role": "buffer"}) for case in (ZERO2, ZERO3)],
         ("deepspeed-v0.3.4-zero1-dp3", "gain", {}),
         (AUTOTP, "lm_head.weight", {"role": "parameter", "split_axis": 0, "split_sizes": [19, 18]}),

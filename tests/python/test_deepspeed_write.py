@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from optstate import open as open_checkpoint
 from support.cli import inspect, optstate
 from support.paths import case_facts, case_names, case_path
 from support.tensors import assert_holds_case, read_safetensors
@@ -32,6 +33,15 @@ def write_json(path, value):
     return path
 
 
+def freezing(source, tmp_path):
+    """The flags that say that the source's parameters outside the optimizer are frozen."""
+    with open_checkpoint(source) as checkpoint:
+        names = [name for name in checkpoint if name.startswith("model/")]
+        roles = {name.removeprefix("model/"): checkpoint[name].attributes.get("role") for name in names}
+    rules = {name: "frozen" for name, role in roles.items() if role != "buffer"}
+    return "--plan", write_json(tmp_path / "frozen.json", {"role": rules})
+
+
 def allowed_stages(case):
     layout = case_facts(case)["layout"]
     return [1] if layout.get("pp", 1) > 1 else [1, 2] if "moe" in case else [1, 2, 3]
@@ -43,7 +53,8 @@ def test_every_case_reads_back_from_another_size_and_stage(case, tmp_path):
     tensors, values = tensors_of(source, tmp_path), values_of(source)
     for stage, dp in zip([None, *allowed_stages(case)], [5, 1, 7, 6], strict=False):
         target = tmp_path / f"stage-{stage}"
-        to_deepspeed(source, target, "--dp", dp * experts, *(["--stage", stage] if stage else []))
+        flags = ["--stage", stage] if stage else []
+        to_deepspeed(source, target, "--dp", dp * experts, *flags, *(freezing(source, tmp_path) if stage == 3 else []))
         found, layout = tensors_of(target, tmp_path), inspect(target)["layout"]
         assert_holds_case(tmp_path / "whole.safetensors", case)
         assert [name for name in tensors if found.get(name) != tensors[name]] == []
@@ -81,7 +92,9 @@ def test_tp_1_joins_the_weights(tmp_path):
 @pytest.mark.parametrize("case", ["dcp-fsdp2-dp3", "dcp-tp2-dp2", "dcp-torch2.1-dp2", "neuron-tp2-pp1-xser"])
 def test_other_frameworks_go_to_every_stage(case, tmp_path):
     for stage in (1, 2, 3):
-        to_deepspeed(case_path(case), tmp_path / str(stage), "--dp", 3, "--stage", stage)
+        to_deepspeed(
+            case_path(case), tmp_path / str(stage), "--dp", 3, "--stage", stage, *freezing(case_path(case), tmp_path)
+        )
         tensors_of(tmp_path / str(stage), tmp_path)
         assert_holds_case(tmp_path / "whole.safetensors", case)
 
@@ -97,8 +110,6 @@ def test_paddle_goes_to_deepspeed_once_its_settings_are_supplied(tmp_path):
         tmp_path / "out",
         "--exclude",
         "*_pow_acc",
-        "--exclude",
-        "*/bias_correction",
         "--exclude",
         "trainer/*",
     )
@@ -199,11 +210,13 @@ def test_missing_settings_are_listed_with_the_flags_that_supply_them(tmp_path):
     ]
 
 
-def test_guessed_roles_are_listed_and_a_plan_settles_them(tmp_path):
+def test_a_plan_settles_the_roles_that_stage_3_needs(tmp_path):
     source = case_path("deepspeed-v0.2.0-zero2-dp2")
-    assert "frozen: gain; buffers: pos" in to_deepspeed(source, tmp_path / "guessed", "--stage", 3).stderr
+    assert "would lose gain:" in to_deepspeed(source, tmp_path / "guessed", "--stage", 3, status=2).stderr
+    plan = write_json(tmp_path / "plan.json", {"role": {"gain": "frozen"}})
+    assert "written as buffers: pos." in to_deepspeed(source, tmp_path / "guessed", "--stage", 3, "--plan", plan).stderr
     plan = write_json(tmp_path / "plan.json", {"role": {"gain": "frozen", "pos": "buffer"}})
-    assert "Going by" not in to_deepspeed(source, tmp_path / "told", "--stage", 3, "--plan", plan).stderr
+    assert "as buffers" not in to_deepspeed(source, tmp_path / "told", "--stage", 3, "--plan", plan).stderr
 
 
 def save_torch_state(path, optimizer_class, used=("0", "1"), **extras):
@@ -217,23 +230,38 @@ def save_torch_state(path, optimizer_class, used=("0", "1"), **extras):
 
 def test_a_torch_file_brings_its_other_keys_as_client_state(tmp_path):
     source = save_torch_state(tmp_path / "state.pt", torch.optim.NAdam, epoch=4, scheduler={"last_epoch": 1}, module=1)
-    assert (
-        "left out, as DeepSpeed's model file has these keys already: module"
-        in to_deepspeed(source, tmp_path / "out", "--dp", 2).stderr
-    )
+    assert "so module would be lost" in to_deepspeed(source, tmp_path / "out", "--dp", 2, status=2).stderr
+    to_deepspeed(source, tmp_path / "out", "--dp", 2, "--exclude", "module")
     before, after = tensors_of(source, tmp_path), tensors_of(tmp_path / "out", tmp_path)
     assert after["optimizer/state/1.bias/mu_product"] == before["optimizer/state/3/mu_product"]
     values = values_of(tmp_path / "out")
     assert [values[f"trainer/{key}"] for key in ("epoch", "lr_scheduler/last_epoch", "global_steps")] == [4, 1, 1]
 
 
-def test_parameters_without_state_are_frozen_unless_a_plan_says_otherwise(tmp_path):
+def test_parameters_without_state_need_a_role(tmp_path):
     source = save_torch_state(tmp_path / "state.pt", torch.optim.AdamW, used=("1",))
-    assert "taken to be frozen: 0.weight, 0.bias" in to_deepspeed(source, tmp_path / "frozen", "--dp", 2).stderr
+    assert "never used: 0.weight, 0.bias" in to_deepspeed(source, tmp_path / "frozen", "--dp", 2, status=2).stderr
+    plan = write_json(tmp_path / "plan.json", {"role": {"0.*": "frozen"}})
+    to_deepspeed(source, tmp_path / "frozen", "--dp", 2, "--plan", plan)
     assert values_of(tmp_path / "frozen")["optimizer/param_groups/0/params"] == ["1.weight", "1.bias"]
     plan = write_json(tmp_path / "plan.json", {"role": {"0.*": "parameter"}})
     assert "start from zero moments" in to_deepspeed(source, tmp_path / "trained", "--dp", 2, "--plan", plan).stderr
     assert tensors_of(tmp_path / "trained", tmp_path)["optimizer/state/0.bias/exp_avg"] == ("F32", [4], bytes(16))
+
+
+def test_parameters_outside_the_optimizer_do_not_go_to_stage_3(tmp_path):
+    source = case_path("deepspeed-zero2-outside-optimizer")
+    assert "would lose gain, embed.weight:" in to_deepspeed(source, tmp_path / "out", "--stage", 3, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "params"),
+    [("amsgrad=true", {}), ("maximize=true", {}), ("bias_correction=false", {"torch_adam": True})],
+)
+def test_a_setting_that_the_new_optimizer_would_ignore_is_refused(setting, params, tmp_path):
+    config = write_json(tmp_path / "config.json", {"optimizer": {"type": "AdamW", "params": params}})
+    flags = ["--config", config, "--set", f"optimizer/param_groups/*/{setting}"]
+    assert setting.partition("=")[0] in to_deepspeed(STAGE_2, tmp_path / "out", *flags, status=2).stderr
 
 
 def test_factored_state_is_refused(tmp_path):

@@ -44,6 +44,8 @@ OST_FALLIBLE ost_deepspeed_write(ost_state *state, const optstate_convert_option
 /* True where the files show that they were saved with exclude_frozen_parameters: a frozen weight's second name is in
  * the module, and its first is not. */
 #define OST_DS_FROZEN_EXCLUDED "frozen_excluded"
+/* The names of the parameters that stage 3 saved no values for. */
+#define OST_DS_UNSAVED "unsaved"
 /* For a PipelineModule: [stage][that stage's group] is a list of names, in the optimizer's own order. A tied module's
  * parameters are in several stages here, and once in optimizer/param_groups. */
 #define OST_DS_STAGE_PARAMS "stage_params"
@@ -53,9 +55,16 @@ OST_FALLIBLE ost_deepspeed_write(ost_state *state, const optstate_convert_option
  * differ from the first's, as random number generators do. */
 #define OST_DS_RANK_CLIENT_STATE "rank_client_state"
 
+/* Our writer's key in ds_config, which DeepSpeed does not read back. It has what the files cannot say otherwise: */
+#define OST_DS_OWN "optstate"
+#define OST_DS_OWN_KIND "optimizer" /* the optimizer's kind */
+#define OST_DS_OWN_UNFROZEN \
+    "not_known_frozen" /* a map whose keys are stored like frozen parameters, in case they are */
+
 /* Attributes, beside those of training/attributes.h.
  *
- * `role` is absent where old files do not tell a buffer from a frozen parameter. An alias has `alias_of` and the role
+ * `role` is absent where old files do not tell a buffer from a parameter, and "frozen" only where the files say so,
+ * which those of stages 0 and 1 do not. An alias has `alias_of` and the role
  * and split of its first name.
  *
  * Tensor parallelism: every tensor has `split_axis`, and `split_sizes` or `fused_sizes` where they apply. */

@@ -114,7 +114,9 @@ static optstate_status apply_role(applier *at, const char *name, ost_tensor *wei
     const ost_value *role = NULL;
     OST_TRY(take_rule(at, "role", name, &role));
     const ost_value *recorded = ost_attribute(weight, OST_ATTR_ROLE);
-    if (role && recorded) {
+    /* Whether a parameter is frozen is the new run's choice. */
+    const bool freezes = ost_value_is_string(recorded, "parameter") && ost_value_is_string(role, "frozen");
+    if (role && recorded && !freezes) {
         return ost_value_equal(role, recorded) ? OPTSTATE_OK : overruled(at, "role");
     }
     OST_NEED(!role || ost_attribute_set(at->arena, weight, OST_ATTR_ROLE, ost_value_copy(at->arena, role)), at->error);

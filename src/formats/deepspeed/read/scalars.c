@@ -265,7 +265,11 @@ static void name_optimizer(ost_dsr_reader *reader) {
     const ost_optimizer_choice *configured = &reader->config.optimizer;
     bool certain = false;
     const char *kind = ost_optimizer_kind(reader->state, &certain);
-    if (kind && certain && strcmp(configured->algorithm, "muon") != 0) {
+    const char *recorded =
+        ost_value_as_string(ost_map_get(ost_map_get(reader->config.engine, OST_DS_OWN), OST_DS_OWN_KIND));
+    if (recorded) {
+        reader->state->optimizer = recorded;
+    } else if (kind && certain && strcmp(configured->algorithm, "muon") != 0) {
         reader->state->optimizer = kind;
     } else if (configured->is_named && ost_map_get(reader->state->root, "optimizer")) {
         reader->state->optimizer = configured->algorithm;

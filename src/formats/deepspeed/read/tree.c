@@ -13,8 +13,14 @@ static const char *role_of(const ost_dsr_reader *reader, const ost_dsr_part *par
         return "buffer";
     }
     const bool knows_trained = !part->indexed && (part->moments->count > 0 || reader->trained->count > 0);
-    const bool is_listed = ost_map_find(ost_map_get(reader->top, "frozen_param_shapes"), name);
-    return is_listed || (knows_trained && reader->buffers && !ost_dsr_is_extra_state(name->text)) ? "frozen" : NULL;
+    const ost_value *unfrozen = ost_map_get(ost_map_get(reader->config.engine, OST_DS_OWN), OST_DS_OWN_UNFROZEN);
+    /* exclude_frozen_parameters leaves a frozen weight's second name, and takes its first. */
+    const ost_value *first = ost_map_find(ost_map_get(reader->top, "shared_params"), name);
+    if ((ost_map_find(ost_map_get(reader->top, "frozen_param_shapes"), name) && !ost_map_find(unfrozen, name)) ||
+        (first && !ost_map_find(part->module, first))) {
+        return "frozen";
+    }
+    return knows_trained && reader->buffers && !ost_dsr_is_extra_state(name->text) ? "parameter" : NULL;
 }
 
 static optstate_status set_roles(ost_dsr_reader *reader, const ost_dsr_part *part, optstate_error *error) {
@@ -52,7 +58,8 @@ static optstate_status resolve(ost_dsr_reader *reader, const ost_dsr_part *part,
 static optstate_status build_model(ost_dsr_reader *reader, const ost_dsr_part *part, optstate_error *error) {
     ost_value *model = ost_state_model(reader->state);
     ost_name_list absent = {0};
-    OST_NEED(model, error);
+    ost_value *unsaved = ost_value_new(reader->arena, OPTSTATE_LIST);
+    OST_NEED(model && unsaved, error);
     OST_TRY(set_roles(reader, part, error));
     /* A pipeline's tied modules come before its layers. */
     for (int tied = reader->is_pipeline; tied >= 0; tied--) {
@@ -64,6 +71,7 @@ static optstate_status build_model(ost_dsr_reader *reader, const ost_dsr_part *p
                 OST_NEED(!item || ost_map_put(reader->arena, model, name, item), error);
                 if (!item) {
                     ost_name_list_add(&absent, name->text);
+                    OST_NEED(ost_list_append(reader->arena, unsaved, name), error);
                 }
             }
         }
@@ -71,10 +79,17 @@ static optstate_status build_model(ost_dsr_reader *reader, const ost_dsr_part *p
     if (absent.count == 0) {
         return OPTSTATE_OK;
     }
+    OST_NEED(ost_map_set(reader->arena, reader->framework, OST_DS_UNSAVED, unsaved), error);
     return ost_state_warn(reader->state, error,
                           "stage 3 saved no values for these parameters, so they are absent: %s. They were outside the "
                           "optimizer, frozen in a version that did not save those, or frozen and on NVMe",
                           ost_name_list_text(&absent));
+}
+
+/* DeepSpeedCPUAdagrad gives its sum the name of Adam's second moment. */
+static bool is_cpu_adagrad(const ost_value *group, const ost_value *states) {
+    return ost_map_get(states, "exp_avg_sq") && !ost_map_get(states, "exp_avg") && ost_map_get(group, "amsgrad") &&
+           ost_map_get(group, "eps") && !ost_map_get(group, "betas");
 }
 
 static optstate_status build_optimizer(ost_dsr_reader *reader, const ost_dsr_part *part, optstate_error *error) {
@@ -87,6 +102,10 @@ static optstate_status build_optimizer(ost_dsr_reader *reader, const ost_dsr_par
     OST_NEED(states && ost_map_set(arena, optimizer, "param_groups", part->groups), error);
     for (size_t i = 0; i < part->moments->count; i++) {
         ost_value *own = part->moments->items[i];
+        if (is_cpu_adagrad(part->groups->items[0], own)) {
+            OST_NEED(ost_map_set(arena, own, "sum", ost_map_get(own, "exp_avg_sq")), error);
+            ost_map_remove(own, "exp_avg_sq");
+        }
         OST_NEED(own->count == 0 || ost_map_put(arena, states, part->moments->keys[i], own), error);
     }
     return OPTSTATE_OK;

@@ -119,16 +119,24 @@ static OST_FALLIBLE take_framework_keys(ost_ds_writer *writer, optstate_error *e
     return OPTSTATE_OK;
 }
 
-static OST_FALLIBLE take_client_keys(ost_ds_writer *writer, const ost_value *from, const char *const *ours,
-                                     ost_name_list *dropped, optstate_error *error) {
+/* Whether the engine's own entry of this key was made from this very item. */
+static bool is_taken(const ost_ds_writer *writer, const ost_value *key, const ost_value *item) {
     static const char *const taken[] = {"global_steps", "skipped_steps", "global_samples", "lr_scheduler", NULL};
+    return ost_is_among(key_text(key), taken) && ost_value_equal(trainer_entry(writer, key->text), item);
+}
+
+static OST_FALLIBLE take_client_keys(ost_ds_writer *writer, const char *branch, const char *const *ours,
+                                     ost_name_list *lost, optstate_error *error) {
+    const ost_value *from = *branch ? ost_tree_find(writer->state->root, branch) : writer->state->root;
     for (size_t i = 0; ost_value_is(from, OPTSTATE_MAP) && i < from->count; i++) {
         ost_value *key = from->keys[i];
-        if (ost_is_among(key_text(key), ours) || ost_is_among(key_text(key), taken)) {
+        if (ost_is_among(key_text(key), ours) || is_taken(writer, key, from->items[i])) {
             continue;
         }
         if (ost_is_among(key_text(key), engine_keys) || ost_map_find(writer->engine_state, key)) {
-            ost_name_list_add(dropped, key_text(key));
+            const char *name = *branch ? ost_name_join(writer->arena, branch, key_text(key)) : key_text(key);
+            OST_NEED(name, error);
+            ost_name_list_add(lost, name);
             continue;
         }
         OST_NEED(ost_map_put(writer->arena, writer->engine_state, key, from->items[i]), error);
@@ -137,31 +145,29 @@ static OST_FALLIBLE take_client_keys(ost_ds_writer *writer, const ost_value *fro
 }
 
 static OST_FALLIBLE take_client_state(ost_ds_writer *writer, optstate_error *error) {
-    static const char *const in_trainer[] = {"framework", "loss_scale", NULL};
-    static const char *const in_optimizer[] = {"state", "param_groups", NULL};
     static const char *const none[] = {NULL};
+    const bool has_framework = ost_value_is(ost_map_get(writer->trainer, "framework"), OPTSTATE_MAP);
+    const char *const in_trainer[] = {"loss_scale", has_framework ? "framework" : NULL, NULL};
     const char *const in_root[] = {"model", "optimizer", ost_value_is(writer->trainer, OPTSTATE_MAP) ? "trainer" : NULL,
                                    NULL};
-    ost_name_list dropped = {0};
-    OST_TRY(take_client_keys(writer, writer->trainer, in_trainer, &dropped, error));
-    OST_TRY(take_client_keys(writer, ost_map_get(writer->framework, OST_DS_CLIENT_STATE), none, &dropped, error));
-    OST_TRY(take_client_keys(writer, writer->state->root, in_root, &dropped, error));
-    if (dropped.count > 0) {
-        OST_TRY(ost_state_warn(writer->state, error, "left out, as DeepSpeed's model file has these keys already: %s",
-                               ost_name_list_text(&dropped)));
+    ost_name_list lost = {0};
+    OST_TRY(take_client_keys(writer, "trainer", in_trainer, &lost, error));
+    OST_TRY(take_client_keys(writer, "trainer/framework/" OST_DS_CLIENT_STATE, none, &lost, error));
+    OST_TRY(take_client_keys(writer, "", in_root, &lost, error));
+    if (lost.count > 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "DeepSpeed's model file uses these keys itself, so %s would be lost. Leave them out with "
+                        "--exclude, or rename them in the source",
+                        ost_name_list_text(&lost));
     }
-    const ost_value *optimizer = ost_map_get(writer->state->root, "optimizer");
-    ost_name_list extras = {0};
-    for (size_t i = 0; ost_value_is(optimizer, OPTSTATE_MAP) && i < optimizer->count; i++) {
-        const ost_value *key = optimizer->keys[i];
-        if (!ost_is_among(key_text(key), in_optimizer)) {
-            ost_name_list_add(&extras, key_text(key));
-        }
+    const bool joins_tp = writer->target.tp == 1 && writer->state->layout.tp > 1;
+    if (joins_tp && ost_map_get(writer->framework, OST_DS_RANK_CLIENT_STATE)) {
+        return OST_FAIL(
+            error, OPTSTATE_BAD_ARGUMENT,
+            "the tensor-parallel ranks saved client state of their own, and only the first's would be kept. "
+            "To go on with that, pass --exclude 'trainer/framework/" OST_DS_RANK_CLIENT_STATE "/*'");
     }
-    return extras.count == 0
-               ? OPTSTATE_OK
-               : ost_state_warn(writer->state, error, "DeepSpeed has no place for these under optimizer/: %s",
-                                ost_name_list_text(&extras));
+    return OPTSTATE_OK;
 }
 
 static ost_value *number_value(ost_arena *arena, double number) {

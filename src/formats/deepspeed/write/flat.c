@@ -255,6 +255,7 @@ optstate_status ost_ds_cut_partition(const ost_ds_writer *writer, const ost_ds_f
         OST_TRY_CLEANUP(keeps_members_whole(&writer->target, group, key)
                             ? join_members(arena, &found, key->text, dtype, &moment, error)
                             : join_runs(arena, &found, key->text, dtype, found.length, &moment, error));
+        key = group->has_cpu_adagrad && ost_value_is_string(key, "sum") ? ost_value_string(arena, "exp_avg_sq") : key;
         OST_NEED_CLEANUP(ost_map_put(arena, partition->state, key, moment), error);
     }
     if (stage == 1 || stage == 2) {

@@ -13,7 +13,7 @@
 typedef struct group_sorter {
     ost_ds_writer *writer;
     bool has_state; /* some parameter has, so one that has none was not being trained */
-    ost_name_list taken_frozen;
+    ost_name_list undecided;
     ost_name_list never_stepped;
 } group_sorter;
 
@@ -38,7 +38,7 @@ static bool is_trained(group_sorter *sorter, const ost_optimizer_entry *entry) {
     const char *role = ost_value_as_string(ost_attribute(entry->weight, OST_ATTR_ROLE));
     const bool trained = role ? strcmp(role, "parameter") == 0 : !sorter->has_state;
     if (sorter->has_state && (trained || !role)) {
-        ost_name_list_add(trained ? &sorter->never_stepped : &sorter->taken_frozen, entry->name);
+        ost_name_list_add(trained ? &sorter->never_stepped : &sorter->undecided, entry->name);
     }
     return trained;
 }
@@ -253,13 +253,14 @@ static bool keeps_empty_group(const ost_ds_writer *writer, const ost_optimizer_g
     return writer->target.stage == 3 && (from->count > 0 || writer->framework);
 }
 
-static OST_FALLIBLE warn_about_members(group_sorter *sorter, optstate_error *error) {
+static OST_FALLIBLE check_members(group_sorter *sorter, optstate_error *error) {
     ost_state *state = sorter->writer->state;
-    if (sorter->taken_frozen.count > 0) {
-        OST_TRY(ost_state_warn(state, error,
-                               "these are in the optimizer but have no state, and are taken to be frozen: %s. If the "
-                               "new run trains one, give --plan a file with {\"role\": {\"NAME\": \"parameter\"}}",
-                               ost_name_list_text(&sorter->taken_frozen)));
+    if (sorter->undecided.count > 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "these are in the optimizer but have no state, so they are frozen or were never used: %s. "
+                        "ZeRO's buffers leave out only the frozen. Give --plan a file with {\"role\": {\"NAME\": "
+                        "\"frozen\"}}, or \"parameter\"",
+                        ost_name_list_text(&sorter->undecided));
     }
     if (sorter->never_stepped.count > 0) {
         OST_TRY(ost_state_warn(state, error,
@@ -310,5 +311,5 @@ optstate_status ost_ds_sort_groups(ost_ds_writer *writer, optstate_error *error)
         OST_TRY(take_fields(writer, view->groups[g].fields, &source, error));
         writer->group_count++;
     }
-    return warn_about_members(&sorter, error);
+    return check_members(&sorter, error);
 }

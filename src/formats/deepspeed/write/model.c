@@ -76,6 +76,12 @@ static OST_FALLIBLE add_module(ost_ds_out_rank *rank, ost_value *root, optstate_
                      (!is_tied || ost_map_put(arena, shared, weight->key, weight->first->key)),
                  error);
     }
+    const ost_value *unsaved = writer->target.stage == 3 ? ost_map_get(writer->framework, OST_DS_UNSAVED) : NULL;
+    for (size_t i = 0; i < ost_value_count(unsaved); i++) {
+        OST_TRY(placeholder(arena, writer->target.dtype, &empty, error));
+        OST_NEED(ost_map_find(module, unsaved->items[i]) || ost_map_put(arena, module, unsaved->items[i], empty),
+                 error);
+    }
     return OPTSTATE_OK;
 }
 

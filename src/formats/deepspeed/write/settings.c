@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/name_list.h"
+#include "base/text.h"
 #include "base/words.h"
 #include "formats/deepspeed/write/writer.h"
 
@@ -42,20 +43,85 @@ static OST_FALLIBLE complete_step(ost_ds_writer *writer, ost_ds_out_group *group
     return OPTSTATE_OK;
 }
 
-/* DeepSpeed's Adam classes read `bias_correction`, which PyTorch's lack. They fill in their other settings on loading,
- * and so do PyTorch's. A group that DeepSpeed has just run with is left alone. */
-static OST_FALLIBLE complete_bias_correction(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
-    const ost_config *given = writer->target.given_config;
-    const bool stays_torch = writer->framework &&
-                             (ost_map_get(group->fields, "amsgrad") || ost_map_get(group->fields, "foreach")) &&
-                             !(given && given->optimizer.is_deepspeed_adam);
-    if (!is_adam(group) || stays_torch || !ost_map_get(group->fields, "betas") ||
-        ost_map_get(group->fields, "bias_correction")) {
-        return OPTSTATE_OK;
+static bool is_on(const ost_ds_out_group *group, const char *field) {
+    const ost_value *value = ost_map_get(group->fields, field);
+    return ost_value_int_or(value, 0) != 0 || ost_value_number_or(value, 0) != 0;
+}
+
+static bool set_default(ost_arena *arena, ost_value *map, const char *key, ost_value *value) {
+    return ost_map_get(map, key) || ost_map_set(arena, map, key, value);
+}
+
+/* DeepSpeed's own classes pass over the fields that they lack. */
+static OST_FALLIBLE refuse_ignored(const ost_ds_out_group *group, const char *const *fields, const char *own_class,
+                                   optstate_error *error) {
+    for (; *fields; fields++) {
+        if (is_on(group, *fields)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "the source ran with %s, which the new run's %s would ignore. Resume with PyTorch's class, "
+                            "or give it up with --set 'optimizer/param_groups/*/%s=0'",
+                            *fields, own_class, *fields);
+        }
     }
-    const bool corrects = !given || ost_value_int_or(ost_map_get(given->optimizer.options, "bias_correction"), true);
-    OST_NEED(ost_map_set(writer->arena, group->fields, "bias_correction", ost_value_bool(writer->arena, corrects)),
-             error);
+    return OPTSTATE_OK;
+}
+
+/* Offload swaps PyTorch's Adam for DeepSpeed's, which reads `bias_correction`. Each class fills in its other switches
+ * on loading, so with this one the group suits all. */
+static OST_FALLIBLE suit_adam(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
+    static const char *const ignored[] = {"amsgrad", "maximize", NULL};
+    const ost_config *given = writer->target.given_config;
+    if (given && given->optimizer.is_named && given->optimizer.is_deepspeed_adam) {
+        OST_TRY(refuse_ignored(group, ignored, "FusedAdam or DeepSpeedCPUAdam", error));
+    } else if (given && given->optimizer.is_named && ost_starts_with(given->optimizer.algorithm, "adam") &&
+               !ost_value_int_or(ost_map_get(group->fields, "bias_correction"), true)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "the source ran without bias correction, which the new run's torch.optim class always applies. "
+                        "Resume without torch_adam, or pass --set 'optimizer/param_groups/*/bias_correction=true'");
+    }
+    /* A group of PyTorch's always corrected, and one of transformers' old AdamW says so. */
+    const bool was_known = !given || ost_map_get(group->fields, "amsgrad");
+    const ost_value *setting = ost_map_get(group->fields, "correct_bias");
+    setting = setting || was_known ? setting : ost_map_get(given->optimizer.options, "bias_correction");
+    ost_value *corrects = ost_value_bool(writer->arena, ost_value_int_or(setting, true));
+    OST_NEED(set_default(writer->arena, group->fields, "bias_correction", corrects), error);
+    return OPTSTATE_OK;
+}
+
+/* The two Adagrads name their sum differently. Both names at once would leave a stale one in every later checkpoint. */
+static OST_FALLIBLE suit_adagrad(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
+    static const char *const ignored[] = {"lr_decay", "maximize", NULL};
+    ost_arena *arena = writer->arena;
+    const ost_ds_target *target = &writer->target;
+    const bool was_torch = ost_map_get(group->fields, "lr_decay") != NULL;
+    const bool is_named = target->run.optimizer.is_named;
+    group->has_cpu_adagrad = target->offloads && (target->given_config ? is_named || !was_torch : !was_torch);
+    if (group->has_cpu_adagrad) {
+        OST_NEED(set_default(arena, group->fields, "amsgrad", ost_value_bool(arena, false)), error);
+        return refuse_ignored(group, ignored, "DeepSpeedCPUAdagrad", error);
+    }
+    OST_NEED(set_default(arena, group->fields, "lr_decay", ost_value_int(arena, 0)), error);
+    return OPTSTATE_OK;
+}
+
+static OST_FALLIBLE suit_every_class(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
+    ost_arena *arena = writer->arena;
+    const char *kind = ost_optimizer_kind(writer->state, NULL);
+    static const char *const adams[] = {"adam", "adamw", "lamb", "muon", NULL};
+    if ((!kind || ost_is_among(kind, adams)) && ost_map_get(group->fields, "betas") &&
+        (is_adam(group) || (kind && group->moments->count == 0))) {
+        return suit_adam(writer, group, error);
+    }
+    if (kind && strcmp(kind, "adagrad") == 0) {
+        return suit_adagrad(writer, group, error);
+    }
+    if (kind && strcmp(kind, "lion") == 0 && group->moments->count > 0) {
+        /* DeepSpeed's Lions count steps, and nothing depends on the count. */
+        OST_NEED(set_default(arena, group->scalars, "step", ost_value_int(arena, 0)), error);
+    }
+    if (kind && strcmp(kind, "sgd") == 0) {
+        OST_NEED(set_default(arena, group->fields, "dampening", ost_value_int(arena, 0)), error);
+    }
     return OPTSTATE_OK;
 }
 
@@ -141,7 +207,11 @@ optstate_status ost_ds_complete_settings(ost_ds_writer *writer, optstate_error *
         }
         OST_TRY(refuse_partial_adam(writer, group, error));
         OST_TRY(complete_step(writer, group, error));
-        OST_TRY(complete_bias_correction(writer, group, error));
+        OST_TRY(suit_every_class(writer, group, error));
     }
+    const char *kind = writer->group_count > 0 ? writer->state->optimizer : NULL;
+    OST_NEED(!kind || ost_map_set(arena, ost_map_branch(arena, writer->target.config, OST_DS_OWN), OST_DS_OWN_KIND,
+                                  ost_value_string(arena, kind)),
+             error);
     return warn_about_settings(writer, lacking, error);
 }

@@ -292,6 +292,7 @@ static OST_FALLIBLE update_config(ost_ds_writer *writer, optstate_error *error) 
         OST_NEED(ost_map_set(arena, zero, "sub_group_size", ost_value_int(arena, target->sub_group_size)), error);
     }
     ost_map_remove(zero, "mics_shard_size");
+    ost_map_remove(target->config, OST_DS_OWN);
     if (target->tp == 1) {
         ost_map_remove(target->config, "tensor_parallel");
     }

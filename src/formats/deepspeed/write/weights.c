@@ -89,11 +89,16 @@ static bool is_named_like_a_parameter(const ost_ds_weight *weight) {
     return ost_ends_with(weight->key->text, "bias") && weight->source->ndim == 1;
 }
 
+static bool can_be_trained(const ost_tensor *tensor) {
+    return tensor->elems > 0 && (optstate_dtype_is_float(tensor->dtype) || tensor->dtype >= OPTSTATE_C32);
+}
+
 /* Only stage 3 stores buffers and frozen parameters differently, and its loader refuses one in the other's form. */
 static void settle_role(ost_ds_weight *weight) {
     const char *role = ost_value_as_string(ost_attribute(weight->source, OST_ATTR_ROLE));
     if (role) {
         weight->role = strcmp(role, "buffer") == 0 ? OST_DS_BUFFER : OST_DS_FROZEN;
+        weight->may_be_trainable = strcmp(role, "parameter") == 0 && can_be_trained(weight->source);
         return;
     }
     if (weight->group) {
@@ -101,6 +106,7 @@ static void settle_role(ost_ds_weight *weight) {
     }
     weight->role_is_guessed = optstate_dtype_is_float(weight->source->dtype);
     weight->role = weight->role_is_guessed && is_named_like_a_parameter(weight) ? OST_DS_FROZEN : OST_DS_BUFFER;
+    weight->may_be_trainable = weight->role == OST_DS_FROZEN && can_be_trained(weight->source);
 }
 
 static OST_FALLIBLE recast(ost_ds_writer *writer, ost_ds_weight *weight, optstate_error *error) {
@@ -112,39 +118,71 @@ static OST_FALLIBLE recast(ost_ds_writer *writer, ost_ds_weight *weight, optstat
     return ost_tensor_seal(writer->arena, cast, error);
 }
 
-static OST_FALLIBLE warn_about_stage_3(ost_ds_writer *writer, optstate_error *error) {
-    ost_name_list frozen = {0}, buffers = {0}, left_out = {0}, excluded = {0};
+/* Stage 3 loads a parameter from the optimizer's files or, if the live one is frozen, from a fragment. Any other keeps
+ * its initial values, without a word. */
+static OST_FALLIBLE check_stage_3(ost_ds_writer *writer, optstate_error *error) {
+    ost_name_list buffers = {0}, lost = {0}, excluded = {0};
     for (size_t i = 0; i < writer->weight_count; i++) {
         const ost_ds_weight *weight = &writer->weights[i];
         if (!weight->source || weight->first != weight || weight->role == OST_DS_TRAINED) {
             continue;
         }
-        if (writer->target.lacks_frozen && weight->role == OST_DS_FROZEN) {
+        if (weight->may_be_trainable) {
+            ost_name_list_add(&lost, weight->key->text);
+        } else if (writer->target.lacks_frozen && weight->role == OST_DS_FROZEN) {
             ost_name_list_add(&excluded, weight->key->text);
         } else if (weight->role_is_guessed) {
-            ost_name_list_add(weight->role == OST_DS_FROZEN ? &frozen : &buffers, weight->key->text);
-        } else if (ost_value_is_string(ost_attribute(weight->source, OST_ATTR_ROLE), "parameter") &&
-                   weight->source->elems > 0) {
-            ost_name_list_add(&left_out, weight->key->text);
+            ost_name_list_add(&buffers, weight->key->text);
         }
     }
-    if (frozen.count + buffers.count > 0) {
-        OST_TRY(ost_state_warn(writer->state, error,
-                               "the source does not tell frozen parameters from buffers, and stage 3 stores them "
-                               "differently. Going by their names, frozen: %s; buffers: %s. If DeepSpeed reports a "
-                               "size mismatch for one, give --plan a file with {\"role\": {\"NAME\": \"frozen\"}} or "
-                               "\"buffer\"",
-                               ost_name_list_text(&frozen), ost_name_list_text(&buffers)));
+    if (lost.count > 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "stage 3 would lose %s: it restores a parameter outside the optimizer only if that is frozen, "
+                        "and the source does not say that these are. If the new run freezes them, give --plan a file "
+                        "with {\"role\": {\"NAME\": \"frozen\"}}, or \"buffer\" for a buffer. If not, write --stage 2",
+                        ost_name_list_text(&lost));
     }
     if (excluded.count > 0) {
         OST_TRY(ost_state_warn(writer->state, error,
-                               "left out, as the source was saved without its other frozen parameters: %s",
+                               "the source was saved without frozen parameters, so these second names of them come "
+                               "from the base model too: %s",
                                ost_name_list_text(&excluded)));
     }
-    if (left_out.count > 0) {
-        OST_TRY(ost_state_warn(writer->state, error,
-                               "stage 3 restores a parameter outside the optimizer only if the new run freezes it: %s",
-                               ost_name_list_text(&left_out)));
+    return buffers.count == 0
+               ? OPTSTATE_OK
+               : ost_state_warn(writer->state, error,
+                                "the source does not tell parameters from buffers, and these are written as buffers: "
+                                "%s. If DeepSpeed reports a size mismatch for one, give --plan a file with "
+                                "{\"role\": {\"NAME\": \"frozen\"}}",
+                                ost_name_list_text(&buffers));
+}
+
+/* Stage 3 gets their stand-ins back, and loads as the source did. No other stage has such a thing. */
+static OST_FALLIBLE refuse_unsaved(const ost_ds_writer *writer, optstate_error *error) {
+    const ost_value *unsaved = ost_map_get(writer->framework, OST_DS_UNSAVED);
+    ost_name_list names = {0};
+    for (size_t i = 0; i < ost_value_count(unsaved); i++) {
+        if (ost_value_as_string(unsaved->items[i]) && !ost_ds_weight_named(writer, unsaved->items[i])) {
+            ost_name_list_add(&names, unsaved->items[i]->text);
+        }
+    }
+    return names.count == 0
+               ? OPTSTATE_OK
+               : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                          "the source never saved %s, so the result would not load. Write --stage 3, or pass --exclude "
+                          "trainer/framework/" OST_DS_UNSAVED " and resume with load_module_strict=False",
+                          ost_name_list_text(&names));
+}
+
+static OST_FALLIBLE record_doubts(ost_ds_writer *writer, optstate_error *error) {
+    ost_arena *arena = writer->arena;
+    for (const ost_ds_weight *weight = writer->weights; weight < writer->weights + writer->weight_count; weight++) {
+        if (weight->may_be_trainable) {
+            ost_value *own = ost_map_branch(arena, writer->target.config, OST_DS_OWN);
+            OST_NEED(ost_map_put(arena, ost_map_branch(arena, own, OST_DS_OWN_UNFROZEN), weight->key,
+                                 ost_value_bool(arena, true)),
+                     error);
+        }
     }
     return OPTSTATE_OK;
 }
@@ -167,5 +205,6 @@ optstate_status ost_ds_settle_weights(ost_ds_writer *writer, optstate_error *err
     for (size_t i = 0; i < writer->weight_count; i++) {
         writer->weights[i].role = writer->weights[i].first->role;
     }
-    return writer->target.stage == 3 ? warn_about_stage_3(writer, error) : OPTSTATE_OK;
+    OST_TRY(record_doubts(writer, error));
+    return writer->target.stage == 3 ? check_stage_3(writer, error) : refuse_unsaved(writer, error);
 }

@@ -45,6 +45,7 @@ typedef struct ost_ds_weight {
     ost_value *value;         /* what the module gets */
     ost_ds_role role;
     bool role_is_guessed;
+    bool may_be_trainable;                /* it is stored like a frozen one, and nothing says that it is */
     struct ost_ds_weight *first;          /* itself, unless it is tied to another */
     const struct ost_ds_out_group *group; /* NULL outside the optimizer */
     ost_value *states;                    /* of a trained weight: its master and each state of its shape */
@@ -56,6 +57,7 @@ typedef struct ost_ds_out_group {
     ost_value *scalars; /* the state that the members share, such as `step` */
     ost_value *moments; /* a map whose keys are the states with a weight's shape, and whose items are their dtypes */
     optstate_dtype master_dtype;
+    bool has_cpu_adagrad; /* which keeps `sum` as `exp_avg_sq` */
     ost_ds_weight **members;
     size_t count;
     int ep; /* 1 unless the members are experts */
