@@ -60,4 +60,15 @@ OST_FALLIBLE ost_dcp_read_metadata(ost_dcp_index *index, const char *name, int r
 /* Reads every chunk's header, and gives the items their pieces and values. */
 OST_FALLIBLE ost_dcp_read_chunks(ost_dcp_index *index, optstate_error *error);
 
+/* What to write. The leaves must last as long as the output. */
+typedef struct ost_dcp_contents {
+    ost_value *paths;      /* from flat key to path */
+    ost_value *leaves;     /* a list, in the same order. A tensor that is there twice is stored once */
+    ost_value *own_fields; /* a map of more fields for the metadata */
+} ost_dcp_contents;
+
+/* Whether it is stored in chunks. A NumPy array is a value. */
+bool ost_dcp_is_tensor(const ost_value *value);
+OST_FALLIBLE ost_dcp_write_files(ost_output *output, const ost_dcp_contents *contents, optstate_error *error);
+
 #endif

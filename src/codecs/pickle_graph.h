@@ -42,6 +42,7 @@ typedef struct ost_node {
     ost_node_kind kind;
     uint8_t open_depth;   /* while it is being built, or else 0 */
     uint8_t python_class; /* of a frozenset or a bytearray that has an opcode of its own */
+    bool is_constant;     /* a number, a short string or a tuple of such, which equal ones may share */
     bool is_cyclic;       /* it has been built, and held a reference back to itself or to what holds it */
     union {
         int64_t integer;
@@ -84,7 +85,8 @@ typedef struct ost_pickle_graph {
     uint64_t max_bytes;
     ost_node *root;
     ost_node *persistent; /* the last one, from which the others are linked */
-    uint64_t bytes;       /* of memory */
+    uint64_t bytes;       /* of memory, if nothing were shared */
+    uint64_t saved_bytes; /* of those, by sharing */
     uint64_t end;         /* where in the source the pickle ended */
 } ost_pickle_graph;
 

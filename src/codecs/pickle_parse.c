@@ -5,12 +5,18 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/hash.h"
 #include "base/utf8.h"
 #include "codecs/pickle_graph.h"
 #include "codecs/pickle_opcodes.h"
 
 #define WINDOW_BYTES (32 * OST_KIB)
 #define MAX_LINE_BYTES 1024
+/* A long pickle repeats field names, shapes and strides for every tensor, so it gets a table of its latest constants.
+ */
+#define LONG_PICKLE_BYTES (64 * OST_KIB)
+#define RECENT_SLOTS 1024
+#define CONSTANT_BYTES 40
 
 typedef struct node_array {
     ost_node **nodes;
@@ -28,8 +34,11 @@ typedef struct machine {
     uint64_t limit;
     node_array stack; /* NULL is a mark */
     node_array memo;
+    ost_node *none;
+    ost_node *no;
     ost_node *empty_tuple;
     ost_node *small_ints[256];
+    ost_node **recent; /* NULL for a short pickle */
 } machine;
 
 static uint64_t position(const machine *m) {
@@ -90,7 +99,7 @@ static inline optstate_status take_uint(machine *m, size_t width, uint64_t *numb
 
 static inline optstate_status spend(machine *m, uint64_t bytes) {
     m->graph->bytes += bytes;
-    if (m->graph->bytes > m->graph->max_bytes) {
+    if (m->graph->bytes - m->graph->saved_bytes > m->graph->max_bytes) {
         return OST_PICKLE_FAIL(m->graph, m->error, OPTSTATE_UNSUPPORTED,
                                "its pickle is too large: beside its arrays, it passes the limit of %" PRIu64 " MiB",
                                m->graph->max_bytes / OST_MIB);
@@ -178,10 +187,62 @@ static inline optstate_status push_new(machine *m, ost_node node) {
     return push(m, made);
 }
 
+/* What it would have taken counts toward the growth that a tree is allowed, and its place in the memo toward the limit.
+ */
+static inline optstate_status push_again(machine *m, ost_node *node, size_t content_bytes) {
+    m->graph->saved_bytes += sizeof *node + content_bytes - 2 * sizeof(ost_node *);
+    OST_TRY(spend(m, sizeof *node + content_bytes));
+    return push(m, node);
+}
+
 /* For what never changes, and is too cheap in a pickle for its memo. */
 static inline optstate_status push_shared(machine *m, ost_node **shared, ost_node node) {
-    OST_TRY(*shared ? spend(m, sizeof node) : make(m, node, shared));
+    if (*shared) {
+        return push_again(m, *shared, 0);
+    }
+    node.is_constant = true;
+    OST_TRY(make(m, node, shared));
     return push(m, *shared);
+}
+
+static bool has_content(const ost_node *node, ost_node_kind kind, const void *content, size_t size) {
+    if (!ost_node_is(node, kind)) {
+        return false;
+    }
+    if (kind == OST_NODE_TUPLE) {
+        return node->count * sizeof(ost_node *) == size && memcmp((void *)node->items, content, size) == 0;
+    }
+    return kind == OST_NODE_STRING ? node->size == size && memcmp(node->text, content, size) == 0
+                                   : memcmp(&node->integer, content, size) == 0;
+}
+
+/* `content` is an integer, a string's bytes or a tuple's items. */
+static optstate_status push_constant(machine *m, ost_node_kind kind, const void *content, size_t size) {
+    ost_node **slot = &m->recent[ost_hash(content, size, 0) % RECENT_SLOTS];
+    if (has_content(*slot, kind, content, size)) {
+        return push_again(m, *slot, kind == OST_NODE_INT ? 0 : size);
+    }
+    ost_node node = {.kind = kind};
+    if (kind == OST_NODE_INT) {
+        memcpy(&node.integer, content, size);
+    } else {
+        void *copy = ost_arena_copy(m->graph->arena, content, size);
+        OST_NEED(copy, m->error);
+        OST_TRY(spend(m, size));
+        const size_t count = size / sizeof(ost_node *);
+        node = kind == OST_NODE_STRING ? (ost_node){kind, .text = copy, .size = size}
+                                       : (ost_node){kind, .items = copy, .count = count, .capacity = count};
+    }
+    *slot = NULL;
+    return push_shared(m, slot, node);
+}
+
+static bool are_constants(node_array items) {
+    bool all = items.count > 0 && items.count * sizeof(ost_node *) <= CONSTANT_BYTES;
+    for (size_t i = 0; all && i < items.count; i++) {
+        all = items.nodes[i]->is_constant;
+    }
+    return all;
 }
 
 static optstate_status extend(machine *m, ost_node *container, node_array more) {
@@ -202,6 +263,9 @@ static optstate_status push_container(machine *m, ost_node_kind kind, size_t cou
     node_array items;
     ost_node *container = NULL;
     OST_TRY(pop_many(m, count, &items));
+    if (kind == OST_NODE_TUPLE && m->recent && are_constants(items)) {
+        return push_constant(m, kind, (const void *)items.nodes, items.count * sizeof(ost_node *));
+    }
     OST_TRY(make(m, (ost_node){.kind = kind}, &container));
     OST_TRY(extend(m, container, items));
     return push(m, container);
@@ -227,7 +291,10 @@ static optstate_status push_int(machine *m, size_t width) {
     uint64_t bits = 0;
     OST_TRY(take_uint(m, width, &bits));
     const ost_node node = {.kind = OST_NODE_INT, .integer = width == 4 ? (int32_t)bits : (int64_t)bits};
-    return width == 1 ? push_shared(m, &m->small_ints[bits], node) : push_new(m, node);
+    if (width == 1) {
+        return push_shared(m, &m->small_ints[bits], node);
+    }
+    return m->recent ? push_constant(m, OST_NODE_INT, &node.integer, sizeof node.integer) : push_new(m, node);
 }
 
 /* Python 2 wrote integers of more than 32 bits as text. */
@@ -260,6 +327,11 @@ static optstate_status push_sized(machine *m, ost_node_kind kind, size_t width) 
         OST_TRY(take_uint(m, node.size, &bits));
         const uint64_t sign = node.size ? (uint64_t)1 << (8 * node.size - 1) : 0;
         return push_new(m, (ost_node){.kind = OST_NODE_INT, .integer = (int64_t)((bits ^ sign) - sign)});
+    }
+    if (kind == OST_NODE_STRING && m->recent && node.size <= CONSTANT_BYTES) {
+        const uint8_t *text = NULL;
+        OST_TRY(take(m, node.size, &text));
+        return push_constant(m, kind, text, node.size);
     }
     node.offset = position(m);
     OST_TRY(node.size < OST_PICKLE_INLINE_BYTES ? take_text(m, node.size, &node.text) : skip(m, node.size));
@@ -415,9 +487,9 @@ static inline optstate_status step(machine *m, uint8_t opcode) {
     case PICKLE_POP:              return pop(m, &top);
     case PICKLE_POP_MARK:         return pop_many(m, TO_MARK, &dropped);
     case PICKLE_DUP:              OST_TRY(peek(m, &top)); return push(m, top);
-    case PICKLE_NONE:             return push_new(m, (ost_node){.kind = OST_NODE_NONE});
+    case PICKLE_NONE:             return push_shared(m, &m->none, (ost_node){.kind = OST_NODE_NONE});
     case PICKLE_NEWTRUE:          return push_new(m, (ost_node){.kind = OST_NODE_BOOLEAN, .integer = 1});
-    case PICKLE_NEWFALSE:         return push_new(m, (ost_node){.kind = OST_NODE_BOOLEAN});
+    case PICKLE_NEWFALSE:         return push_shared(m, &m->no, (ost_node){.kind = OST_NODE_BOOLEAN});
     case PICKLE_INT:              return push_decimal(m);
     case PICKLE_BININT1:          return push_int(m, 1);
     case PICKLE_BININT2:          return push_int(m, 2);
@@ -487,7 +559,10 @@ optstate_status ost_pickle_parse(ost_pickle_graph *graph, uint64_t offset, uint6
     graph->persistent = NULL;
     machine m = {.graph = graph, .error = error, .filled = offset, .limit = OST_MAX(offset, limit)};
     OST_NEED(m.next = m.window = ost_malloc(WINDOW_BYTES), error);
-    const optstate_status status = run(&m);
+    const bool is_long = m.limit - offset >= LONG_PICKLE_BYTES;
+    m.recent = is_long ? (ost_node **)ost_calloc(RECENT_SLOTS, sizeof *m.recent) : NULL;
+    const optstate_status status = is_long && !m.recent ? OST_NO_MEMORY(error) : run(&m);
+    ost_free((void *)m.recent);
     ost_free(m.window);
     ost_free(m.stack.nodes);
     ost_free(m.memo.nodes);

@@ -15,7 +15,8 @@
     OST_PICKLE_FAIL((builder)->graph, error, OPTSTATE_CORRUPT, "its pickle is damaged: %s", what)
 
 optstate_status ost_pickle_spend(ost_pickle_builder *builder, uint64_t bytes, optstate_error *error) {
-    const uint64_t limit = OST_PICKLE_FREE_BYTES + OST_PICKLE_MAX_GROWTH * builder->graph->bytes;
+    const ost_pickle_graph *graph = builder->graph;
+    const uint64_t limit = OST_PICKLE_FREE_BYTES + OST_PICKLE_MAX_GROWTH * OST_MIN(graph->bytes, graph->max_bytes);
     builder->spent_bytes += bytes;
     if (builder->spent_bytes > limit) {
         return REFUSE(builder, error,
@@ -31,7 +32,7 @@ static optstate_status load_text(ost_pickle_builder *builder, ost_node *node, op
     if (node->text) {
         return OPTSTATE_OK;
     }
-    if (!ost_range_fits(graph->bytes, node->size, graph->max_bytes)) {
+    if (!ost_range_fits(graph->bytes - graph->saved_bytes, node->size, graph->max_bytes)) {
         return REFUSE(builder, error,
                       "its pickle holds a value of %" PRIu64 " bytes, and so passes the limit of %" PRIu64 " MiB",
                       node->size, graph->max_bytes / OST_MIB);

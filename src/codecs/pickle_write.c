@@ -55,7 +55,11 @@ void ost_pickler_dims(ost_pickler *pickler, int ndim, const int64_t *dims) {
 void ost_pickler_global(ost_pickler *pickler, const char *module, const char *name) {
     ost_buffer *out = &pickler->out;
     const size_t start = out->size;
-    ost_buffer_printf(out, "%c%s\n%s\n", PICKLE_GLOBAL, module, name);
+    ost_pickler_opcode(pickler, PICKLE_GLOBAL);
+    ost_buffer_text(out, module);
+    ost_buffer_text(out, "\n");
+    ost_buffer_text(out, name);
+    ost_buffer_text(out, "\n");
     if (out->failed) {
         return;
     }
@@ -129,7 +133,7 @@ static optstate_status put_item(ost_pickler *pickler, const ost_value *container
 static optstate_status put_items(ost_pickler *pickler, const ost_value *container, uint8_t opcode,
                                  optstate_error *error) {
     const size_t count = ost_value_count(container);
-    const size_t batch = opcode == PICKLE_TUPLE ? count : 1000;
+    const size_t batch = opcode == PICKLE_TUPLE ? count : OST_PICKLER_BATCH;
     if (batch > OST_PICKLE_MAX_STACK / 2) {
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "a tuple of %zu items is too long for a pickle", count);
     }
@@ -356,14 +360,24 @@ static void blame_entry(const ost_pickler *pickler, optstate_error *error) {
     ost_buffer_release(&name);
 }
 
-optstate_status ost_pickler_dump(ost_pickler *pickler, const ost_value *root, optstate_error *error) {
-    OST_NEED(root && (pickler->globals = ost_value_new(&pickler->arena, OPTSTATE_MAP)), error);
+optstate_status ost_pickler_start(ost_pickler *pickler, optstate_error *error) {
+    OST_NEED(pickler->globals = ost_value_new(&pickler->arena, OPTSTATE_MAP), error);
     put_with_operand(pickler, PICKLE_PROTO, (uint64_t)pickler->protocol, 1);
-    const optstate_status status = put_value(pickler, root, error);
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_pickler_value(ost_pickler *pickler, const ost_value *value, optstate_error *error) {
+    const optstate_status status = put_value(pickler, value, error);
     if (status == OPTSTATE_UNSUPPORTED) {
         blame_entry(pickler, error);
     }
-    OST_TRY(status);
+    return status;
+}
+
+optstate_status ost_pickler_dump(ost_pickler *pickler, const ost_value *root, optstate_error *error) {
+    OST_NEED(root, error);
+    OST_TRY(ost_pickler_start(pickler, error));
+    OST_TRY(ost_pickler_value(pickler, root, error));
     ost_pickler_opcode(pickler, PICKLE_STOP);
     return ost_buffer_check(&pickler->out, error);
 }
@@ -400,10 +414,12 @@ optstate_status ost_pickler_array(ost_pickler *pickler, ost_tensor *tensor, opts
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "a NumPy array of over 1 GiB is too large for a pickle");
     }
     OST_TRY(start_array(pickler, tensor, tensor->dtype, error));
+    const ost_tensor *sealed = tensor;
+    OST_TRY(ost_tensor_sealed_copy(&pickler->arena, &sealed, error));
     void *elements = ost_calloc(size + 1, 1);
     OST_NEED(elements, error);
     const optstate_status status =
-        size ? ost_tensor_peek(pickler->lasting, tensor, 0, tensor->elems, tensor->dtype, elements, error)
+        size ? ost_tensor_peek(&pickler->arena, (ost_tensor *)sealed, 0, tensor->elems, tensor->dtype, elements, error)
              : OPTSTATE_OK;
     put_bytes(pickler, elements, size);
     ost_buffer_append(&pickler->out, (uint8_t[]){PICKLE_TUPLE, PICKLE_BUILD}, 2);
@@ -426,7 +442,7 @@ optstate_status ost_pickle_write(ost_output_file *file, const ost_value *root, o
     ost_pickler pickler = {.protocol = 4, .put_tensor = put_numpy_array, .context = file};
     optstate_status status = ost_pickler_dump(&pickler, root, error);
     if (status == OPTSTATE_OK) {
-        status = ost_output_buffer(file, &pickler.out, error);
+        status = ost_output_take(file, &pickler.out, error);
     }
     ost_pickler_release(&pickler);
     return status;

@@ -5,6 +5,7 @@
 #include "codecs/pickle.h"
 
 #define OST_PICKLER_NAMED_KEYS 3
+#define OST_PICKLER_BATCH 1000 /* items of a list or a map */
 
 /* Set the fields down to `context`. */
 typedef struct ost_pickler {
@@ -12,7 +13,6 @@ typedef struct ost_pickler {
     /* If set, the objects that it refuses are written as marked dictionaries. */
     bool (*keeps_object)(const ost_value *object);
     optstate_status (*put_tensor)(struct ost_pickler *pickler, const ost_value *value, optstate_error *error);
-    ost_arena *lasting; /* the tensors', for ost_pickler_array */
     void *context;
     ost_buffer out;
     ost_arena arena;
@@ -28,7 +28,11 @@ typedef struct ost_pickler {
 OST_FALLIBLE ost_pickler_dump(ost_pickler *pickler, const ost_value *root, optstate_error *error);
 void ost_pickler_release(ost_pickler *pickler);
 
-/* For `put_tensor`. */
+/* For a pickle that is put together by hand, up to its STOP. */
+OST_FALLIBLE ost_pickler_start(ost_pickler *pickler, optstate_error *error);
+OST_FALLIBLE ost_pickler_value(ost_pickler *pickler, const ost_value *value, optstate_error *error);
+
+/* For that, and for `put_tensor`. */
 void ost_pickler_opcode(ost_pickler *pickler, uint8_t opcode);
 void ost_pickler_int(ost_pickler *pickler, int64_t integer);
 void ost_pickler_string(ost_pickler *pickler, const char *text);

@@ -1,3 +1,4 @@
+#include <stdio.h>
 #include <string.h>
 
 #include "base/python_class.h"
@@ -8,6 +9,7 @@
 #include "codecs/zip.h"
 
 #define FOLDER "archive/"
+#define OTHER_ENTRIES 4 /* beside the storages */
 
 ost_value *ost_torch_dtype_object(ost_arena *arena, optstate_dtype dtype) {
     return ost_value_object(arena, "torch", optstate_dtype_torch_name(dtype), "global");
@@ -17,13 +19,13 @@ ost_value *ost_torch_size_object(ost_arena *arena, int ndim, const int64_t *shap
     return ost_object_call(arena, "torch", "Size", ost_value_ints(arena, OPTSTATE_TUPLE, shape, (size_t)ndim));
 }
 
-/* The pickler's context is a map from each tensor's address to the tensor. Its place there is its storage's key. */
+/* The pickler's context is a map from each tensor to itself. Its place there is its storage's key. */
 static optstate_status put_storage(ost_pickler *pickler, ost_tensor *tensor, const char *typed, optstate_error *error) {
     ost_arena *arena = &pickler->arena;
-    ost_value *address = ost_value_int(arena, (int64_t)(intptr_t)tensor);
-    OST_NEED(ost_map_put(arena, pickler->context, address, ost_value_tensor(arena, tensor)), error);
-    const char *key = ost_arena_printf(arena, "%d", (int)ost_map_index(pickler->context, address));
-    OST_NEED(key, error);
+    ost_value *stored = ost_value_tensor(arena, tensor);
+    OST_NEED(ost_map_put(arena, pickler->context, stored, stored), error);
+    char key[16];
+    snprintf(key, sizeof key, "%d", (int)ost_map_index(pickler->context, stored));
     ost_pickler_opcode(pickler, PICKLE_MARK);
     ost_pickler_string(pickler, "storage");
     ost_pickler_global(pickler, typed ? "torch" : "torch.storage", typed ? typed : "UntypedStorage");
@@ -95,7 +97,8 @@ static optstate_status write_archive(ost_pickler *pickler, ost_output_file *file
     OST_NEED(pickler->context = tensors, error);
     OST_TRY(ost_pickler_dump(pickler, root, error));
     ost_zip_writer zip = ost_zip_writer_start(&pickler->arena, file);
-    OST_TRY(ost_zip_add_bytes(&zip, FOLDER "data.pkl", pickler->out.data, pickler->out.size, error));
+    OST_NEED(OST_GROW(zip.scratch, zip.entries, zip.capacity, tensors->count + OTHER_ENTRIES), error);
+    OST_TRY(ost_zip_take_buffer(&zip, FOLDER "data.pkl", &pickler->out, error));
     OST_TRY(ost_zip_add_bytes(&zip, FOLDER "byteorder", "little", strlen("little"), error));
     for (size_t i = 0; i < tensors->count; i++) {
         const char *name = ost_arena_printf(&pickler->arena, FOLDER "data/%zu", i);
@@ -112,7 +115,7 @@ optstate_status ost_torch_write(ost_output_file *file, const ost_value *root, op
 
 optstate_status ost_torch_write_recorded(ost_output_file *file, const ost_value *root, const ost_value *record,
                                          optstate_error *error) {
-    ost_pickler pickler = {.protocol = 2, .put_tensor = put_tensor, .lasting = file->arena};
+    ost_pickler pickler = {.protocol = 2, .put_tensor = put_tensor};
     const optstate_status status = write_archive(&pickler, file, root, record, error);
     ost_pickler_release(&pickler);
     return status;
