@@ -47,21 +47,23 @@ typedef struct ost_format {
     const char *name;
     ost_contents holds;
     unsigned options;
-    bool casts_itself;  /* its writer needs the weights as they were, and applies --dtype after choosing among them */
-    bool has_checksums; /* of its own, which every read tests. A zip entry's CRC is a check of the state */
+    bool casts_itself;   /* its writer needs the weights as they were, and applies --dtype after choosing among them */
+    bool has_checksums;  /* of its own, which every read tests. A zip entry's CRC is a check of the state */
+    bool keeps_metadata; /* the state's, which is safetensors' __metadata__ */
     bool is_one_file;
     /* If set, it is written by optstate_save, which commits in place by publishing this file. */
     const char *commit_file;
     const char *data_files; /* what --dry-run calls the files of such a save, whose names are not known before it */
 
-    const char *const *endings;      /* of a file that opens as this format */
-    const char *implied_ending;      /* of a destination that gets this format without --to */
-    const char *const *step_endings; /* of a file that can be a step of a run */
-    const char *const *part_names;   /* globs for files that open by themselves, and must not be taken for the whole */
+    const char *const *endings;         /* of a file that opens as this format */
+    const char *const *implied_endings; /* of a destination that gets this format without --to */
+    const char *const *step_endings;    /* of a file that can be a step of a run */
+    const char *const *part_names; /* globs for files that open by themselves, and must not be taken for the whole */
     /* The paths, inside its folder, of the files that hold a checkpoint's state, which are what --force removes. A '#'
      * stands for a number, and a '*' for any text without a '/'. */
     const char *const *files;
     const char *const *inner_files; /* the same for those that may also lie in one subfolder of any name */
+    const char *const *marks;       /* the same for files that hold no state, which its reader need not open */
     bool (*owns)(const char *path); /* for names that no pattern describes; may be NULL */
     /* An entry that belongs to a second checkpoint of this format in the folder, or NULL. May be NULL itself. */
     const char *(*second_save)(const ost_value *entries);

@@ -7,6 +7,7 @@
 #include "formats/open_copy.h"
 #include "formats/registry.h"
 #include "io/folder.h"
+#include "io/open_log.h"
 #include "state/omissions.h"
 #include "training/edit/edits.h"
 #include "training/optimizer_tree.h"
@@ -138,6 +139,22 @@ static optstate_status note_if_one_part(ost_state *state, optstate_error *error)
                                  state->path);
 }
 
+/* Keeps which files the reader opens, so that the others can be named as left out. */
+static optstate_status read_folder(ost_state *state, const ost_format *format, const ost_input *input,
+                                   optstate_error *error) {
+    ost_open_log *log = OST_NEW(&state->arena, ost_open_log, 1);
+    OST_NEED(log, error);
+    *log = (ost_open_log){&state->arena, input->path};
+    OST_TRY(ost_path_absolute(&state->arena, input->path, &log->location, error));
+    ost_open_log *outer = ost_open_log_swap(log);
+    const optstate_status status = format->read(state, input, error);
+    ost_open_log_swap(outer);
+    OST_TRY(status);
+    OST_NEED(!log->failed, error);
+    state->files_read = log;
+    return OPTSTATE_OK;
+}
+
 static optstate_status read_input(ost_state *state, ost_input *input, optstate_error *error) {
     const ost_format *format = NULL;
     ost_bid bid = OST_BID_NO;
@@ -150,7 +167,7 @@ static optstate_status read_input(ost_state *state, ost_input *input, optstate_e
     if (format->is_one_file) {
         OST_TRY(note_if_one_part(state, error));
     }
-    OST_TRY(format->read(state, input, error));
+    OST_TRY(input->entries ? read_folder(state, format, input, error) : format->read(state, input, error));
     return ost_copy_check_exports(state, format, input, error);
 }
 

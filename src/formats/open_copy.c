@@ -1,6 +1,7 @@
 #include "formats/open_copy.h"
 
 #include "formats/registry.h"
+#include "io/open_log.h"
 
 optstate_status ost_copy_compare(ost_state *state, const ost_format *format, const ost_input *input,
                                  ost_likeness *likeness, optstate_error *error) {
@@ -8,10 +9,12 @@ optstate_status ost_copy_compare(ost_state *state, const ost_format *format, con
     optstate_error cause;
     *likeness = (ost_likeness){0};
     OST_TRY(optstate_state_create(&copy, error));
+    ost_open_log *log = ost_open_log_swap(NULL); /* nothing of the copy goes into the state */
     optstate_status status = format->read(copy, input, &cause);
     if (status == OPTSTATE_OK) {
         status = ost_weights_compare(&state->arena, state->root, ost_value_item(copy->root, 0), likeness, &cause);
     }
+    ost_open_log_swap(log);
     if (status == OPTSTATE_CORRUPT || status == OPTSTATE_UNSUPPORTED) {
         status = OPTSTATE_OK;
         *likeness = (ost_likeness){0};

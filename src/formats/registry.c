@@ -86,6 +86,11 @@ static bool path_matches_any(const char *const *patterns, const char *path) {
     return patterns && *patterns;
 }
 
+bool ost_format_is_mark(const ost_format *format, const char *path) {
+    const char *slash = strchr(path, '/');
+    return path_matches_any(format->marks, path) || (slash && path_matches_any(format->marks, slash + 1));
+}
+
 ost_file_place ost_format_place(const ost_format *format, const char *path) {
     if (!format) {
         return OST_NOT_OWN;

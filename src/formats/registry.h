@@ -24,6 +24,8 @@ typedef enum ost_file_place {
     OST_OWN_IN_SUBFOLDER, /* one of those, in a subfolder */
 } ost_file_place;
 
+/* Whether `path`, inside a folder of the format, is one of its `marks`, at the top or in a subfolder. */
+bool ost_format_is_mark(const ost_format *format, const char *path);
 /* These speak of the format, which may be NULL, and of those that it wraps. `path` is inside its folder. */
 ost_file_place ost_format_place(const ost_format *format, const char *path);
 const char *ost_format_second_save(const ost_format *format, const ost_value *entries);

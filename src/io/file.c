@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+#include "io/open_log.h"
 #include "io/system.h"
 
 optstate_status ost_file_fail(optstate_error *error, const char *path, const char *action) {
@@ -30,6 +31,7 @@ optstate_status ost_file_open(const char *path, int flags, ost_file *file, optst
 }
 
 optstate_status ost_file_open_read(const char *path, ost_file *file, ost_file_info *info, optstate_error *error) {
+    ost_open_log_note(path);
     /* Without O_NONBLOCK, a named pipe in a file's place would hang the open. */
     optstate_status status = ost_file_open(path, O_RDONLY | O_NONBLOCK, file, error);
     if (status != OPTSTATE_OK) {

@@ -9,9 +9,13 @@
 #include "optstate/formats.h"
 #include "optstate/save.h"
 #include "run/destination.h"
+#include "run/left_out.h"
+#include "state/metadata.h"
 #include "state/omissions.h"
 #include "training/attributes.h"
 #include "training/edit/masters.h"
+
+#define LEFT_OUT "files of the source that are left out"
 
 static void append_targets(unsigned options, optstate_error *error) {
     const char *separator = "";
@@ -55,8 +59,8 @@ static optstate_status check_options(const ost_format *to, const optstate_conver
     return OPTSTATE_OK;
 }
 
-static optstate_status choose_target(ost_state *state, const char *path, const optstate_convert_options *options,
-                                     const ost_format **to, optstate_error *error) {
+static optstate_status choose_target(const char *path, const optstate_convert_options *options, const ost_format **to,
+                                     optstate_error *error) {
     if (options->format && !optstate_format_is_written(options->format)) {
         ost_error_set(error, OPTSTATE_BAD_ARGUMENT, "cannot write the format '%s'; --to takes ", options->format);
         append_targets(0, error);
@@ -64,12 +68,7 @@ static optstate_status choose_target(ost_state *state, const char *path, const o
     }
     const ost_format *suggested = options->format ? NULL : ost_format_of_ending(path);
     *to = options->format ? ost_format_named(options->format) : ost_format_default();
-    if (suggested && suggested->implied_ending && ost_ends_with(path, suggested->implied_ending)) {
-        *to = suggested;
-    } else if (suggested && suggested->is_one_file) {
-        OST_TRY(ost_state_warn(state, error, "%s is written as a folder in the %s format; for one file, pass --to %s",
-                               path, (*to)->name, suggested->name));
-    }
+    *to = suggested && ost_ends_with_any(path, suggested->implied_endings) ? suggested : *to;
     return check_options(*to, options, error);
 }
 
@@ -116,10 +115,15 @@ static optstate_status write_beside(conversion *job, const ost_format *format, o
     if (from && from->written_as == format) {
         format = from;
     }
-    OST_TRY(format->write(state, job->options, &job->output, error));
+    ost_carried carried = {{&state->arena, state->path}, job->files};
+    ost_open_log *outer = ost_open_log_swap(state->files_read ? &carried.opened : NULL);
+    const optstate_status status = format->write(state, job->options, &job->output, error);
+    ost_open_log_swap(outer);
+    OST_TRY(status);
     for (const ost_output_file *file = job->output.first; file; file = file->next) {
         OST_TRY(list_file(job, *file->name ? file->name : job->destination.name, file->size, error));
     }
+    OST_TRY(ost_warn_of_left_out_files(state, &carried, LEFT_OUT, error));
     const uint64_t bytes = ost_output_size(&job->output);
     OST_TRY(ost_destination_check_replaceable(&state->arena, &job->destination, format, job->files, error));
     OST_TRY(ost_destination_check_room(&state->arena, &job->destination, bytes, error));
@@ -175,6 +179,7 @@ static optstate_status write_in_place(conversion *job, const ost_format *format,
     ost_state *state = job->state;
     ost_destination *destination = &job->destination;
     const uint64_t bytes = tensor_bytes(state->leaves);
+    OST_TRY(ost_warn_of_left_out_files(state, NULL, LEFT_OUT, error));
     OST_TRY(destination->is_in_place
                 ? ost_format_refuse_sharing(format, destination->path, error)
                 : ost_destination_check_replaceable(&state->arena, destination, format, NULL, error));
@@ -202,10 +207,11 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
                       .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(job.files, error);
     const ost_format *to = NULL;
-    OST_TRY(choose_target(state, destination, options, &to, error));
+    OST_TRY(choose_target(destination, options, &to, error));
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
     OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL, error));
     OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
+    OST_TRY(to->keeps_metadata ? OPTSTATE_OK : ost_metadata_warn_of_loss(state, error));
     if (options->weights_from_master) {
         OST_TRY(ost_weights_from_master(state, error));
     } else if (to->holds == OST_HOLDS_MODEL) {

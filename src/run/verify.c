@@ -5,6 +5,7 @@
 #include "base/pool.h"
 #include "formats/registry.h"
 #include "optstate/check.h"
+#include "run/left_out.h"
 #include "run/scan.h"
 #include "state/planner.h"
 #include "state/state.h"
@@ -144,6 +145,7 @@ static bool has_checksums(const ost_state *state) {
 
 static optstate_status verify(verification *run, const optstate_work_options *options, optstate_error *error) {
     OST_NEED(run->causes && run->damage, error);
+    OST_TRY(ost_warn_of_left_out_files(run->state, NULL, "not part of the state, and not checked", error));
     OST_TRY(list_work(run, error));
     uint64_t total_bytes = run->scan.total_bytes;
     for (size_t i = 0; i < run->check_count; i++) {

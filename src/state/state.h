@@ -35,10 +35,12 @@ typedef struct optstate_state {
     ost_value *warned;        /* the same as the keys of a map */
     uint32_t source_warnings; /* how many of them came from opening it */
     const char *format;
-    const char *path;      /* as opened; NULL for a state built in memory */
-    const char *identity;  /* a reader may set it; otherwise it is derived from the sources */
-    const char *optimizer; /* what the files call its class */
-    ost_value *record;     /* what its save wrote down of its meaning (training/record.h), or NULL */
+    const char *path;                      /* as opened; NULL for a state built in memory */
+    const char *identity;                  /* a reader may set it; otherwise it is derived from the sources */
+    const char *optimizer;                 /* what the files call its class */
+    ost_value *record;                     /* what its save wrote down of its meaning (training/record.h), or NULL */
+    ost_value *metadata;                   /* a map of strings (state/metadata.h), or NULL */
+    const struct ost_open_log *files_read; /* by its reader; NULL unless it was opened from a folder */
     optstate_layout layout;
     ost_check *checks;
     struct ost_crc_watch *crc_watch;

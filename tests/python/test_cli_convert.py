@@ -92,8 +92,14 @@ def test_a_table_is_summarised_and_only_its_weight_is_cast(tmp_path):
 def test_flags_that_change_nothing_warn(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "in.pt")
     warnings = optstate("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype=bf16", "--weights=master").stderr
-    for words in ("--dtype changed nothing", "--weights master changed nothing", "pass --to torch"):
+    for words in ("--dtype changed nothing", "--weights master changed nothing"):
         assert words in warnings
+
+
+@pytest.mark.parametrize(("name", "implied"), [("a.pt", "torch"), ("a.bin", "torch"), ("a.ckpt", "native")])
+def test_the_destinations_ending_chooses_the_format(tmp_path, name, implied):
+    optstate("convert", ZERO2, tmp_path / name)
+    assert inspect(tmp_path / name)["format"] == implied
 
 
 @pytest.mark.parametrize("target", ["safetensors", "deepspeed", "native"])

@@ -67,6 +67,7 @@ const ost_format ost_format_hf = {
     .holds = OST_HOLDS_MODEL,
     .options = OST_TAKES_SHARDS,
     .casts_itself = true,
+    .keeps_metadata = true,
     .files = OST_WORDS(FORMS("model", ".safetensors"), FORMS("pytorch_model", ".bin"),
                        FORMS("diffusion_pytorch_model", ".safetensors"), FORMS("diffusion_pytorch_model", ".bin"),
                        "adapter_model.safetensors", "adapter_model.bin"),

@@ -8,6 +8,8 @@
 #include "formats/hf/hf.h"
 #include "formats/open_copy.h"
 #include "io/folder.h"
+#include "io/open_log.h"
+#include "state/metadata.h"
 #include "state/view.h"
 #include "training/attributes.h"
 
@@ -80,7 +82,7 @@ static OST_FALLIBLE read_file(ost_state *state, const char *path, ost_value **we
         ost_safetensors file;
         OST_TRY(ost_safetensors_read(&state->arena, path, &file, error));
         *weights = file.tensors;
-        return OPTSTATE_OK;
+        return ost_metadata_keep(state, file.metadata, error);
     }
     ost_torch_file file;
     OST_TRY(ost_torch_load(state, path, &file, error));
@@ -154,7 +156,9 @@ static OST_FALLIBLE restore_tie(ost_state *state, const char *folder, ost_value 
     ost_arena *arena = &state->arena;
     ost_value *config = NULL;
     optstate_error config_error;
+    ost_open_log *log = ost_open_log_swap(NULL); /* the state gets the tie, and nothing else of the config */
     const optstate_status status = ost_hf_read_config(arena, folder, "config.json", &config, &config_error);
+    ost_open_log_swap(log);
     if (status == OPTSTATE_CORRUPT) {
         return ost_state_warn(state, error, "%s. A tied weight that only it records is absent", config_error.message);
     }

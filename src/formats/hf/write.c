@@ -6,6 +6,7 @@
 #include "base/name_list.h"
 #include "base/text.h"
 #include "codecs/safetensors.h"
+#include "state/metadata.h"
 #include "state/view.h"
 #include "training/attributes.h"
 #include "training/optimizer_tree.h"
@@ -18,6 +19,7 @@ typedef struct exporter {
     const optstate_convert_options *options;
     ost_hf_model_folder folder;
     const ost_value *model;
+    ost_value *metadata;         /* of each shard */
     ost_value *weights;          /* as they will be written */
     optstate_dtype config_dtype; /* OPTSTATE_DTYPE_NONE while the weights have the dtypes of the source's model */
 } exporter;
@@ -172,15 +174,27 @@ static ost_value *cut_into_shards(ost_arena *arena, const ost_value *weights, ui
     return shards;
 }
 
-static OST_FALLIBLE add_shard(ost_output *output, const char *name, const ost_value *weights, optstate_error *error) {
-    ost_value *metadata = ost_value_new(output->arena, OPTSTATE_MAP);
-    OST_NEED(name && ost_map_set(output->arena, metadata, "format", ost_value_string(output->arena, "pt")), error);
-    ost_output_file *file;
-    OST_TRY(ost_output_add_file(output, name, &file, error));
-    return ost_safetensors_write(file, weights, &(ost_safetensors_options){.metadata = metadata}, error);
+static OST_FALLIBLE choose_metadata(exporter *job, optstate_error *error) {
+    OST_NEED(job->metadata = ost_metadata_for_header(job->state), error);
+    const char *format = ost_map_get(job->metadata, "format")->text;
+    if (ost_is_among(format, OST_WORDS("pt", "tf", "flax", "mlx"))) {
+        return OPTSTATE_OK;
+    }
+    OST_NEED(ost_map_set(job->arena, job->metadata, "format", ost_value_string(job->arena, "pt")), error);
+    return ost_state_warn(job->state, error,
+                          "__metadata__[\"format\"] is written as pt, since transformers 4 refuses %s", format);
 }
 
-static OST_FALLIBLE add_shards(ost_output *output, const char *stem, const ost_value *shards, optstate_error *error) {
+static OST_FALLIBLE add_shard(const exporter *job, ost_output *output, const char *name, const ost_value *weights,
+                              optstate_error *error) {
+    OST_NEED(name, error);
+    ost_output_file *file;
+    OST_TRY(ost_output_add_file(output, name, &file, error));
+    return ost_safetensors_write(file, weights, &(ost_safetensors_options){.metadata = job->metadata}, error);
+}
+
+static OST_FALLIBLE add_shards(const exporter *job, ost_output *output, const char *stem, const ost_value *shards,
+                               optstate_error *error) {
     ost_arena *arena = output->arena;
     ost_value *index = ost_value_new(arena, OPTSTATE_MAP);
     ost_value *metadata = ost_map_branch(arena, index, "metadata"),
@@ -189,7 +203,7 @@ static OST_FALLIBLE add_shards(ost_output *output, const char *stem, const ost_v
     for (size_t s = 0; s < shards->count; s++) {
         const ost_value *shard = shards->items[s];
         const char *name = ost_arena_printf(arena, "%s-%05zu-of-%05u.safetensors", stem, s + 1, shards->count);
-        OST_TRY(add_shard(output, name, shard, error));
+        OST_TRY(add_shard(job, output, name, shard, error));
         ost_value *file = ost_value_string(arena, name);
         for (size_t i = 0; i < shard->count; i++) {
             total_bytes += ost_tensor_bytes(shard->items[i]->tensor);
@@ -210,14 +224,14 @@ static OST_FALLIBLE add_weights(const exporter *job, ost_output *output, optstat
         if (limit > 0) {
             OST_TRY(ost_state_warn(job->state, error, "PEFT loads an adapter from one file, so it is not sharded"));
         }
-        return add_shard(output, "adapter_model.safetensors", job->weights, error);
+        return add_shard(job, output, "adapter_model.safetensors", job->weights, error);
     }
     const char *stem = ost_map_get(job->folder.config, "_diffusers_version") ? "diffusion_pytorch_model" : "model";
     const ost_value *shards = cut_into_shards(job->arena, job->weights, limit > 0 ? limit : DEFAULT_SHARD_BYTES);
     OST_NEED(shards, error);
     return shards->count == 1
-               ? add_shard(output, ost_arena_printf(job->arena, "%s.safetensors", stem), job->weights, error)
-               : add_shards(output, stem, shards, error);
+               ? add_shard(job, output, ost_arena_printf(job->arena, "%s.safetensors", stem), job->weights, error)
+               : add_shards(job, output, stem, shards, error);
 }
 
 optstate_status ost_hf_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
@@ -231,6 +245,7 @@ optstate_status ost_hf_write(ost_state *state, const optstate_convert_options *o
     OST_TRY(find_model(&job, error));
     OST_TRY(ost_hf_find_model_folder(state, &job.folder, error));
     OST_TRY(collect_weights(&job, error));
+    OST_TRY(choose_metadata(&job, error));
     OST_TRY(drop_tied_head(&job, error));
     OST_TRY(warn_about_optimizer(&job, error));
     OST_TRY(ost_hf_carry_files(state, &job.folder, job.config_dtype, output, error));

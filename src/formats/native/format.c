@@ -6,6 +6,8 @@
 #include "base/checked.h"
 #include "formats/native/files.h"
 #include "formats/native/manifest.h"
+#include "io/open_log.h"
+#include "state/metadata.h"
 #include "state/view.h"
 
 /* With more shards than this, opening does not ask for the size of each: a thousand ranks would all ask. */
@@ -116,6 +118,7 @@ static optstate_status attach_shards(ost_state *state, const ost_manifest *manif
         ost_shard *shard = &manifest->shards[i];
         contexts[i] = (shard_context){manifest, shard};
         OST_TRY(ost_path_absolute(&state->arena, shard->source.path, &shard->source.location, error));
+        ost_open_log_note(shard->source.path);
         shard->source.context = &contexts[i];
         shard->source.check_opened = check_shard;
         if (manifest->shard_count <= MOST_SIZES_AT_OPEN || (entries && !ost_map_get(entries, shard->name))) {
@@ -192,6 +195,7 @@ static optstate_status read_native(ost_state *state, const ost_input *input, opt
         const char *text = ost_value_as_string(manifest->warnings->items[i]);
         OST_TRY(text ? ost_state_warn(state, error, OST_INHERITED "%s", text) : OPTSTATE_OK);
     }
+    OST_TRY(ost_metadata_keep(state, manifest->metadata, error));
     state->root = manifest->root;
     state->layout = manifest->layout;
     state->optimizer = manifest->optimizer;
@@ -230,9 +234,11 @@ static bool is_save_file(const char *path) {
 const ost_format ost_format_native = {
     .name = "native",
     .has_checksums = true,
+    .keeps_metadata = true,
     .commit_file = OST_MANIFEST_NAME,
     .data_files = "*.safetensors",
     .files = OST_WORDS(OST_MANIFEST_NAME, OST_LOCK_NAME, ".managed-step-#"),
+    .marks = OST_WORDS(OST_LOCK_NAME, ".managed-step-#"),
     .owns = is_save_file,
     .part_names = OST_WORDS("*-rank0*.safetensors"),
     .lone_hint = "its " OST_MANIFEST_NAME,

@@ -61,6 +61,7 @@ typedef struct ost_manifest {
     ost_value *root;
     ost_value *tensors;  /* a list, in tree order */
     ost_value *warnings; /* of the checkpoint that this one was converted from; a list, or NULL */
+    ost_value *metadata; /* the state's, or NULL */
     ost_value *record;   /* the state's, or NULL */
     /* Of a manifest that was read. */
     const char *path;

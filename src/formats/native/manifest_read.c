@@ -43,6 +43,7 @@ static optstate_status read_info(ost_arena *arena, ost_manifest *manifest, optst
     }
     manifest->optimizer = ost_value_as_string(ost_map_get(info, "optimizer"));
     manifest->warnings = ost_map_get(info, "warnings");
+    manifest->metadata = ost_map_get(info, "metadata");
     manifest->record = ost_map_get(info, "training");
     OST_NEED(ost_classes_restore(arena, &manifest->root, ost_map_get(info, "classes")), error);
     return OPTSTATE_OK;

@@ -116,6 +116,7 @@ static optstate_status encode_info(ost_arena *arena, const ost_manifest *manifes
         !manifest->optimizer || ost_map_set(arena, info, "optimizer", ost_value_string(arena, manifest->optimizer)),
         error);
     OST_NEED(!ost_value_count(manifest->warnings) || ost_map_set(arena, info, "warnings", manifest->warnings), error);
+    OST_NEED(!manifest->metadata || ost_map_set(arena, info, "metadata", manifest->metadata), error);
     OST_NEED(!manifest->record || ost_map_set(arena, info, "training", manifest->record), error);
     ost_value *classes = NULL;
     OST_NEED(

@@ -164,9 +164,13 @@ optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *fold
     ost_arena *arena = &part->arena;
     part->folder = ost_arena_strdup(arena, folder);
     part->unstable.arena = part->stable.arena = arena;
-    ost_manifest manifest = {part->options.id,        state->layout,
-                             state->optimizer,        .tensors = ost_value_new(arena, OPTSTATE_LIST),
-                             .record = state->record, .root = state->root};
+    ost_manifest manifest = {part->options.id,
+                             state->layout,
+                             state->optimizer,
+                             .tensors = ost_value_new(arena, OPTSTATE_LIST),
+                             .metadata = state->metadata,
+                             .record = state->record,
+                             .root = state->root};
     /* A converted state goes on saying how many ranks trained it. */
     manifest.layout.ranks = state->path ? state->layout.ranks : part->options.ranks;
     OST_NEED(part->folder && manifest.tensors, error);

@@ -130,7 +130,8 @@ static optstate_status add_part(uniting *work, const ost_manifest *part, optstat
     if (work->rank == 0) {
         whole->layout = part->layout;
         whole->warnings = ost_value_copy(arena, part->warnings);
-        OST_NEED(whole->warnings || !part->warnings, error);
+        whole->metadata = ost_value_copy(arena, part->metadata);
+        OST_NEED((whole->warnings || !part->warnings) && (whole->metadata || !part->metadata), error);
     } else if (part->layout.ranks != whole->layout.ranks) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: rank %d counted %d ranks, and rank 0 counted %d",
                         work->folder, work->rank, part->layout.ranks, whole->layout.ranks);

@@ -38,6 +38,7 @@ const ost_format ost_format_neuron = {
                              "model/" RANK_FILE "*", "model/" RANK_FILE ".tensors/*.pt", "optim/" RANK_FILE "*",
                              "optim/" RANK_FILE ".tensors/*.pt", "tp_rank_#", "tp_rank_#_pp_rank#.pt",
                              "tp_rank_#_pp_rank_#/checkpoint.pt"),
+    .marks = OST_WORDS("done", "checkpoint", "model/" RANK_FILE ".info.pt", "optim/" RANK_FILE ".info.pt"),
     .lone_hint = "the folder of its shards",
     .part_names = OST_WORDS("*p_rank_*.pt"),
     .probe = probe,

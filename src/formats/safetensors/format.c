@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "codecs/safetensors.h"
 #include "formats/safetensors/outline.h"
+#include "state/metadata.h"
 
 static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {
     (void)scratch;
@@ -65,10 +66,11 @@ static optstate_status place_rest(ost_state *state, const ost_value *tensors, op
 static optstate_status read_file(ost_state *state, const ost_input *input, optstate_error *error) {
     ost_safetensors file;
     OST_TRY(ost_safetensors_read(&state->arena, input->path, &file, error));
-    const ost_value *outline = ost_map_get(file.metadata, OST_OUTLINE_KEY);
+    OST_TRY(ost_metadata_keep(state, file.metadata, error));
+    const ost_value *outline = ost_map_get(file.metadata, OST_METADATA_OWN_KEY);
     optstate_status status = outline ? ost_outline_read(state, outline, file.tensors, error) : OPTSTATE_OK;
     if (status != OPTSTATE_OK) {
-        ost_error_prefix(error, "%s: __metadata__[\"" OST_OUTLINE_KEY "\"]", input->path);
+        ost_error_prefix(error, "%s: __metadata__[\"" OST_METADATA_OWN_KEY "\"]", input->path);
         return status;
     }
     status = place_rest(state, file.tensors, error);
@@ -84,14 +86,14 @@ static optstate_status write_file(ost_state *state, const optstate_convert_optio
     optstate_status status = OPTSTATE_OK;
     ost_arena *arena = &state->arena;
     ost_value *tensors = ost_value_new(arena, OPTSTATE_MAP);
-    ost_value *metadata = ost_value_new(arena, OPTSTATE_MAP);
+    ost_value *metadata = ost_metadata_for_header(state);
     ost_buffer text = {0};
     ost_output_file *file = NULL;
-    OST_NEED_CLEANUP(tensors && ost_map_set(arena, metadata, "format", ost_value_string(arena, "pt")), error);
+    OST_NEED_CLEANUP(tensors && metadata, error);
     OST_TRY_CLEANUP(ost_outline_write(state, &text, tensors, error));
-    OST_NEED_CLEANUP(
-        ost_map_set(arena, metadata, OST_OUTLINE_KEY, ost_value_bytes(arena, OPTSTATE_STRING, text.data, text.size)),
-        error);
+    OST_NEED_CLEANUP(ost_map_set(arena, metadata, OST_METADATA_OWN_KEY,
+                                 ost_value_bytes(arena, OPTSTATE_STRING, text.data, text.size)),
+                     error);
     OST_TRY_CLEANUP(ost_output_add_file(output, "", &file, error));
     status = ost_safetensors_write(file, tensors, &(ost_safetensors_options){.metadata = metadata}, error);
 cleanup:
@@ -101,9 +103,10 @@ cleanup:
 
 const ost_format ost_format_safetensors = {
     .name = "safetensors",
+    .keeps_metadata = true,
     .is_one_file = true,
     .endings = OST_WORDS(".safetensors"),
-    .implied_ending = ".safetensors",
+    .implied_endings = OST_WORDS(".safetensors"),
     .step_endings = OST_WORDS(".safetensors"),
     .probe = probe,
     .read = read_file,

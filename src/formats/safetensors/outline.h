@@ -13,7 +13,6 @@
 
 #include "state/state.h"
 
-#define OST_OUTLINE_KEY "optstate"
 #define OST_OUTLINE_VERSION 1
 
 /* Also fills the map `tensors`, from key to tensor. */

@@ -148,6 +148,7 @@ const ost_format ost_format_torch = {
     .name = "torch",
     .is_one_file = true,
     .endings = OST_WORDS(".pt", ".pth", ".bin", ".ckpt"),
+    .implied_endings = OST_WORDS(".pt", ".pth", ".bin"),
     .step_endings = OST_WORDS(".pt", ".pth"),
     .probe = probe,
     .read = read_file,
