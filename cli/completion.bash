@@ -16,7 +16,7 @@ _optstate() {
         case ${COMP_WORDS[1]} in
         inspect) choices="--json --stats --layout $reading" ;;
         verify) choices=$reading ;;
-        diff) choices="--atol --rtol $reading" ;;
+        diff) choices="--atol --rtol --ignore-crcs $reading" ;;
         convert) choices="--to --dp --tp --stage --config --dtype --weights --max-shard-size --force --dry-run --ignore-crcs --trust-objects $reading" ;;
         config) choices=--json ;;
         latest) choices="--quick --verify" ;;

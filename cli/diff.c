@@ -25,7 +25,7 @@ static int report(const optstate_state *a, const optstate_value *differences, co
     return 0;
 }
 
-static int compare(optstate_state *a, const optstate_state *b, const arguments *given) {
+static int compare(optstate_state *a, optstate_state *b, const arguments *given) {
     print_warnings(optstate_state_warnings(a));
     print_warnings(optstate_state_warnings(b));
     if (has_filter(given) && !leaf_count(a) && !leaf_count(b)) {
@@ -33,6 +33,7 @@ static int compare(optstate_state *a, const optstate_state *b, const arguments *
         return EXIT_TROUBLE;
     }
     optstate_diff_options options = given->diff;
+    options.ignore_crcs = given->convert.ignore_crcs;
     options.work = progress_start("comparing", given->memory_bytes);
     const optstate_value *differences = NULL;
     optstate_error error;

@@ -1,5 +1,5 @@
 /* Reading all of an opened state: to find damage, to compare it with another, or to describe its numbers. Each runs on
- * threads, in the memory that `options` allow. `options` may be NULL. */
+ * threads, in the memory that `options` allow. `options` may be NULL. All test the checksums of what they read. */
 #ifndef OPTSTATE_CHECK_H
 #define OPTSTATE_CHECK_H
 
@@ -20,11 +20,12 @@ typedef struct optstate_diff_options {
     double atol;
     double rtol;
     optstate_work_options work;
+    bool ignore_crcs; /* compare zip entries whose CRC shows them to be damaged */
 } optstate_diff_options;
 
 /* `differences` gets a map from each name that differs to a sentence that says how, which belongs to `a`. Layout,
  * attributes and everything under trainer/framework are not compared. */
-OPTSTATE_FALLIBLE optstate_diff(optstate_state *a, const optstate_state *b, const optstate_diff_options *options,
+OPTSTATE_FALLIBLE optstate_diff(optstate_state *a, optstate_state *b, const optstate_diff_options *options,
                                 const optstate_value **differences, optstate_error *error);
 
 /* `stats` gets a map, which belongs to the state, from each tensor's name to a map of

@@ -133,7 +133,7 @@ static void describe_mismatch(ost_buffer *text, const ost_tensor *tensor, const 
 
 typedef struct comparison {
     ost_state *a;
-    const ost_state *b;
+    ost_state *b;
     const optstate_diff_options *options;
     ost_scan scan;
     size_t next_span;
@@ -195,6 +195,27 @@ static optstate_status report_name(comparison *run, ost_value *name, optstate_er
     return OPTSTATE_OK;
 }
 
+static optstate_status scan_checked(comparison *run, ost_progress *progress, optstate_error *error) {
+    ost_state *const sides[] = {run->a, run->b};
+    const size_t watched = run->options->ignore_crcs ? 0 : run->a == run->b ? 1 : 2;
+    optstate_status status = OPTSTATE_OK;
+    for (size_t i = 0; i < watched; i++) {
+        OST_TRY_CLEANUP(optstate_state_watch_crcs(sides[i], error));
+    }
+    OST_TRY_CLEANUP(ost_scan_run(&run->scan, &run->options->work, progress, error));
+    for (size_t i = 0; i < watched && status == OPTSTATE_OK; i++) {
+        status = optstate_state_check_crcs(sides[i], &run->options->work, error);
+    }
+    if (status == OPTSTATE_CORRUPT) {
+        ost_error_append(error, "\nTo compare the damaged data as it is, pass --ignore-crcs");
+    }
+cleanup:
+    for (size_t i = 0; i < watched; i++) {
+        ost_state_unwatch_crcs(sides[i]);
+    }
+    return status;
+}
+
 static optstate_status compare(comparison *run, optstate_error *error) {
     const ost_value *left = run->a->leaves;
     const ost_value *right = run->b->leaves;
@@ -206,7 +227,7 @@ static optstate_status compare(comparison *run, optstate_error *error) {
         }
     }
     ost_progress progress = ost_progress_start(&run->options->work, run->scan.total_bytes);
-    OST_TRY(ost_scan_run(&run->scan, &run->options->work, &progress, error));
+    OST_TRY(scan_checked(run, &progress, error));
     for (size_t i = 0; i < left->count; i++) {
         OST_TRY(is_compared(left->keys[i]) ? report_name(run, left->keys[i], error) : OPTSTATE_OK);
     }
@@ -218,7 +239,7 @@ static optstate_status compare(comparison *run, optstate_error *error) {
     return OPTSTATE_OK;
 }
 
-optstate_status optstate_diff(optstate_state *a, const optstate_state *b, const optstate_diff_options *options,
+optstate_status optstate_diff(optstate_state *a, optstate_state *b, const optstate_diff_options *options,
                               const optstate_value **differences, optstate_error *error) {
     const optstate_diff_options exact = {0};
     options = options ? options : &exact;

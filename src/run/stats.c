@@ -235,7 +235,9 @@ static optstate_status gather_stats(ost_state *state, const optstate_work_option
         }
     }
     ost_progress progress = ost_progress_start(options, scan->total_bytes);
+    OST_TRY(optstate_state_watch_crcs(state, error));
     OST_TRY(ost_scan_run(scan, options, &progress, error));
+    OST_TRY(optstate_state_check_crcs(state, options, error));
     for (size_t i = 0, span = 0; i < leaves->count; i++) {
         summary total = {0};
         for (; span < scan->count && scan->spans[span].subject == leaves->keys[i]; span++) {
@@ -255,6 +257,7 @@ optstate_status optstate_stats(optstate_state *state, const optstate_work_option
     ost_value *result = ost_value_new(&state->arena, OPTSTATE_MAP);
     const optstate_status status = gather_stats(state, options, &scan, result, error);
     *stats = status == OPTSTATE_OK ? result : NULL;
+    ost_state_unwatch_crcs(state);
     ost_scan_release(&scan);
     return status;
 }

@@ -1,5 +1,6 @@
 """Conversions and loads check the CRCs of the zip entries that they use, however they go through them."""
 
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -171,3 +172,14 @@ def test_open_checks_an_entry_once_and_only_if_it_is_read_from(tmp_path):
         rows = list(threads.map(checkpoint["read"].__getitem__, range(990, 1010)))
         assert weight.nbytes < bytes_read() - before < 1.2 * weight.nbytes
     assert [row.tolist() for row in rows] == weight[990:1010].tolist()
+
+
+def test_diff_and_stats_check_what_they_read(tmp_path):
+    good, bad = tmp_path / "good.pt", tmp_path / "bad.pt"
+    for path in (good, bad):
+        torch.save({"sound": torch.ones(3), "weight": state_with_mark().t()}, path)
+    damage(bad)
+    for command in (["diff", bad, bad], ["diff", good, bad], ["diff", bad, good], ["inspect", "--stats", bad]):
+        assert re.search(r"bad\.pt.*CRC", optstate(*command, status=2).stderr)
+        optstate(*command, "--include", "sound")
+    assert "1 of 3000000 elements" in optstate("diff", good, bad, "--ignore-crcs", status=1).stdout
