@@ -42,7 +42,8 @@ static bool is_turned(const ost_piece *piece) {
 }
 
 static bool needs_io(const ost_piece *piece) {
-    return piece->source->kind == OST_SOURCE_FILE || piece->source->kind == OST_SOURCE_STREAM;
+    return (piece->source->kind == OST_SOURCE_TENSOR && piece->source->tensor->find_pieces) ||
+           piece->source->kind == OST_SOURCE_FILE || piece->source->kind == OST_SOURCE_STREAM;
 }
 
 static bool is_unstable(const ost_piece *piece) {

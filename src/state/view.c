@@ -5,6 +5,8 @@
 #include "base/checked.h"
 #include "state/planner.h"
 
+#define MOST_COPIED_PIECES 16
+
 static const ost_source ZEROS = {OST_SOURCE_ZEROS, "padding", UINT64_MAX};
 
 /* Makes `piece` read `inner`, a sealed tensor of its extent, in row-major order. */
@@ -28,6 +30,26 @@ static optstate_status straighten(ost_arena *arena, ost_piece *piece, optstate_d
     whole.box = ost_tensor_box(inner);
     OST_TRY(ost_tensor_add(arena, inner, &whole, error));
     return read_through(arena, inner, piece->source->path, piece, error);
+}
+
+static optstate_status count_down(void *left, const ost_piece *piece, optstate_error *error) {
+    (void)piece;
+    (void)error;
+    return --*(int *)left < 0 ? OPTSTATE_CANCELLED : OPTSTATE_OK;
+}
+
+/* A tensor that finds its pieces on demand may have one for each rank. Views that copied them all would take memory
+ * for ranks x tensors, so they read through it. */
+static bool is_scattered(const ost_tensor *tensor, const ost_box *box) {
+    int left = MOST_COPIED_PIECES;
+    return tensor->find_pieces && ost_plan_overlaps(tensor, box, count_down, &left, NULL) == OPTSTATE_CANCELLED;
+}
+
+/* All of the tensor, as one piece. */
+static optstate_status read_through_scattered(ost_arena *arena, const ost_tensor *tensor, ost_piece *piece,
+                                              optstate_error *error) {
+    *piece = (ost_piece){ost_tensor_box(tensor), .rank = -1};
+    return read_through(arena, tensor, "several shards", piece, error);
 }
 
 typedef struct paste {
@@ -133,6 +155,11 @@ static optstate_status require_run(void *context, const ost_piece *piece, optsta
 }
 
 static optstate_status paste_part(paste *work, const ost_box *part, optstate_error *error) {
+    if (is_scattered(work->from, part)) {
+        ost_piece piece;
+        OST_TRY(read_through_scattered(work->arena, work->from, &piece, error));
+        return ost_piece_clip(&piece, part, &piece) ? paste_run(work, &piece, error) : OPTSTATE_OK;
+    }
     const optstate_status runs = work->from->ndim < 2 ? OPTSTATE_OK : visit_all(part, require_run, work, error);
     if (runs != OPTSTATE_CANCELLED) {
         return runs == OPTSTATE_OK ? visit_all(part, paste_run, work, error) : runs;
@@ -248,5 +275,15 @@ optstate_status ost_view_cast(ost_arena *arena, const ost_tensor *from, optstate
     OST_TRY(ost_tensor_create(arena, dtype, from->ndim, from->shape, view, error));
     (*view)->attributes = ost_value_copy(arena, from->attributes);
     OST_NEED((*view)->attributes || !from->attributes, error);
-    return ost_view_paste(arena, *view, NULL, from, NULL, error);
+    ost_piece piece = {ost_tensor_box(from)};
+    if (!is_scattered(from, &piece.box)) {
+        return ost_view_paste(arena, *view, NULL, from, NULL, error);
+    }
+    if (dtype == from->dtype) {
+        (*view)->find_pieces = from->find_pieces;
+        (*view)->finder = from->finder;
+        return OPTSTATE_OK;
+    }
+    OST_TRY(read_through_scattered(arena, from, &piece, error));
+    return ost_tensor_add(arena, *view, &piece, error);
 }

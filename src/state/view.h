@@ -1,6 +1,7 @@
 /* New tensors from old ones, by rearranging pieces. No data is read or moved. Readers join shards this way, and
- * writers cut them. A view shares sources with its origin but no pieces, and starts without attributes. Shapes that do
- * not fit are OPTSTATE_CORRUPT; the caller adds the file and the tensor to the message. */
+ * writers cut them. A view shares sources with its origin but no pieces, and starts without attributes. An origin with
+ * `find_pieces` must outlive it. Shapes that do not fit are OPTSTATE_CORRUPT; the caller adds the file and the tensor
+ * to the message. */
 #ifndef OST_STATE_VIEW_H
 #define OST_STATE_VIEW_H
 

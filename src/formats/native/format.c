@@ -82,7 +82,8 @@ static optstate_status verify_coverage(const ost_tensor *tensor, optstate_error 
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
     ost_tensor *assembled;
-    OST_TRY_CLEANUP(ost_view_cast(&scratch, tensor, tensor->dtype, &assembled, error));
+    const ost_box whole = ost_tensor_box(tensor);
+    OST_TRY_CLEANUP(ost_view_slice(&scratch, tensor, &whole, &assembled, error));
     OST_TRY_CLEANUP(ost_tensor_seal(&scratch, assembled, error));
     status = ost_tensor_check_coverage(assembled, error);
 cleanup:

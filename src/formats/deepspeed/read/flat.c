@@ -84,7 +84,8 @@ optstate_status ost_dsr_flat_tensor(ost_arena *arena, const ost_dsr_flat *flat, 
     (*tensor)->find_pieces = find_pieces;
     /* A zip that was repacked must be read in order, which the engine learns only from a view's stored pieces. */
     const ost_source *source = flat->spans[0].source;
-    return source && source->kind == OST_SOURCE_STREAM ? ost_view_cast(arena, *tensor, flat->dtype, tensor, error)
+    const ost_box whole = ost_tensor_box(*tensor);
+    return source && source->kind == OST_SOURCE_STREAM ? ost_view_slice(arena, *tensor, &whole, tensor, error)
                                                        : OPTSTATE_OK;
 }
 

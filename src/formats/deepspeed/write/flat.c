@@ -95,6 +95,17 @@ static OST_FALLIBLE append_flat(ost_arena *arena, ost_ds_flats *flats, ost_ds_fl
     return OPTSTATE_OK;
 }
 
+static OST_FALLIBLE append_whole(ost_arena *arena, ost_ds_flats *flats, ost_ds_flat flat, optstate_error *error) {
+    int64_t total = 0;
+    for (size_t i = 0; i < flat.count; i++) {
+        if (!OST_CHECKED_ADD(total, flat.members[i].weight->elems, &total) || total > INT64_MAX / 2) {
+            return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "an optimizer group has too many elements");
+        }
+        flat.members[i].end = total;
+    }
+    return append_flat(arena, flats, flat, error);
+}
+
 /* A sub-group closes once a rank's share reaches sub_group_size. */
 static OST_FALLIBLE append_sub_groups(const ost_ds_writer *writer, ost_ds_flat group, ost_ds_flats *flats,
                                       optstate_error *error) {
@@ -130,7 +141,7 @@ optstate_status ost_ds_lay_out_flats(ost_ds_out_rank *rank, int dp_rank, ost_ds_
             OST_TRY(deal_round_robin(writer->arena, &flat, error));
         }
         OST_TRY(target->stage == 3 ? append_sub_groups(writer, flat, flats, error)
-                                   : append_flat(writer->arena, flats, flat, error));
+                                   : append_whole(writer->arena, flats, flat, error));
     }
     return OPTSTATE_OK;
 }
@@ -143,20 +154,29 @@ static OST_FALLIBLE append_run(runs *found, run item, optstate_error *error) {
     return OPTSTATE_OK;
 }
 
-static OST_FALLIBLE find_runs_of_whole(const ost_ds_flat *flat, int64_t alignment, int index, runs *found,
-                                       optstate_error *error) {
-    int64_t total = 0;
-    for (size_t i = 0; i < flat->count; i++) {
-        if (!OST_CHECKED_ADD(total, flat->members[i].weight->elems, &total) || total > INT64_MAX / 2) {
-            return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "an optimizer group has too many elements");
+/* The first member that ends after `position`. */
+static size_t member_at(const ost_ds_flat *flat, int64_t position) {
+    size_t low = 0;
+    for (size_t high = flat->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (flat->members[middle].end <= position) {
+            low = middle + 1;
+        } else {
+            high = middle;
         }
     }
+    return low;
+}
+
+static OST_FALLIBLE find_runs_of_whole(const ost_ds_flat *flat, int64_t alignment, int index, runs *found,
+                                       optstate_error *error) {
+    const int64_t total = flat->count ? flat->members[flat->count - 1].end : 0;
     found->length = OST_ROUND_UP(total, alignment) / flat->partitions;
     const int64_t begin = found->length * index, end = begin + found->length;
     found->used = OST_MAX(OST_MIN(total, end) - begin, 0);
-    int64_t at = 0;
-    for (size_t i = 0; i < flat->count && at < end; at += flat->members[i++].weight->elems) {
-        const int64_t first = OST_MAX(at, begin), last = OST_MIN(at + flat->members[i].weight->elems, end);
+    size_t i = member_at(flat, begin);
+    for (int64_t at = i ? flat->members[i - 1].end : 0; i < flat->count && at < end; at = flat->members[i++].end) {
+        const int64_t first = OST_MAX(at, begin), last = OST_MIN(flat->members[i].end, end);
         OST_TRY(append_run(found, (run){&flat->members[i], first - at, first - begin, last - first}, error));
     }
     return OPTSTATE_OK;

@@ -131,10 +131,16 @@ static OST_FALLIBLE add_optimizer(ost_ds_out_rank *rank, const ost_ds_flats *fla
              error);
     for (size_t f = 0; f < flats->count; f++) {
         ost_value *shapes = ost_value_new(arena, OPTSTATE_MAP);
-        OST_NEED(ost_list_append(arena, buffers, shapes), error);
+        OST_NEED(ost_value_reserve(arena, shapes, flats->items[f].count) && ost_list_append(arena, buffers, shapes),
+                 error);
+        ost_value *size = NULL;
         for (size_t i = 0; i < flats->items[f].count; i++) {
             const ost_ds_flat_member *member = &flats->items[f].members[i];
-            OST_NEED(ost_map_put(arena, shapes, member->name, size_of(arena, member->weight)), error);
+            const ost_tensor *before = i ? member[-1].weight : NULL;
+            if (!before || !ost_tensor_has_shape(member->weight, before->ndim, before->shape)) {
+                size = size_of(arena, member->weight);
+            }
+            OST_NEED(ost_map_put(arena, shapes, member->name, size), error);
         }
     }
     return OPTSTATE_OK;

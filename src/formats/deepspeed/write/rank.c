@@ -105,7 +105,7 @@ static OST_FALLIBLE join_runs(ost_arena *arena, const ost_tensor *whole, int axi
 
 static OST_FALLIBLE cut_tensor(const ost_ds_out_rank *rank, const ost_ds_weight *weight, const ost_tensor *whole,
                                ost_tensor **part, optstate_error *error) {
-    ost_arena *arena = rank->writer->arena;
+    ost_arena *arena = &rank->writer->state->arena;
     const ost_split split = ost_split_of(weight->source);
     if (!split.known) {
         ost_value *unknown = ost_value_new(arena, OPTSTATE_MAP);
@@ -134,7 +134,7 @@ static OST_FALLIBLE cut_value(const ost_ds_out_rank *rank, const ost_ds_weight *
         ost_error_prefix(error, "%s", weight->key->text);
         return status;
     }
-    *part = ost_value_tensor(rank->writer->arena, tensor);
+    *part = ost_value_tensor(&rank->writer->state->arena, tensor);
     OST_NEED(*part, error);
     return OPTSTATE_OK;
 }
@@ -151,8 +151,11 @@ optstate_status ost_ds_out_rank_value(ost_ds_out_rank *rank, const ost_ds_weight
 
 optstate_status ost_ds_out_rank_states(ost_ds_out_rank *rank, const ost_ds_weight *weight, ost_value **states,
                                        optstate_error *error) {
-    ost_arena *arena = rank->writer->arena;
+    ost_arena *arena = &rank->writer->state->arena;
     ost_value **kept = &rank->states[weight - rank->writer->weights];
+    if (rank->writer->target.tp == 1 && weight->states) {
+        *kept = weight->states;
+    }
     if (!*kept) {
         *kept = ost_value_new(arena, OPTSTATE_MAP);
         OST_NEED(*kept, error);

@@ -25,20 +25,37 @@ static OST_FALLIBLE choose_tag(ost_ds_writer *writer, optstate_error *error) {
     return OPTSTATE_OK;
 }
 
-static OST_FALLIBLE add_rank_files(ost_ds_out_rank *rank, optstate_error *error) {
-    const ost_ds_target *target = &rank->writer->target;
-    const int files = target->stage == 0 ? 1 : target->dp;
-    ost_ds_flats flats = {0};
-    for (int dp_rank = 0; dp_rank < files; dp_rank++) {
-        if (dp_rank == 0 || target->has_experts) {
-            OST_TRY(ost_ds_lay_out_flats(rank, dp_rank, &flats, error));
-        }
-        if (dp_rank == 0 || target->stage == 3) {
-            OST_TRY(ost_ds_add_model_files(rank, &flats, dp_rank, error));
-        }
-        if (target->stage > 0) {
-            OST_TRY(ost_ds_add_zero_file(rank, &flats, dp_rank, error));
-        }
+/* It lasts as long as the output, as does the writer. */
+typedef struct model_rank {
+    ost_ds_out_rank rank;
+    ost_ds_flats flats; /* without experts, all data ranks have the same */
+} model_rank;
+
+static optstate_status describe_data_rank(void *context, size_t index, ost_output *output, optstate_error *error) {
+    const int dp_rank = (int)index;
+    model_rank own = *(const model_rank *)context;
+    ost_ds_writer writer = *own.rank.writer;
+    writer.arena = output->arena;
+    writer.output = output;
+    own.rank.writer = &writer;
+    if (writer.target.has_experts) {
+        OST_TRY(ost_ds_lay_out_flats(&own.rank, dp_rank, &own.flats, error));
+    }
+    if (dp_rank == 0 || writer.target.stage == 3) {
+        OST_TRY(ost_ds_add_model_files(&own.rank, &own.flats, dp_rank, error));
+    }
+    return writer.target.stage > 0 ? ost_ds_add_zero_file(&own.rank, &own.flats, dp_rank, error) : OPTSTATE_OK;
+}
+
+static OST_FALLIBLE add_rank_files(ost_ds_writer *writer, int stage, int tp_rank, optstate_error *error) {
+    const ost_ds_target *target = &writer->target;
+    model_rank *shared = OST_NEW(writer->arena, model_rank, 1);
+    OST_NEED(shared, error);
+    OST_TRY(ost_ds_out_rank_start(writer, stage, tp_rank, &shared->rank, error));
+    OST_TRY(target->has_experts ? OPTSTATE_OK : ost_ds_lay_out_flats(&shared->rank, 0, &shared->flats, error));
+    for (int dp_rank = 0; dp_rank < (target->stage == 0 ? 1 : target->dp); dp_rank++) {
+        OST_TRY(ost_output_add_group(writer->output, (ost_output_group){describe_data_rank, shared, (size_t)dp_rank},
+                                     error));
     }
     return OPTSTATE_OK;
 }
@@ -53,27 +70,27 @@ static OST_FALLIBLE add_latest(ost_ds_writer *writer, optstate_error *error) {
 optstate_status ost_deepspeed_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                     optstate_error *error) {
     OST_TRY(ost_optimizer_require_names(state, "deepspeed", error));
-    ost_ds_writer writer = {.state = state,
-                            .arena = &state->arena,
-                            .output = output,
-                            .model = ost_map_get(state->root, "model"),
-                            .trainer = ost_map_get(state->root, "trainer")};
-    writer.framework = deepspeed_record(writer.trainer);
-    OST_TRY(ost_ds_list_weights(&writer, error));
-    OST_TRY(ost_optimizer_view_of(state, &writer.view, error));
-    OST_TRY(ost_ds_choose_target(&writer, options, error));
-    OST_TRY(ost_ds_sort_groups(&writer, error));
-    OST_TRY(ost_ds_complete_settings(&writer, error));
-    OST_TRY(ost_ds_settle_weights(&writer, error));
-    OST_TRY(ost_ds_gather_engine_state(&writer, error));
-    OST_TRY(choose_tag(&writer, error));
+    ost_ds_writer *writer = OST_NEW(&state->arena, ost_ds_writer, 1);
+    OST_NEED(writer, error);
+    *writer = (ost_ds_writer){.state = state,
+                              .arena = &state->arena,
+                              .output = output,
+                              .model = ost_map_get(state->root, "model"),
+                              .trainer = ost_map_get(state->root, "trainer")};
+    writer->framework = deepspeed_record(writer->trainer);
+    OST_TRY(ost_ds_list_weights(writer, error));
+    OST_TRY(ost_optimizer_view_of(state, &writer->view, error));
+    OST_TRY(ost_ds_choose_target(writer, options, error));
+    OST_TRY(ost_ds_sort_groups(writer, error));
+    OST_TRY(ost_ds_complete_settings(writer, error));
+    OST_TRY(ost_ds_settle_weights(writer, error));
+    OST_TRY(ost_ds_gather_engine_state(writer, error));
+    OST_TRY(choose_tag(writer, error));
 
-    for (int stage = 0; stage < writer.target.pp; stage++) {
-        for (int tp_rank = 0; tp_rank < writer.target.tp; tp_rank++) {
-            ost_ds_out_rank rank;
-            OST_TRY(ost_ds_out_rank_start(&writer, stage, tp_rank, &rank, error));
-            OST_TRY(add_rank_files(&rank, error));
+    for (int stage = 0; stage < writer->target.pp; stage++) {
+        for (int tp_rank = 0; tp_rank < writer->target.tp; tp_rank++) {
+            OST_TRY(add_rank_files(writer, stage, tp_rank, error));
         }
     }
-    return add_latest(&writer, error);
+    return add_latest(writer, error);
 }

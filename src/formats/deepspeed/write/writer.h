@@ -65,7 +65,7 @@ typedef struct ost_ds_out_group {
 
 typedef struct ost_ds_writer {
     ost_state *state;
-    ost_arena *arena;
+    ost_arena *arena; /* the state's, but while a data rank is described, one that lasts only as long as its files */
     ost_output *output;
     const ost_value *model;
     const ost_value *trainer;
@@ -89,7 +89,7 @@ typedef struct ost_ds_out_rank {
     int tp_rank;
     ost_ds_out_group *groups; /* with this stage's members */
     size_t group_count;
-    ost_value **values; /* by weight, made on first use: this rank's part */
+    ost_value **values; /* by weight, made on first use in the state's arena: this rank's part */
     ost_value **states;
 } ost_ds_out_rank;
 
@@ -132,6 +132,7 @@ typedef struct ost_ds_flat_member {
     ost_value *name; /* as the rank knows it */
     ost_value *states;
     const ost_tensor *weight;
+    int64_t end; /* below stage 3: in the whole buffer */
 } ost_ds_flat_member;
 
 typedef struct ost_ds_flat {
