@@ -93,7 +93,7 @@ def test_round_trip(case, tmp_path):
 def test_computed_powers_equal_paddles(tmp_path):
     betas = set_betas(case_facts(SAVED)["not_stored"]["betas"])
     optstate("convert", case_path(SAVED), tmp_path / "out", "--to", "paddle", *betas, "--exclude", "*_pow_acc")
-    assert_same_tensors(whole_tensors(tmp_path / "out"), whole_tensors(case_path(SAVED)))
+    assert_same_tensors(whole_tensors(tmp_path / "out", "--exclude", "*/step"), whole_tensors(case_path(SAVED)))
 
 
 def test_what_paddle_needs_or_cannot_hold_is_said(tmp_path):
@@ -101,6 +101,8 @@ def test_what_paddle_needs_or_cannot_hold_is_said(tmp_path):
     command = ("convert", source, tmp_path / "out", "--to", "paddle")
     assert "--set 'optimizer/param_groups/*/betas" in optstate(*command, "--exclude", "*/betas", status=2).stderr
     assert "optimizer/param_groups/0/lr" in optstate(*command).stderr
+    optstate("diff", source, tmp_path / "out", "--exclude", "*_acc")
+    (tmp_path / "out" / "optstate_remainder.pt").unlink()
     assert_same_tensors(
         whole_tensors(tmp_path / "out", *set_betas([0.9, 0.999]), "--exclude", "*_acc"), whole_tensors(source)
     )

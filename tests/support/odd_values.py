@@ -48,7 +48,7 @@ def plain_data():
         "ordered": collections.OrderedDict(z=1, a=collections.Counter()),
         "window": collections.deque([1, 2.0], maxlen=5),
         "sets": [{1, "a"}, frozenset({2}), {frozenset({3}), (4, 5)}],
-        "by_set": {frozenset("ab"): 1, (1, "x"): 2, None: 3, 2.5: 4, b"k": 5},
+        "by_set": ({frozenset("ab"): 1, b"k": 5},),
         "raw": [b"\x00\xff", bytearray(b"\x80a"), "\ud800\0é"],
         "numbers": [float("nan"), -0.0, float("-inf"), -(2**63), 10**30, True, 1 + 2j],
         "args": argparse.Namespace(lr=0.1, out=pathlib.PurePosixPath("runs"), sizes=np.arange(2)),

@@ -1,4 +1,5 @@
 #include "formats/neuron/neuron.h"
+#include "training/remainder.h"
 
 static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {
     ost_neuron_folder folder;
@@ -24,7 +25,10 @@ static optstate_status read_checkpoint(ost_state *state, const ost_input *input,
         OST_TRY(ost_neuron_load_stage(state, &folder, &stages[number], error));
         OST_TRY(ost_neuron_read_weights(state, input, &folder, &stages[number], error));
     }
-    return ost_neuron_read_optimizer(state, input, &folder, stages, error);
+    OST_TRY(ost_neuron_read_optimizer(state, input, &folder, stages, error));
+    ost_value *remainder = NULL;
+    OST_TRY(ost_remainder_read(state, folder.base, &remainder, error));
+    return ost_remainder_put_back(state, remainder, error);
 }
 
 #define RANK_FILE "dp_rank_#_tp_rank_#_pp_rank_#.pt"
@@ -33,7 +37,7 @@ const ost_format ost_format_neuron = {
     .name = "neuron",
     .holds = OST_HOLDS_TRAINING,
     .options = OST_TAKES_RANKS,
-    .files = OST_WORDS(OST_NEURON_TRAINING_CONFIG, "trainer_state.json", "scheduler.pt"),
+    .files = OST_WORDS(OST_NEURON_TRAINING_CONFIG, "trainer_state.json", "scheduler.pt", OST_REMAINDER_FILE),
     .inner_files = OST_WORDS("done", "checkpoint", "scheduler.pt", "user_content.pt", "mp_metadata_pp_rank_#.*",
                              "model/" RANK_FILE "*", "model/" RANK_FILE ".tensors/*.pt", "optim/" RANK_FILE "*",
                              "optim/" RANK_FILE ".tensors/*.pt", "tp_rank_#", "tp_rank_#_pp_rank#.pt",

@@ -1,17 +1,19 @@
 /* Writing today's layout: the weights, the metadata and the files beside them. */
 #include <string.h>
 
-#include "base/name_list.h"
 #include "base/text.h"
+#include "base/words.h"
 #include "codecs/json.h"
 #include "formats/neuron/rank_file.h"
 #include "formats/neuron/specs.h"
 #include "formats/neuron/writer.h"
 #include "io/folder.h"
 #include "training/attributes.h"
+#include "training/remainder.h"
 #include "training/rules.h"
 
 #define JSON_INDENT 4
+#define PROGRESS_FILE "trainer_state.json"
 
 static optstate_status write_bytes(ost_neuron_writer *at, const char *name, const char *text, size_t size,
                                    bool is_marker) {
@@ -236,11 +238,52 @@ static optstate_status write_training_config(ost_neuron_writer *at, ost_value *c
     return write_json(at, OST_NEURON_TRAINING_CONFIG, config);
 }
 
+/* The source's own text stays, unless the step count has been changed. */
+static optstate_status write_progress(ost_neuron_writer *at, const ost_value *text) {
+    ost_value *steps = ost_tree_find(at->state->root, "trainer/global_steps");
+    ost_value *progress = NULL;
+    OST_TRY(ost_neuron_side_file(at->state, PROGRESS_FILE, &progress, at->error));
+    if (!ost_value_is(steps, OPTSTATE_INT) || ost_value_equal(steps, ost_map_get(progress, "global_step"))) {
+        return ost_value_as_string(text) ? write_bytes(at, PROGRESS_FILE, text->text, text->size, false) : OPTSTATE_OK;
+    }
+    progress = ost_value_is(progress, OPTSTATE_MAP) ? progress : ost_value_new(at->arena, OPTSTATE_MAP);
+    OST_NEED(ost_map_set(at->arena, progress, "global_step", steps), at->error);
+    return write_json(at, PROGRESS_FILE, progress);
+}
+
+static optstate_status write_scheduler(ost_neuron_writer *at) {
+    static const char *const names[] = {"trainer/lr_scheduler", "lr_scheduler", "scheduler"};
+    for (size_t i = 0; i < OST_COUNT_OF(names); i++) {
+        const ost_value *scheduler = ost_tree_find(at->state->root, names[i]);
+        if (ost_value_is(scheduler, OPTSTATE_MAP)) {
+            return ost_neuron_rank_file_write(at->output, "scheduler.pt", scheduler, false, at->error);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status take_out_written(void *context, const char *name, ost_value **leaf, optstate_error *error) {
+    (void)error;
+    const ost_neuron_writer *at = context;
+    const bool is_written =
+        ost_starts_with(name, "model/") ||
+        (at->optimizer.group_count > 0 &&
+         (ost_starts_with(name, "optimizer/state/") || ost_starts_with(name, "optimizer/param_groups/"))) ||
+        (ost_starts_with(name, "trainer/framework/") && ost_is_among(strrchr(name, '/') + 1, ost_neuron_side_files)) ||
+        (strcmp(name, "trainer/global_steps") == 0 && (*leaf)->kind == OPTSTATE_INT) ||
+        (ost_starts_with(name, "trainer/lr_scheduler/") &&
+         ost_value_is(ost_tree_find(at->state->root, "trainer/lr_scheduler"), OPTSTATE_MAP));
+    *leaf = is_written ? NULL : *leaf;
+    return OPTSTATE_OK;
+}
+
 static optstate_status write_side_files(ost_neuron_writer *at, const char *config_path) {
     const ost_value *framework = ost_tree_find(at->state->root, "trainer/framework");
     for (const char *const *name = ost_neuron_side_files; *name; name++) {
         const ost_value *text = ost_map_get(framework, *name);
-        if (ost_value_as_string(text) && strcmp(*name, OST_NEURON_TRAINING_CONFIG) != 0) {
+        if (strcmp(*name, PROGRESS_FILE) == 0) {
+            OST_TRY(write_progress(at, text));
+        } else if (ost_value_as_string(text) && strcmp(*name, OST_NEURON_TRAINING_CONFIG) != 0) {
             OST_TRY(write_bytes(at, *name, text->text, text->size, false));
         }
     }
@@ -249,45 +292,12 @@ static optstate_status write_side_files(ost_neuron_writer *at, const char *confi
         OST_TRY(ost_output_add_file(at->output, "config.json", &file, at->error));
         OST_TRY(ost_output_copy(file, config_path, at->error));
     }
-    const ost_value *steps = ost_tree_find(at->state->root, "trainer/global_steps");
-    if (steps && !ost_map_get(framework, "trainer_state.json")) {
-        ost_value *progress = ost_value_new(at->arena, OPTSTATE_MAP);
-        OST_NEED(ost_map_set(at->arena, progress, "global_step", ost_value_copy(at->arena, steps)), at->error);
-        OST_TRY(write_json(at, "trainer_state.json", progress));
-    }
-    const ost_value *scheduler = ost_tree_find(at->state->root, "trainer/lr_scheduler");
-    if (ost_value_is(scheduler, OPTSTATE_MAP)) {
-        OST_TRY(ost_neuron_rank_file_write(at->output, "scheduler.pt", scheduler, false, at->error));
+    OST_TRY(write_scheduler(at));
+    if (at->model != at->state->root) {
+        OST_TRY(ost_remainder_write(at->state, "optimum-neuron", take_out_written, at, at->output, at->error));
     }
     OST_TRY(write_bytes(at, OST_NEURON_SHARDS "/checkpoint", "1", 1, false));
     return write_bytes(at, OST_NEURON_SHARDS "/done", "1", 1, true);
-}
-
-static bool is_written(const char *name) {
-    static const char *const GLOBS[] = {"model/*",
-                                        "optimizer/state*",
-                                        "optimizer/param_groups*",
-                                        "trainer/framework/*.json",
-                                        "trainer/global_steps",
-                                        "trainer/lr_scheduler/*"};
-    for (size_t i = 0; i < OST_COUNT_OF(GLOBS); i++) {
-        if (ost_glob_match(GLOBS[i], name)) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static optstate_status warn_of_the_rest(ost_state *state, optstate_error *error) {
-    ost_name_list names = {0};
-    for (size_t i = 0; i < state->leaves->count; i++) {
-        if (!is_written(state->leaves->keys[i]->text)) {
-            ost_name_list_add(&names, state->leaves->keys[i]->text);
-        }
-    }
-    return names.count
-               ? ost_state_warn(state, error, "the neuron format has no place for %s", ost_name_list_text(&names))
-               : OPTSTATE_OK;
 }
 
 static bool has_masters(const ost_optimizer_view *optimizer) {
@@ -319,11 +329,10 @@ optstate_status ost_neuron_write(ost_state *state, const optstate_convert_option
     OST_TRY(ost_optimizer_require_names(state, "neuron", error));
     OST_TRY(ost_optimizer_view_of(state, &at.optimizer, error));
     at.model = ost_map_get(state->root, "model");
-    if (ost_value_is(at.model, OPTSTATE_MAP)) {
-        OST_TRY(warn_of_the_rest(state, error));
-    } else if (at.optimizer.count) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the neuron format needs the weights, under model/");
-    } else {
+    if (!ost_value_is(at.model, OPTSTATE_MAP)) {
+        if (at.optimizer.count) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the neuron format needs the weights, under model/");
+        }
         at.model = state->root; /* a bare state dict */
     }
     OST_TRY(choose_layout(&at, options));

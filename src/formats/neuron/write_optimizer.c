@@ -95,10 +95,10 @@ static optstate_status add_state(builder *at, const ost_neuron_stored *stored, o
             return differs(at, stored, i, "optimizer states");
         }
         if (!ost_tensor_has_shape(wholes[i], weight->ndim, weight->shape)) {
-            return ost_state_warn(at->writer->state, at->error,
-                                  "the optimizer state %s is left out: it does not have its weight's shape, so it "
-                                  "cannot be cut like it",
-                                  key->text);
+            return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
+                            "optimizer/state/%s/%s does not have its weight's shape, so it cannot be cut like it. "
+                            "--exclude 'optimizer/*' writes the weights alone",
+                            stored->members[i].name, key->text);
         }
     }
     OST_TRY(ost_neuron_cut(at->arena, stored, wholes, tp, parts, at->error));
@@ -118,7 +118,13 @@ static optstate_status add_states(builder *at, const ost_neuron_stored *stored, 
         }
     }
     for (size_t i = 0; ost_value_has_keys(states) && i < states->count; i++) {
-        OST_TRY(ost_value_as_string(states->keys[i]) ? add_state(at, stored, index, states->keys[i]) : OPTSTATE_OK);
+        if (!ost_value_as_string(states->keys[i])) {
+            return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
+                            "optimizer/state/%s is not a map of named states. --exclude 'optimizer/*' writes the "
+                            "weights alone",
+                            stored->members[0].name);
+        }
+        OST_TRY(add_state(at, stored, index, states->keys[i]));
     }
     return OPTSTATE_OK;
 }

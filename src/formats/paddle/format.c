@@ -1,8 +1,10 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "codecs/pickle.h"
 #include "formats/paddle/paddle.h"
 #include "io/folder.h"
+#include "training/remainder.h"
 
 #define WEIGHTS ".pdparams"
 #define OPTIMIZER ".pdopt"
@@ -98,6 +100,45 @@ static const char *second_save(const ost_value *entries) {
     return has_several ? name : file_beside_distributed(entries);
 }
 
+/* Moves the tensors that have a stand-in from `by_path` to its place. */
+static optstate_status fill_stand_ins(ost_value **value, ost_value *by_path, optstate_error *error) {
+    if (!ost_object_is(*value, "optstate", OST_PADDLE_STAND_IN)) {
+        for (size_t i = 0; i < ost_value_count(*value); i++) {
+            OST_TRY(fill_stand_ins(&(*value)->items[i], by_path, error));
+        }
+        return OPTSTATE_OK;
+    }
+    const int64_t index = ost_map_index(by_path, ost_value_item(ost_map_get(*value, "args"), 0));
+    if (index < 0 || by_path->items[index]->kind != OPTSTATE_TENSOR) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT,
+                        OST_REMAINDER_FILE " names a tensor that Paddle's files lack, so it is from another save");
+    }
+    ost_value *stand_in = *value;
+    *value = by_path->items[index];
+    by_path->items[index] = stand_in;
+    return OPTSTATE_OK;
+}
+
+static optstate_status present_all(ost_state *state, ost_paddle_entries *entries, ost_value *remainder,
+                                   optstate_error *error) {
+    if (remainder) {
+        ost_value *by_path = ost_value_new(&state->arena, OPTSTATE_MAP);
+        for (size_t i = 0; i < entries->count; i++) {
+            OST_NEED(ost_map_put(&state->arena, by_path, entries->items[i].path, entries->items[i].value), error);
+        }
+        OST_TRY(fill_stand_ins(&remainder, by_path, error));
+        size_t kept = 0;
+        for (size_t i = 0; i < entries->count; i++) {
+            if (!ost_value_is(ost_map_find(by_path, entries->items[i].path), OPTSTATE_OBJECT)) {
+                entries->items[kept++] = entries->items[i];
+            }
+        }
+        entries->count = kept;
+    }
+    OST_TRY(ost_paddle_present(state, entries, error));
+    return ost_remainder_put_back(state, remainder, error);
+}
+
 static optstate_status read_checkpoint(ost_state *state, const ost_input *input, optstate_error *error) {
     if (file_beside_distributed(input->entries)) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
@@ -108,7 +149,12 @@ static optstate_status read_checkpoint(ost_state *state, const ost_input *input,
     ost_paddle_entries entries = {0};
     OST_TRY(ost_paddle_newest_id(input->entries) >= 0 ? ost_paddle_read_distributed(state, input, &entries, error)
                                                       : read_pair(state, input, &entries, error));
-    const optstate_status status = ost_paddle_present(state, &entries, error);
+    ost_value *remainder = NULL;
+    /* We write save 0. A later one in the same folder is Paddle's own. */
+    if (ost_paddle_newest_id(input->entries) == 0) {
+        OST_TRY(ost_remainder_read(state, input->path, &remainder, error));
+    }
+    const optstate_status status = present_all(state, &entries, remainder, error);
     if (status != OPTSTATE_OK) {
         ost_error_prefix(error, "%s", input->path);
         return status;
@@ -121,7 +167,7 @@ const ost_format ost_format_paddle = {
     .holds = OST_HOLDS_TRAINING,
     .options = OST_TAKES_SHARDS,
     .endings = OST_WORDS(WEIGHTS, OPTIMIZER),
-    .files = OST_WORDS("#.metadata", "#_#.distcp", "#_#.safetensors", "*" WEIGHTS, "*" OPTIMIZER),
+    .files = OST_WORDS("#.metadata", "#_#.distcp", "#_#.safetensors", "*" WEIGHTS, "*" OPTIMIZER, OST_REMAINDER_FILE),
     .second_save = second_save,
     .probe = probe,
     .read = read_checkpoint,

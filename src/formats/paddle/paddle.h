@@ -13,6 +13,10 @@
 #define OST_ATTR_PADDLE_KEY "paddle.key"
 #define OST_ATTR_PADDLE_NAME "paddle.name"
 
+/* In the remainder (training/remainder.h): the object optstate.InPaddleFiles(path) stands for the tensor of that path.
+ */
+#define OST_PADDLE_STAND_IN "InPaddleFiles"
+
 /* A leaf of the dictionary that was saved. */
 typedef struct ost_paddle_entry {
     ost_value *path; /* a tuple of one or more strings */
@@ -42,6 +46,8 @@ OST_FALLIBLE ost_paddle_read_distributed(ost_state *state, const ost_input *inpu
 
 /* Sorts the entries into model/, optimizer/state/ and trainer/. */
 OST_FALLIBLE ost_paddle_present(ost_state *state, const ost_paddle_entries *entries, optstate_error *error);
+/* Whether a tensor under this flat key is read as optimizer state. */
+bool ost_paddle_is_state_key(const char *key);
 /* Paddle's accumulator for one of PyTorch's states, among the parameter's `states`, or NULL. */
 const char *ost_paddle_accumulator(const char *state_name, const ost_value *states);
 

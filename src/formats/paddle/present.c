@@ -41,6 +41,9 @@ const char *ost_paddle_accumulator(const char *state_name, const ost_value *stat
     if (strcmp(state_name, "exp_avg") == 0 && ost_map_get(states, "exp_inf")) {
         return "moment";
     }
+    if (strcmp(state_name, "momentum_buffer") == 0 && ost_map_get(states, "square_avg")) {
+        return NULL; /* Paddle's RMSProp folds the learning rate into its momentum */
+    }
     if (strcmp(state_name, "square_avg") == 0 && !ost_map_get(states, "acc_delta")) {
         return "mean_square";
     }
@@ -91,6 +94,16 @@ static size_t strip_word(const char *text, size_t length, const char *word) {
     }
     const size_t end = length - word_bytes - 1;
     return text[end] == '_' || text[end] == '.' ? end : 0;
+}
+
+bool ost_paddle_is_state_key(const char *key) {
+    const size_t stem = strip_counter(key, strlen(key));
+    for (size_t i = 0; i < OST_COUNT_OF(ACCUMULATORS); i++) {
+        if (strip_word(key, stem, ACCUMULATORS[i].paddle) > 0) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static optstate_status read_key(presenter *at, const ost_paddle_entry *entry, reading *found) {

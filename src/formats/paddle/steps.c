@@ -112,7 +112,7 @@ optstate_status ost_paddle_recover_steps(ost_state *state, const ost_value *sett
         const char *name = branch ? ost_name_join(&state->arena, branch, "step") : NULL;
         OST_NEED(name, error);
         if (!ost_map_get(states, OST_PADDLE_BETA1_POWER) || !ost_map_get(states, OST_PADDLE_BETA2_POWER) ||
-            setting_for(settings, name)) {
+            ost_map_get(states, "step") || setting_for(settings, name)) {
             continue;
         }
         OST_TRY(betas ? recover_step(state, all->keys[i]->text, states, betas, error)

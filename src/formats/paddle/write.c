@@ -3,13 +3,14 @@
 #include <string.h>
 
 #include "base/checked.h"
-#include "base/name_list.h"
+#include "base/python_class.h"
 #include "base/text.h"
 #include "codecs/pickle.h"
 #include "formats/paddle/paddle.h"
 #include "state/transfer.h"
 #include "training/attributes.h"
 #include "training/optimizer_tree.h"
+#include "training/remainder.h"
 
 #define FLEX_MODULE "paddle.distributed.flex_checkpoint.dcp.metadata"
 #define MODULE_SETTING "trainer/framework/metadata_module"
@@ -29,6 +30,7 @@ typedef struct writer {
     ost_output *output;
     optstate_error *error;
     const char *module;
+    const char *kind;
     uint64_t file_limit;
     bool keeps_keys;      /* that the tensors had in a Paddle source */
     ost_value *flex_keys; /* of tied weights: Paddle files their optimizer state under the name that sorts first */
@@ -113,7 +115,8 @@ static optstate_status add_tensor(writer *at, ost_value *path, ost_tensor *tenso
                         optstate_dtype_torch_name(tensor->dtype));
     }
     if (ost_map_find(ost_map_get(at->fields, "flat_mapping"), key)) {
-        return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT, "two tensors would have the Paddle key %s", key->text);
+        return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT,
+                        "two tensors would have the Paddle key %s; leave one out with --exclude", key->text);
     }
     OST_TRY(make_room(at, ost_tensor_bytes(tensor)));
     OST_NEED(ost_map_put(arena, at->arrays, key, ost_value_tensor(arena, tensor)) &&
@@ -167,6 +170,10 @@ static bool has_paddle_keys(const ost_value *model) {
 
 /* Tied weights share a generated name, which is how a reader knows them. */
 static optstate_status add_weight(writer *at, ost_value *key, ost_tensor *weight) {
+    if (strlen(key->text) != key->size || ost_paddle_is_state_key(key->text)) {
+        return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
+                        "in Paddle's files, the weight %s would not be read as one; rename it with --plan", key->text);
+    }
     const char *tied_to = ost_value_as_string(ost_attribute(weight, OST_ATTR_ALIAS_OF));
     ost_value *name = at->keeps_keys ? ost_attribute(weight, OST_ATTR_PADDLE_NAME) : NULL;
     if (tied_to && ost_starts_with(tied_to, "model/")) {
@@ -219,10 +226,26 @@ static optstate_status add_power(writer *at, const ost_optimizer_entry *entry, c
                       NULL);
 }
 
-/* NAdam and RAdam have the same moments, but other accumulators for the count. */
-static bool counts_like_adam(const ost_value *states) {
-    return ost_map_get(states, "exp_avg") && ost_map_get(states, "exp_avg_sq") && !ost_map_get(states, "mu_product") &&
-           !ost_map_get(states, "rho");
+/* How many powers of the betas Paddle's optimizer keeps in place of a step count; -1 if it has no use for the source's.
+ */
+static int count_powers(const char *kind, const ost_value *states) {
+    if (!ost_map_get(states, "step") && !ost_map_get(states, OST_PADDLE_BETA1_POWER) &&
+        (ost_map_get(states, "beta1_pow") || ost_map_get(states, "beta2_pow"))) {
+        return 0; /* its own NAdam or RAdam */
+    }
+    if (ost_map_get(states, "mu_product") || (kind && strcmp(kind, "radam") == 0)) {
+        return -1;
+    }
+    return !ost_map_get(states, "exp_avg")     ? 0
+           : ost_map_get(states, "exp_avg_sq") ? 2
+                                               : ost_map_get(states, "exp_inf") != NULL;
+}
+
+static optstate_status refuse_state(const writer *at, const ost_optimizer_entry *entry, const char *state) {
+    return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
+                    "no optimizer of Paddle's can go on from optimizer/state/%s/%s. --exclude 'optimizer/*' writes "
+                    "the weights alone",
+                    entry->name, state);
 }
 
 static optstate_status add_states(writer *at, const ost_optimizer_entry *entry, const ost_value *group) {
@@ -230,20 +253,30 @@ static optstate_status add_states(writer *at, const ost_optimizer_entry *entry, 
     const char *alias = ost_value_as_string(ost_map_get(at->flex_keys, entry->name));
     const char *owner = alias ? alias : entry->name;
     const char *branch = ost_name_join(at->arena, "optimizer/state", entry->name);
-    const bool is_adam = counts_like_adam(states);
+    const int powers = count_powers(at->kind, states);
+    if (powers < 0) {
+        return refuse_state(at, entry, "step");
+    }
     for (size_t i = 0; i < states->count; i++) {
-        const char *name = is_weight(states, i) ? states->keys[i]->text : "";
-        const char *accumulator = strcmp(name, "master") == 0 ? "w" : ost_paddle_accumulator(name, states);
-        if (accumulator && !(is_adam && ost_ends_with(name, "_pow_acc"))) {
-            ost_tensor *tensor = states->items[i]->tensor;
+        const char *name = ost_value_as_string(states->keys[i]);
+        if (states->items[i]->kind == OPTSTATE_NONE || (name && strcmp(name, "step") == 0)) {
+            continue;
+        }
+        ost_tensor *tensor = ost_value_as_tensor(states->items[i]);
+        const char *accumulator = !name || !tensor              ? NULL
+                                  : strcmp(name, "master") == 0 ? "w"
+                                                                : ost_paddle_accumulator(name, states);
+        if (!accumulator) {
+            return refuse_state(at, entry, name ? name : "*");
+        }
+        if (!powers || !ost_ends_with(name, "_pow_acc")) {
             OST_TRY(add_tensor(at, choose_path(at, tensor, ost_arena_printf(at->arena, "%s.%s_0", owner, accumulator)),
                                tensor, NULL));
         }
-        OST_NEED(!accumulator || note_written(at, branch, name), at->error);
+        OST_NEED(note_written(at, branch, name), at->error);
     }
-    for (int which = 0; is_adam && which < 2; which++) {
+    for (int which = 0; which < powers; which++) {
         OST_TRY(add_power(at, entry, group, owner, which));
-        OST_NEED(note_written(at, branch, "step"), at->error);
     }
     return OPTSTATE_OK;
 }
@@ -261,30 +294,30 @@ static optstate_status add_optimizer(writer *at) {
     return OPTSTATE_OK;
 }
 
-/* Any other tensor keeps its place in the tree. Values have none: every leaf must be a tensor. */
-static optstate_status add_the_rest(writer *at) {
-    ost_value *leaves = NULL;
-    ost_name_list left_out = {0};
-    OST_TRY(ost_tree_leaves(at->arena, at->state->root, &leaves, at->error));
-    for (size_t i = 0; i < leaves->count; i++) {
-        const char *name = leaves->keys[i]->text;
-        ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
-        if (ost_map_get(at->written, name) || strcmp(name, MODULE_SETTING) == 0) {
-            continue;
-        }
-        if (!tensor || !is_supported(tensor->dtype) || ost_starts_with(name, "optimizer/")) {
-            ost_name_list_add(&left_out, name);
-            continue;
-        }
-        ost_value *path = choose_path(at, tensor, NULL);
-        path = path ? path : ost_name_split(at->arena, name);
-        OST_NEED(path, at->error);
-        path->kind = OPTSTATE_TUPLE;
-        OST_TRY(add_tensor(at, path, tensor, NULL));
+/* Any other tensor is stored under its path, so that a Paddle program can load it. Only tensors can be. */
+static optstate_status take_out_written(void *context, const char *name, ost_value **leaf, optstate_error *error) {
+    writer *at = context;
+    ost_tensor *tensor = ost_value_as_tensor(*leaf);
+    if (ost_map_get(at->written, name) || strcmp(name, MODULE_SETTING) == 0) {
+        *leaf = NULL;
+        return OPTSTATE_OK;
     }
-    return left_out.count ? ost_state_warn(at->state, at->error, "the paddle format has no place for %s",
-                                           ost_name_list_text(&left_out))
-                          : OPTSTATE_OK;
+    if (ost_starts_with(name, "optimizer/state/") && ost_ends_with(name, "/step")) {
+        OST_NEED(*leaf = ost_value_copy(at->arena, *leaf), error); /* Paddle has it, as powers that may underflow */
+        return OPTSTATE_OK;
+    }
+    if (!tensor || !is_supported(tensor->dtype) || ost_attribute(tensor, OST_ATTR_NUMPY) || (*leaf)->python_class ||
+        ost_starts_with(name, "optimizer/") || ost_starts_with(name, "trainer/framework/")) {
+        return OPTSTATE_OK;
+    }
+    ost_value *path = choose_path(at, tensor, NULL);
+    *leaf = NULL;
+    if (!path) {
+        OST_NEED(path = ost_name_split(at->arena, name), error);
+        path->kind = OPTSTATE_TUPLE;
+        OST_NEED(*leaf = ost_object_call(at->arena, "optstate", OST_PADDLE_STAND_IN, path), error);
+    }
+    return add_tensor(at, path, tensor, NULL);
 }
 
 optstate_status ost_paddle_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
@@ -300,6 +333,7 @@ optstate_status ost_paddle_write(ost_state *state, const optstate_convert_option
         .output = output,
         .error = error,
         .module = module ? module : FLEX_MODULE,
+        .kind = ost_optimizer_kind(state, NULL),
         .file_limit = options->max_shard_bytes ? options->max_shard_bytes : DEFAULT_FILE_BYTES,
         .keeps_keys = has_paddle_keys(model),
         .flex_keys = ost_value_new(arena, OPTSTATE_MAP),
@@ -314,7 +348,7 @@ optstate_status ost_paddle_write(ost_state *state, const optstate_convert_option
         OST_TRY(is_weight(model, i) ? add_weight(&at, model->keys[i], model->items[i]->tensor) : OPTSTATE_OK);
     }
     OST_TRY(add_optimizer(&at));
-    OST_TRY(add_the_rest(&at));
+    OST_TRY(ost_remainder_write(state, "Paddle", take_out_written, &at, output, error));
     OST_TRY(flush_file(&at));
     const ost_value *metadata = ost_object_instance(arena, at.module, "Metadata", at.fields);
     ost_output_file *file = NULL;

@@ -88,7 +88,8 @@ static size_t typical_member(const source_group *source) {
 
 static OST_FALLIBLE fail_missing(const source_group *source, size_t member, const char *key, optstate_error *error) {
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                    "optimizer/state/%s has no %s, but others in group %zu do, and DeepSpeed keeps one for the group",
+                    "optimizer/state/%s has no %s, but others in group %zu do, and DeepSpeed keeps one for the group. "
+                    "--exclude 'optimizer/*' writes the weights alone",
                     source->group->members[member]->key->text, key, source->number);
 }
 
@@ -164,7 +165,8 @@ static OST_FALLIBLE take_tensors(ost_arena *arena, const source_group *source, c
             !ost_tensor_has_shape(tensor, weight->source->ndim, weight->source->shape)) {
             return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
                             "optimizer/state/%s/%s is not a float tensor of its weight's shape, so ZeRO cannot "
-                            "partition it. Factored and quantized optimizers have no ZeRO form",
+                            "partition it. Factored and quantized optimizers have no ZeRO form. --exclude "
+                            "'optimizer/*' writes the weights alone",
                             weight->key->text, key);
         }
         *dtype = !*dtype || *dtype == tensor->dtype ? tensor->dtype : OPTSTATE_F32;
