@@ -30,7 +30,8 @@ static optstate_status spell_place(metadata *m, const char *key, const ost_box *
 
 static optstate_status list_places(metadata *m, optstate_error *error) {
     ost_arena *arena = m->graph.arena;
-    OST_NEED(m->places = ost_value_new(arena, OPTSTATE_MAP), error);
+    m->places = ost_value_new(arena, OPTSTATE_MAP);
+    OST_NEED(ost_value_reserve(arena, m->places, m->storage_data->count / 2), error);
     for (size_t i = 0; i < m->storage_data->count; i += 2) {
         const char *key = ost_node_text(ost_node_get(m->storage_data->items[i], "fqn"));
         const ost_node *offset = ost_node_get(m->storage_data->items[i], "offset");

@@ -111,7 +111,7 @@ optstate_status ost_torch_list_storages(ost_pickle_graph *graph, ost_arena *scra
     }
     listed->keys = ost_value_new(graph->arena, OPTSTATE_MAP);
     listed->storages = OST_NEW(scratch, ost_torch_storage, count);
-    OST_NEED(listed->keys && listed->storages, error);
+    OST_NEED(ost_value_reserve(graph->arena, listed->keys, count) && listed->storages, error);
     for (ost_node *node = graph->persistent; node; node = node->next_persistent) {
         OST_TRY(list_storage(graph, node, listed, error));
     }

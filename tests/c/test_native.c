@@ -163,6 +163,10 @@ static void a_conversion_keeps_what_its_source_warned_of(UNUSED void **state) {
     }
 }
 
+static ost_records *same_records(void *records, UNUSED uint32_t tensor_number) {
+    return records;
+}
+
 static optstate_status repeat_first_record(void *records, const ost_record *record, UNUSED optstate_error *error) {
     while (((ost_records *)records)->count < 2) {
         assert_true(ost_records_add(records, record));
@@ -192,7 +196,7 @@ static void verify_finds_a_gap_behind_an_overlap(UNUSED void **state) {
     assert_ok(ost_manifest_read(&arena, test_path("hidden/" OST_MANIFEST_NAME), &manifest, &test_error));
     assert_ok(ost_manifest_find(manifest->page_lists, tensor, &whole, repeat_first_record, &records, &test_error));
     assert_ok(ost_tree_encode(&arena, manifest->root, &tree, ost_value_new(&arena, OPTSTATE_LIST), &test_error));
-    assert_ok(ost_manifest_encode(&arena, manifest, &tree, &records, &out, &test_error));
+    assert_ok(ost_manifest_encode(&arena, manifest, &tree, same_records, &records, &out, &test_error));
     assert_ok(ost_file_store(manifest->path, out.data, out.size, &test_error));
     free(records.numbers);
     ost_buffer_release(&tree);

@@ -103,7 +103,7 @@ optstate_status optstate_save_commit(const char *path, const optstate_save_optio
     OST_TRY_CLEANUP(ost_parts_unite(&arena, path, &settled, &manifest, &encoded, error));
     OST_TRY_CLEANUP(ost_pool_run(settled.work.threads, manifest.shard_count, check_shard, &manifest, error));
     ost_manifest *replaced = NULL;
-    OST_IGNORE(ost_manifest_read(&arena, manifest_path, &replaced, NULL));
+    OST_IGNORE(ost_manifest_read_shards(&arena, manifest_path, &replaced, NULL));
 
     OST_TRY_CLEANUP(ost_folder_sync(path, error));
     OST_TRY_CLEANUP(publish(&arena, path, &settled, manifest_path, &encoded, error));

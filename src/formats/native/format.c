@@ -64,17 +64,10 @@ static optstate_status check_shard(const ost_source *source, const ost_file *fil
         return OPTSTATE_OK;
     }
     OST_TRY(check_size(about, error));
-    optstate_status status = OPTSTATE_OK;
-    ost_arena scratch = {0};
     const uint64_t size = OST_MIN(about->shard->header_bytes, LARGEST_HEADER_BYTES);
-    void *header = ost_arena_alloc(&scratch, size, 1);
-    OST_NEED_CLEANUP(header, error);
-    OST_TRY_CLEANUP(ost_file_read(file, 0, header, size, error));
-    OST_TRY_CLEANUP(ost_check_digest(source->path, header, size, about->shard->header_digest, error));
+    OST_TRY(ost_check_head(source->path, file, size, about->shard->header_digest, error));
     about->shard->checked = true;
-cleanup:
-    ost_arena_release(&scratch);
-    return status;
+    return OPTSTATE_OK;
 }
 
 /* A read only counts the elements that it finds, so a gap could hide behind an overlap of the same size. */

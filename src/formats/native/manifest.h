@@ -39,7 +39,7 @@ void ost_records_get(const ost_records *records, int ndim, size_t index, ost_rec
 ost_piece ost_record_piece(const ost_record *record, const ost_tensor *tensor, const ost_source *source, int rank);
 
 typedef struct ost_page {
-    const int64_t *bounds; /* offsets, then extents */
+    const int64_t *bounds; /* offsets, then extents; NULL for the whole tensor */
     uint64_t offset;       /* in the section of pieces */
     uint64_t size;
     uint64_t digest;
@@ -70,12 +70,17 @@ typedef struct ost_manifest {
     const uint8_t *pieces;     /* that section, unless it is large and stays in the file */
 } ost_manifest;
 
-/* `tree` is the encoded root, and `records` has an entry for each tensor in it. They are sorted here. */
+/* Gives the records of one tensor after another, or NULL when memory runs out. */
+typedef ost_records *(*ost_records_fn)(void *context, uint32_t tensor_number);
+/* `tree` is the encoded root. The records are sorted here. */
 OST_FALLIBLE ost_manifest_encode(ost_arena *arena, const ost_manifest *manifest, const ost_buffer *tree,
-                                 ost_records *records, ost_buffer *out, optstate_error *error);
+                                 ost_records_fn records_of, void *context, ost_buffer *out, optstate_error *error);
 
 /* Reads all but the pages. The manifest, and its file where that stays open, last as long as the arena. */
 OST_FALLIBLE ost_manifest_read(ost_arena *arena, const char *path, ost_manifest **manifest, optstate_error *error);
+/* The same, but only as far as the shards. */
+OST_FALLIBLE ost_manifest_read_shards(ost_arena *arena, const char *path, ost_manifest **manifest,
+                                      optstate_error *error);
 
 typedef optstate_status (*ost_record_fn)(void *context, const ost_record *record, optstate_error *error);
 /* Visits the records of every page of the tensor that touches `box`. Each lies inside its tensor and its shard. */

@@ -20,15 +20,19 @@ static optstate_status read_section(ost_arena *arena, const ost_manifest *manife
 
 static optstate_status read_map(ost_arena *arena, const ost_manifest *manifest, int section, ost_value *tensors,
                                 ost_value **map, optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    ost_arena scratch = {0};
     ost_cursor in;
-    OST_TRY(read_section(arena, manifest, section, &in, error));
-    const optstate_status status = ost_tree_decode(arena, &in, tensors, map, error);
+    OST_TRY_CLEANUP(read_section(&scratch, manifest, section, &in, error));
+    status = ost_tree_decode(arena, &in, tensors, map, error);
     if (status != OPTSTATE_OK) {
         ost_error_prefix(error, "%s", manifest->path);
-        return status;
+    } else if (!ost_value_is(*map, OPTSTATE_MAP) || ost_cursor_left(&in) != 0) {
+        status = MALFORMED(manifest, "tree", error);
     }
-    return ost_value_is(*map, OPTSTATE_MAP) && ost_cursor_left(&in) == 0 ? OPTSTATE_OK
-                                                                         : MALFORMED(manifest, "tree", error);
+cleanup:
+    ost_arena_release(&scratch);
+    return status;
 }
 
 static optstate_status read_info(ost_arena *arena, ost_manifest *manifest, optstate_error *error) {
@@ -107,26 +111,29 @@ static optstate_status read_page_list(ost_arena *arena, ost_cursor *in, const os
         return MALFORMED(list->manifest, "index", error);
     }
     list->pages = OST_NEW(arena, ost_page, list->count);
-    int64_t *bounds = OST_NEW(arena, int64_t, list->count * 2 * ndim);
-    OST_NEED(list->pages && bounds, error);
-    for (size_t i = 0; i < list->count; i++, bounds += 2 * ndim) {
+    OST_NEED(list->pages, error);
+    for (size_t i = 0; i < list->count; i++) {
         ost_box box;
         const bool fits = read_box(in, tensor, &box);
         const uint64_t size = ost_cursor_varint(in);
-        list->pages[i] = (ost_page){bounds, *offset, size, ost_cursor_uint(in, sizeof(uint64_t))};
+        list->pages[i] = (ost_page){NULL, *offset, size, ost_cursor_uint(in, sizeof(uint64_t))};
         if (in->failed || !fits || size > LARGEST_PAGE_BYTES) {
             return MALFORMED(list->manifest, "index", error);
         }
-        memcpy(bounds, box.offset, ndim * sizeof *bounds);
-        memcpy(bounds + ndim, box.extent, ndim * sizeof *bounds);
+        if (!ost_tensor_has_shape(tensor, box.ndim, box.extent)) {
+            int64_t *bounds = OST_NEW(arena, int64_t, 2 * ndim);
+            OST_NEED(list->pages[i].bounds = bounds, error);
+            memcpy(bounds, box.offset, ndim * sizeof *bounds);
+            memcpy(bounds + ndim, box.extent, ndim * sizeof *bounds);
+        }
         *offset += size;
     }
     return OPTSTATE_OK;
 }
 
-static optstate_status read_index(ost_arena *arena, ost_manifest *manifest, optstate_error *error) {
+static optstate_status read_index(ost_arena *arena, ost_arena *scratch, ost_manifest *manifest, optstate_error *error) {
     ost_cursor in;
-    OST_TRY(read_section(arena, manifest, OST_SECTION_INDEX, &in, error));
+    OST_TRY(read_section(scratch, manifest, OST_SECTION_INDEX, &in, error));
     manifest->page_lists = OST_NEW(arena, ost_page_list, manifest->tensors->count);
     OST_NEED(manifest->page_lists, error);
     uint64_t pages_bytes = 0;
@@ -149,7 +156,8 @@ static void close_file(void *file) {
     ost_file_close(file);
 }
 
-optstate_status ost_manifest_read(ost_arena *arena, const char *path, ost_manifest **manifest, optstate_error *error) {
+optstate_status ost_manifest_read_shards(ost_arena *arena, const char *path, ost_manifest **manifest,
+                                         optstate_error *error) {
     ost_manifest *made = OST_NEW(arena, ost_manifest, 1);
     OST_NEED(made && ost_arena_defer(arena, close_file, &made->sections.file), error);
     made->path = ost_arena_strdup(arena, path);
@@ -158,9 +166,19 @@ optstate_status ost_manifest_read(ost_arena *arena, const char *path, ost_manife
     OST_TRY(ost_sections_open(made->path, &made->sections, error));
     made->id = made->sections.id;
     OST_TRY(read_shards(arena, made, error));
+    *manifest = made;
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_manifest_read(ost_arena *arena, const char *path, ost_manifest **manifest, optstate_error *error) {
+    ost_manifest *made = NULL;
+    OST_TRY(ost_manifest_read_shards(arena, path, &made, error));
     OST_TRY(read_map(arena, made, OST_SECTION_TREE, made->tensors, &made->root, error));
     OST_TRY(read_info(arena, made, error));
-    OST_TRY(read_index(arena, made, error));
+    ost_arena scratch = {0};
+    const optstate_status status = read_index(arena, &scratch, made, error);
+    ost_arena_release(&scratch);
+    OST_TRY(status);
     *manifest = made;
     return OPTSTATE_OK;
 }
@@ -214,7 +232,7 @@ static optstate_status visit_page(const ost_manifest *manifest, const ost_page *
 optstate_status ost_manifest_find(const ost_page_list *list, const ost_tensor *tensor, const ost_box *box,
                                   ost_record_fn visit, void *context, optstate_error *error) {
     for (size_t i = 0; i < list->count; i++) {
-        if (ost_box_touches(box, list->pages[i].bounds)) {
+        if (!list->pages[i].bounds || ost_box_touches(box, list->pages[i].bounds)) {
             OST_TRY(visit_page(list->manifest, &list->pages[i], tensor, visit, context, error));
         }
     }

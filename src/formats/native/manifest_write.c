@@ -126,12 +126,17 @@ static optstate_status encode_info(ost_arena *arena, const ost_manifest *manifes
 }
 
 optstate_status ost_manifest_encode(ost_arena *arena, const ost_manifest *manifest, const ost_buffer *tree,
-                                    ost_records *records, ost_buffer *out, optstate_error *error) {
+                                    ost_records_fn records_of, void *context, ost_buffer *out, optstate_error *error) {
     ost_buffer contents[OST_SECTION_COUNT] = {[OST_SECTION_TREE] = *tree};
     const optstate_status status = encode_info(arena, manifest, &contents[OST_SECTION_INFO], error);
     encode_shards(manifest, &contents[OST_SECTION_FILES]);
     for (uint32_t i = 0; i < manifest->tensors->count; i++) {
-        encode_records(&records[i], manifest->tensors->items[i]->tensor->ndim, &contents[OST_SECTION_INDEX],
+        ost_records *records = records_of(context, i);
+        if (!records) {
+            out->failed = true;
+            break;
+        }
+        encode_records(records, manifest->tensors->items[i]->tensor->ndim, &contents[OST_SECTION_INDEX],
                        &contents[OST_SECTION_PIECES]);
     }
     ost_sections_write(out, &manifest->id, contents);

@@ -1,5 +1,7 @@
 #include "formats/native/part.h"
 
+#include <stdio.h>
+
 #include "base/alloc.h"
 #include "base/checked.h"
 #include "base/hash.h"
@@ -48,29 +50,30 @@ static uint64_t blocks_of(const ost_share *share) {
 }
 
 /* Lays out a shard of the shares whose record names it: their bytes, then the digests of their blocks. */
-static optstate_status plan_shard(ost_part *part, ost_output *output, uint64_t number, size_t count, ost_shard *shard,
-                                  optstate_error *error) {
+static optstate_status plan_shard(ost_part *part, ost_arena *scratch, ost_output *output, uint64_t number, size_t count,
+                                  ost_shard *shard, optstate_error *error) {
     ost_arena *arena = &part->arena;
-    ost_value *tensors = ost_value_new(arena, OPTSTATE_MAP);
-    ost_share **members = OST_NEW(arena, ost_share *, count);
-    OST_NEED(tensors && members, error);
+    ost_value *tensors = ost_value_new(scratch, OPTSTATE_MAP);
+    ost_share **members = OST_NEW(scratch, ost_share *, count);
+    OST_NEED(ost_value_reserve(scratch, tensors, count + 1) && members, error);
     uint64_t blocks = 0;
     for (ost_share *share = part->shares; share < part->shares + part->share_count; share++) {
-        if (share->twin < 0 && share->record.shard == number) {
+        if (share->twin < 0 && share->shard == number) {
             members[tensors->count] = share;
-            const char *key = ost_arena_printf(arena, "%u", tensors->count);
-            OST_NEED(ost_map_set(arena, tensors, key, ost_value_tensor(arena, share->view)), error);
+            char key[16];
+            snprintf(key, sizeof key, "%u", tensors->count);
+            OST_NEED(ost_map_set(scratch, tensors, key, ost_value_tensor(scratch, share->view)), error);
             blocks += blocks_of(share);
         }
     }
     const int64_t digest_bytes = (int64_t)(blocks * sizeof(uint64_t));
-    ost_extent **extents = OST_NEW(arena, ost_extent *, count + 1);
+    ost_extent **extents = OST_NEW(scratch, ost_extent *, count + 1);
     ost_tensor *table;
     shard->name = ost_shard_name(arena, &part->options.id, part->options.rank, (int)number);
     OST_NEED(extents && shard->name, error);
     OST_TRY(ost_tensor_create(arena, OPTSTATE_U8, 1, &digest_bytes, &table, error));
     OST_TRY(ost_view_paste_zeros(arena, table, NULL, error));
-    OST_NEED(ost_map_set(arena, tensors, "checksums", ost_value_tensor(arena, table)), error);
+    OST_NEED(ost_map_set(scratch, tensors, "checksums", ost_value_tensor(scratch, table)), error);
     ost_output_file *file;
     OST_TRY(ost_output_add_file(output, shard->name, &file, error));
     OST_TRY(ost_safetensors_write(file, tensors, &(ost_safetensors_options){NULL, HEADER_ALIGNMENT, extents}, error));
@@ -86,8 +89,7 @@ static optstate_status plan_shard(ost_part *part, ost_output *output, uint64_t n
     blocks = 0;
     for (size_t i = 0; i < count; i++) {
         members[i]->extent = extents[i];
-        members[i]->record.data_offset = extents[i]->offset;
-        members[i]->record.digests_offset = extents[count]->offset + blocks * sizeof(uint64_t);
+        members[i]->digests_offset = extents[count]->offset + blocks * sizeof(uint64_t);
         extents[i]->is_digested = true;
         extents[i]->first_digest = blocks;
         blocks += blocks_of(members[i]);
@@ -114,13 +116,17 @@ static optstate_status plan_shards(ost_part *part, ost_manifest *manifest, bool 
         if (share->twin >= 0 || ost_tensor_is_unstable(share->view) != unstable) {
             continue;
         }
-        share->record.shard = manifest->shard_count;
+        share->shard = manifest->shard_count;
         bytes += ost_tensor_bytes(share->view);
         total_bytes -= ost_tensor_bytes(share->view);
         if (++members == MOST_SHARES_IN_SHARD || bytes >= shard_bytes || total_bytes == 0) {
             OST_NEED(OST_GROW(&part->arena, manifest->shards, part->shard_capacity, manifest->shard_count + 1), error);
-            OST_TRY(plan_shard(part, unstable ? &part->unstable : &part->stable, manifest->shard_count, members,
-                               &manifest->shards[manifest->shard_count], error));
+            ost_arena scratch = {0};
+            const optstate_status status =
+                plan_shard(part, &scratch, unstable ? &part->unstable : &part->stable, manifest->shard_count, members,
+                           &manifest->shards[manifest->shard_count], error);
+            ost_arena_release(&scratch);
+            OST_TRY(status);
             manifest->shard_count++;
             bytes = members = 0;
         }
@@ -128,21 +134,38 @@ static optstate_status plan_shards(ost_part *part, ost_manifest *manifest, bool 
     return OPTSTATE_OK;
 }
 
+typedef struct share_walk {
+    const ost_part *part;
+    size_t next;
+    ost_records records;
+} share_walk;
+
+/* The shares are in the order of their tensors. */
+static ost_records *records_of(void *context, uint32_t tensor_number) {
+    share_walk *walk = context;
+    const ost_share *shares = walk->part->shares;
+    walk->records.count = 0;
+    for (; walk->next < walk->part->share_count && shares[walk->next].tensor_number == tensor_number; walk->next++) {
+        const ost_share *share = &shares[walk->next];
+        const ost_share *stored = share->twin < 0 ? share : &shares[share->twin];
+        ost_record record = {ost_tensor_box(share->view), stored->shard, stored->extent->offset,
+                             stored->digests_offset};
+        for (int axis = 0; share->offset && axis < record.box.ndim; axis++) {
+            record.box.offset[axis] = share->offset[axis];
+        }
+        if (!ost_records_add(&walk->records, &record)) {
+            return NULL;
+        }
+    }
+    return &walk->records;
+}
+
 static optstate_status encode_record(ost_part *part, const ost_manifest *manifest, const ost_buffer *tree,
                                      optstate_error *error) {
-    optstate_status status = OPTSTATE_OK;
-    ost_records *records = OST_NEW(&part->arena, ost_records, manifest->tensors->count);
-    OST_NEED(records, error);
-    for (const ost_share *share = part->shares; share < part->shares + part->share_count; share++) {
-        ost_record record = share->twin < 0 ? share->record : part->shares[share->twin].record;
-        record.box = share->box;
-        OST_NEED_CLEANUP(ost_records_add(&records[share->tensor_number], &record), error);
-    }
-    status = ost_manifest_encode(&part->arena, manifest, tree, records, &part->record, error);
-cleanup:
-    for (uint32_t i = 0; i < manifest->tensors->count; i++) {
-        ost_free(records[i].numbers);
-    }
+    share_walk walk = {part};
+    const optstate_status status =
+        ost_manifest_encode(&part->arena, manifest, tree, records_of, &walk, &part->record, error);
+    ost_free(walk.records.numbers);
     return status;
 }
 
@@ -177,13 +200,8 @@ optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *fold
     OST_TRY(inherit_warnings(arena, state, &manifest.warnings, error));
     optstate_status status = OPTSTATE_OK;
     ost_buffer tree = {0};
-    ost_value *leaves;
     OST_TRY_CLEANUP(ost_tree_encode(arena, state->root, &tree, manifest.tensors, error));
-    OST_TRY_CLEANUP(ost_tree_leaves(arena, state->root, &leaves, error));
-    OST_TRY_CLEANUP(ost_part_choose_shares(part, leaves, error));
-    for (size_t i = 0; i < part->share_count; i++) {
-        part->shares[i].record.shard = UINT64_MAX;
-    }
+    OST_TRY_CLEANUP(ost_part_choose_shares(part, state, error));
     OST_TRY_CLEANUP(plan_shards(part, &manifest, true, error));
     OST_TRY_CLEANUP(plan_shards(part, &manifest, false, error));
     status = encode_record(part, &manifest, &tree, error);

@@ -9,12 +9,13 @@
 /* A box of a tensor that this rank writes. */
 typedef struct ost_share {
     uint32_t tensor_number;
-    ost_box box;
-    ost_tensor *view;
     bool lazy;
+    const int64_t *offset; /* of the box, whose extents are the view's; NULL for zeros */
+    ost_tensor *view;
     int64_t twin;       /* an earlier share with the very same bytes, as of a tied weight, or -1 */
     ost_extent *extent; /* NULL if it has a twin */
-    ost_record record;
+    uint64_t shard;
+    uint64_t digests_offset;
 } ost_share;
 
 /* Start from {0}. */
@@ -39,8 +40,8 @@ OST_FALLIBLE ost_save_options_settle(const char *path, const optstate_save_optio
 OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error);
 /* Refuses a folder that holds a checkpoint of another format. Only rank 0 looks: no save commits without it. */
 OST_FALLIBLE ost_part_check_folder(const ost_part *part, optstate_error *error);
-/* Picks this rank's shares of the leaves. */
-OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_value *leaves, optstate_error *error);
+/* Picks this rank's shares of the state's tensors. */
+OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error);
 OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error);
 /* Says that this rank is done. */
 OST_FALLIBLE ost_part_publish(ost_part *part, optstate_error *error);

@@ -42,16 +42,31 @@ void ost_sections_write(ost_buffer *out, const optstate_save_id *id, const ost_b
     }
 }
 
-optstate_status ost_check_digest(const char *path, const void *data, size_t size, uint64_t digest,
-                                 optstate_error *error) {
+static optstate_status compare_digests(const char *path, uint64_t found, uint64_t expected, optstate_error *error) {
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
-    digest = ost_hash(data, size, 0); /* or a fuzzer would never get past the first checksum */
+    expected = found; /* or a fuzzer would never get past the first checksum */
 #endif
-    if (ost_hash(data, size, 0) != digest) {
+    if (found != expected) {
         return OST_FAIL(error, OPTSTATE_CORRUPT, "%s: damaged: its metadata does not match its checksum; " WAY_OUT,
                         path);
     }
     return OPTSTATE_OK;
+}
+
+optstate_status ost_check_digest(const char *path, const void *data, size_t size, uint64_t digest,
+                                 optstate_error *error) {
+    return compare_digests(path, ost_hash(data, size, 0), digest, error);
+}
+
+static optstate_status read_part(const void *file, uint64_t offset, void *data, size_t size, optstate_error *error) {
+    return ost_file_read(file, offset, data, size, error);
+}
+
+optstate_status ost_check_head(const char *path, const ost_file *file, uint64_t size, uint64_t digest,
+                               optstate_error *error) {
+    uint64_t found = 0;
+    OST_TRY(ost_hash_parts(read_part, file, size, &found, error));
+    return compare_digests(path, found, digest, error);
 }
 
 static optstate_status check_table(ost_sections *sections, uint64_t file_bytes, optstate_error *error) {

@@ -45,5 +45,8 @@ OST_FALLIBLE ost_section_read(ost_arena *arena, const ost_sections *sections, co
                               ost_cursor *contents, optstate_error *error);
 /* OPTSTATE_CORRUPT, naming `path`, unless the bytes have this digest. */
 OST_FALLIBLE ost_check_digest(const char *path, const void *data, size_t size, uint64_t digest, optstate_error *error);
+/* The same for the first bytes of a file. */
+OST_FALLIBLE ost_check_head(const char *path, const ost_file *file, uint64_t size, uint64_t digest,
+                            optstate_error *error);
 
 #endif

@@ -15,13 +15,16 @@
 
 typedef struct choosing {
     ost_part *part;
+    ost_arena *scratch;
+    ost_value *tied; /* the names that others are tied to, as keys */
     ost_value *seen; /* from where a share's bytes are to its number */
+    bool may_have_twins;
     uint32_t tensor_number;
     const char *name; /* of the tensor, or of the one that it is tied to */
 } choosing;
 
 static optstate_status find_twin(const choosing *work, ost_share *share, optstate_error *error) {
-    ost_arena *arena = &work->part->arena;
+    ost_arena *arena = work->scratch;
     uint64_t fingerprint;
     OST_TRY(ost_tensor_fingerprint(share->view, &fingerprint, error));
     const char *key = ost_arena_printf(arena, "%" PRIx64 "%s", fingerprint, work->name);
@@ -49,14 +52,20 @@ static optstate_status take_slab(const choosing *work, ost_tensor *whole, const 
         return OPTSTATE_OK;
     }
     ost_part *part = work->part;
-    ost_share share = {work->tensor_number, *held, whole, lazy};
+    ost_share share = {work->tensor_number, lazy, .view = whole, .twin = -1, .shard = UINT64_MAX};
+    ost_box box = *held;
     if (slabs > 1) {
         const int64_t begin = length / slabs * slab + OST_MIN(slab, length % slabs);
-        share.box.offset[axis] += begin;
-        share.box.extent[axis] = length / slabs + (slab < length % slabs);
-        OST_TRY(ost_view_narrow(&part->arena, whole, axis, begin, share.box.extent[axis], &share.view, error));
+        box.offset[axis] += begin;
+        box.extent[axis] = length / slabs + (slab < length % slabs);
+        OST_TRY(ost_view_narrow(&part->arena, whole, axis, begin, box.extent[axis], &share.view, error));
     }
-    OST_TRY(find_twin(work, &share, error));
+    for (int i = 0; i < box.ndim && !share.offset; i++) {
+        OST_NEED(box.offset[i] == 0 ||
+                     (share.offset = ost_arena_copy(&part->arena, box.offset, (size_t)box.ndim * sizeof *box.offset)),
+                 error);
+    }
+    OST_TRY(work->may_have_twins ? find_twin(work, &share, error) : OPTSTATE_OK);
     OST_NEED(OST_RESERVE(part->shares, part->share_capacity, part->share_count + 1), error);
     part->shares[part->share_count++] = share;
     return OPTSTATE_OK;
@@ -81,17 +90,34 @@ static optstate_status take_tensor(const choosing *work, ost_tensor *tensor, opt
     return take_slab(work, tensor, &box, work->part->options.rank, work->part->options.ranks, false, error);
 }
 
-optstate_status ost_part_choose_shares(ost_part *part, const ost_value *leaves, optstate_error *error) {
-    choosing work = {part, ost_value_new(&part->arena, OPTSTATE_MAP)};
-    OST_NEED(work.seen, error);
+static optstate_status take_leaves(choosing *work, const ost_value *leaves, optstate_error *error) {
+    OST_NEED(work->tied && work->seen && OST_RESERVE(work->part->shares, work->part->share_capacity, leaves->count),
+             error);
+    for (uint32_t i = 0; i < leaves->count; i++) {
+        ost_value *first = ost_attribute(ost_value_as_tensor(leaves->items[i]), OST_ATTR_ALIAS_OF);
+        OST_NEED(!first || ost_map_put(work->scratch, work->tied, first, first), error);
+    }
     for (uint32_t i = 0; i < leaves->count; i++) {
         ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
         if (tensor) {
             const char *tied_to = ost_value_as_string(ost_attribute(tensor, OST_ATTR_ALIAS_OF));
-            work.name = tied_to ? tied_to : leaves->keys[i]->text;
-            OST_TRY(take_tensor(&work, tensor, error));
-            work.tensor_number++;
+            work->name = tied_to ? tied_to : leaves->keys[i]->text;
+            work->may_have_twins = ost_map_get(work->tied, work->name) || (tensor->held && tensor->held->next);
+            OST_TRY(take_tensor(work, tensor, error));
+            work->tensor_number++;
         }
     }
     return OPTSTATE_OK;
+}
+
+optstate_status ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    ost_arena scratch = {0};
+    choosing work = {part, &scratch, ost_value_new(&scratch, OPTSTATE_MAP), ost_value_new(&scratch, OPTSTATE_MAP)};
+    ost_value *leaves;
+    OST_TRY_CLEANUP(ost_tree_leaves_again(&scratch, state->root, state->leaves, &leaves, error));
+    status = take_leaves(&work, leaves, error);
+cleanup:
+    ost_arena_release(&scratch);
+    return status;
 }

@@ -18,6 +18,7 @@ typedef struct uniting {
     const ost_value *path[OST_MAX_DEPTH + 16]; /* the key on each level, or NULL in a list */
     uint32_t positions[OST_MAX_DEPTH + 16];
     const ost_value *leaves;
+    ost_buffer *lone; /* if there is one rank: gets its part, if that can be the manifest as it is */
 } uniting;
 
 static void describe(ost_buffer *text, const ost_value *value) {
@@ -124,6 +125,48 @@ static optstate_status keep_record(void *context, const ost_record *found, optst
     return OPTSTATE_OK;
 }
 
+static optstate_status add_shards(uniting *work, const ost_manifest *part, optstate_error *error) {
+    ost_arena *arena = work->arena;
+    ost_manifest *whole = work->whole;
+    OST_NEED(OST_GROW(arena, whole->shards, work->shard_capacity, whole->shard_count + part->shard_count), error);
+    for (size_t i = 0; i < part->shard_count; i++) {
+        ost_shard *shard = memcpy(&whole->shards[whole->shard_count++], &part->shards[i], sizeof *shard);
+        shard->name = ost_arena_strdup(arena, shard->name);
+        shard->source.path = ost_arena_strdup(arena, shard->source.path);
+        OST_NEED(shard->name && shard->source.path, error);
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status require_whole(void *missing, const ost_record *record, optstate_error *error) {
+    (void)error;
+    int64_t *elems = missing;
+    const bool is_all = *elems == ost_box_elems(&record->box);
+    *elems = 0;
+    return is_all ? OPTSTATE_OK : OPTSTATE_CANCELLED;
+}
+
+/* Whether each tensor is stored once, in one piece, which leaves nothing to check or to record. */
+static bool has_whole_tensors(const ost_manifest *part) {
+    for (uint32_t i = 0; i < part->tensors->count; i++) {
+        const ost_tensor *tensor = part->tensors->items[i]->tensor;
+        const ost_box box = ost_tensor_box(tensor);
+        int64_t missing = tensor->elems;
+        if (ost_manifest_find(&part->page_lists[i], tensor, &box, require_whole, &missing, NULL) != OPTSTATE_OK ||
+            missing > 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static optstate_status take_lone_part(uniting *work, const ost_manifest *part, uint64_t size, optstate_error *error) {
+    ost_buffer_fill(work->lone, 0, size);
+    OST_TRY(ost_buffer_check(work->lone, error));
+    OST_TRY(ost_file_read(&part->sections.file, 0, work->lone->data, size, error));
+    return add_shards(work, part, error);
+}
+
 static optstate_status add_part(uniting *work, const ost_manifest *part, optstate_error *error) {
     ost_arena *arena = work->arena;
     ost_manifest *whole = work->whole;
@@ -146,14 +189,7 @@ static optstate_status add_part(uniting *work, const ost_manifest *part, optstat
         OST_TRY(ost_manifest_find(&part->page_lists[i], tensor, &box, keep_record,
                                   &(record_sink){tensor->finder, whole->shard_count}, error));
     }
-    OST_NEED(OST_GROW(arena, whole->shards, work->shard_capacity, whole->shard_count + part->shard_count), error);
-    for (size_t i = 0; i < part->shard_count; i++) {
-        ost_shard *shard = memcpy(&whole->shards[whole->shard_count++], &part->shards[i], sizeof *shard);
-        shard->name = ost_arena_strdup(arena, shard->name);
-        shard->source.path = ost_arena_strdup(arena, shard->source.path);
-        OST_NEED(shard->name && shard->source.path, error);
-    }
-    return OPTSTATE_OK;
+    return add_shards(work, part, error);
 }
 
 static optstate_status read_part(uniting *work, optstate_error *error) {
@@ -171,7 +207,8 @@ static optstate_status read_part(uniting *work, optstate_error *error) {
     }
     ost_manifest *part;
     OST_TRY_CLEANUP(ost_manifest_read(&scratch, path, &part, error));
-    status = add_part(work, part, error);
+    status = work->lone && has_whole_tensors(part) ? take_lone_part(work, part, info.size, error)
+                                                   : add_part(work, part, error);
 cleanup:
     ost_arena_release(&scratch);
     return status;
@@ -211,13 +248,20 @@ static optstate_status check_leaf(void *context, size_t index, int worker, optst
     return status;
 }
 
+static ost_records *records_of(void *manifest, uint32_t tensor_number) {
+    return ((const ost_manifest *)manifest)->tensors->items[tensor_number]->tensor->finder;
+}
+
 optstate_status ost_parts_unite(ost_arena *arena, const char *folder, const optstate_save_options *options,
                                 ost_manifest *manifest, ost_buffer *out, optstate_error *error) {
     *manifest = (ost_manifest){options->id, .tensors = ost_value_new(arena, OPTSTATE_LIST)};
     OST_NEED(manifest->tensors, error);
-    uniting work = {arena, folder, manifest};
+    uniting work = {arena, folder, manifest, .lone = options->ranks == 1 ? out : NULL};
     for (work.rank = 0; work.rank < options->ranks; work.rank++) {
         OST_TRY(read_part(&work, error));
+    }
+    if (out->size > 0) {
+        return OPTSTATE_OK;
     }
     ost_value *leaves;
     OST_TRY(ost_tree_leaves(arena, manifest->root, &leaves, error));
@@ -227,12 +271,7 @@ optstate_status ost_parts_unite(ost_arena *arena, const char *folder, const opts
     optstate_status status = OPTSTATE_OK;
     ost_buffer tree = {0};
     OST_TRY_CLEANUP(ost_tree_encode(arena, manifest->root, &tree, manifest->tensors, error));
-    ost_records *records = OST_NEW(arena, ost_records, manifest->tensors->count);
-    OST_NEED_CLEANUP(records, error);
-    for (uint32_t i = 0; i < manifest->tensors->count; i++) {
-        records[i] = *(const ost_records *)manifest->tensors->items[i]->tensor->finder;
-    }
-    status = ost_manifest_encode(arena, manifest, &tree, records, out, error);
+    status = ost_manifest_encode(arena, manifest, &tree, records_of, manifest, out, error);
 cleanup:
     ost_buffer_release(&tree);
     return status;

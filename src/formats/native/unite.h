@@ -4,8 +4,8 @@
 
 #include "formats/native/manifest.h"
 
-/* Reads every rank's record, and checks that they agree and cover their tensors. `manifest` gets the shards, and `out`
- * the encoded whole. */
+/* Reads every rank's record, and checks that they agree and cover their tensors. `manifest` gets the shards, and `out`,
+ * which is empty, the encoded whole. */
 OST_FALLIBLE ost_parts_unite(ost_arena *arena, const char *folder, const optstate_save_options *options,
                              ost_manifest *manifest, ost_buffer *out, optstate_error *error);
 
