@@ -73,7 +73,7 @@ def faults() -> Iterator[str]:
         user, used = format_of(source), format_of(header)
         if LAYERS.index(header.parts[1]) > LAYERS.index(source.parts[1]):
             yield f"{source} includes {header}, which is in a later layer"
-        elif source.parts[1] == "formats" and used and used != user and used not in FORMATS_USED_BY.get(user or "", ()):
+        elif used and used != user and used not in FORMATS_USED_BY.get(user or "", ()):
             yield f"{source} includes {header}, which belongs to the format {used}"
 
 

@@ -17,6 +17,7 @@ typedef struct optstate_convert_options {
     bool dry_run;       /* plan, and write nothing */
     bool ignore_crcs;   /* convert zip entries whose CRC shows them to be damaged */
     bool trust_objects; /* for torch and dcp: write pickled objects of any class, whose code their loader will run */
+    bool ignore_checks; /* convert a state that optstate_verify finds fault with for another reason */
     optstate_work_options work;
 } optstate_convert_options;
 

@@ -25,8 +25,9 @@ typedef struct ost_precision {
     optstate_dtype dtype; /* OPTSTATE_DTYPE_NONE where that is left to "auto" */
     bool excludes_fp16;   /* it is switched off in so many words */
     bool excludes_bf16;
-    int accumulates_in_fp32; /* 0, 1 or OST_AUTO */
-    double loss_scale;       /* 0 for a dynamic one, which the rest describes */
+    int accumulates_in_fp32;    /* 0, 1 or OST_AUTO */
+    bool weights_leave_masters; /* ZenFlow steps weights ahead of their masters, and MoQ quantizes them */
+    double loss_scale;          /* 0 for a dynamic one, which the rest describes */
     double initial_scale_power;
     double loss_scale_window;
     double min_loss_scale;

@@ -1,6 +1,7 @@
 /* The dtype that a config trains in, and its loss scaler. */
 #include <math.h>
 
+#include "base/names.h"
 #include "base/text.h"
 #include "config/config.h"
 
@@ -67,6 +68,16 @@ static optstate_status read_accumulation(const ost_section *engine, ost_precisio
     return OPTSTATE_OK;
 }
 
+static bool lets_weights_leave_masters(const ost_section *engine) {
+    static const char *const switches[] = {"quantize_training/enabled",
+                                           "compression_training/weight_quantization/shared_parameters/enabled"};
+    bool leave = ost_value_is(ost_map_get(ost_section_get(engine, OST_ZERO), "zenflow"), OPTSTATE_MAP);
+    for (size_t i = 0; engine->map && i < OST_COUNT_OF(switches); i++) {
+        leave |= ost_value_int_or(ost_tree_find(engine->map, switches[i]), 0) != 0;
+    }
+    return leave;
+}
+
 optstate_status ost_config_read_precision(const ost_section *root, const ost_section *engine,
                                           ost_precision *precision) {
     ost_config_reader *reader = engine->reader;
@@ -89,7 +100,8 @@ optstate_status ost_config_read_precision(const ost_section *root, const ost_sec
                                           : is_open      ? OPTSTATE_DTYPE_NONE
                                                          : OPTSTATE_F32,
                                  .excludes_fp16 = fp16.map && in_fp16 == 0,
-                                 .excludes_bf16 = bf16.map && in_bf16 == 0};
+                                 .excludes_bf16 = bf16.map && in_bf16 == 0,
+                                 .weights_leave_masters = lets_weights_leave_masters(engine)};
     OST_TRY(read_accumulation(engine, precision));
     return read_scaler(&fp16, precision);
 }

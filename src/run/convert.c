@@ -10,6 +10,7 @@
 #include "optstate/save.h"
 #include "run/destination.h"
 #include "run/left_out.h"
+#include "run/verify.h"
 #include "state/metadata.h"
 #include "state/omissions.h"
 #include "training/attributes.h"
@@ -106,6 +107,18 @@ static optstate_status check_source(const conversion *job, optstate_error *error
     if (status == OPTSTATE_CORRUPT) {
         ost_error_append(error, "\nNothing was written. To convert the damaged data as it is, pass --ignore-crcs");
     }
+    return status;
+}
+
+/* A flipped bit makes a weight disagree with its master too, and then the CRC names the true cause. */
+static optstate_status verify_source(const conversion *job, optstate_error *error) {
+    if (job->options->ignore_checks || !job->state->path) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(watch_source(job, error));
+    const optstate_status status = ost_verify_source(job->state, job->options, error);
+    OST_TRY(status == OPTSTATE_CORRUPT ? check_source(job, error) : OPTSTATE_OK);
+    ost_state_unwatch_crcs(job->state);
     return status;
 }
 
@@ -211,6 +224,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
     OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL, error));
     OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
+    OST_TRY(verify_source(&job, error));
     OST_TRY(to->keeps_metadata ? OPTSTATE_OK : ost_metadata_warn_of_loss(state, error));
     if (options->weights_from_master) {
         OST_TRY(ost_weights_from_master(state, error));

@@ -31,19 +31,32 @@ optstate_dtype ost_real_dtype(optstate_dtype dtype) {
     return ost_cast_supported(OPTSTATE_F64, real) ? real : OPTSTATE_DTYPE_NONE;
 }
 
+static optstate_status add_span(ost_scan *scan, ost_span span, optstate_error *error) {
+    span.result = ost_arena_alloc(&scan->arena, 1, OST_MAX(scan->result_bytes, 1));
+    OST_NEED(span.result && OST_RESERVE(scan->spans, scan->capacity, scan->count + 1), error);
+    scan->spans[scan->count++] = span;
+    scan->total_bytes += (uint64_t)(span.end - span.begin) * optstate_dtype_bytes(span.tensors[0]->dtype);
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_scan_add(ost_scan *scan, const ost_tensor *first, const ost_tensor *second, const void *subject,
                              optstate_error *error) {
     const bool is_serial = ost_tensor_is_forward_only(first) || (second && ost_tensor_is_forward_only(second));
+    const int64_t sample = scan->sample_elems;
+    if (sample && first->elems > OST_SAMPLES_A_JOB * sample) {
+        const int64_t starts[OST_SAMPLES_A_JOB] = {0, (first->elems - sample) / 2, first->elems - sample};
+        for (size_t i = 0; i < (is_serial ? 1 : OST_SAMPLES_A_JOB); i++) {
+            OST_TRY(add_span(scan, (ost_span){{first, second}, subject, starts[i], starts[i] + sample}, error));
+        }
+        return OPTSTATE_OK;
+    }
     const int64_t usual = (int64_t)(SPAN_BYTES / optstate_dtype_bytes(first->dtype));
     const int64_t length = is_serial ? first->elems : usual * OST_DIV_UP(first->elems, usual * MAX_SPANS_A_JOB);
     for (int64_t begin = 0; begin < first->elems;) {
         const int64_t end = begin + OST_MIN(length, first->elems - begin);
-        void *result = ost_arena_alloc(&scan->arena, 1, OST_MAX(scan->result_bytes, 1));
-        OST_NEED(result && OST_RESERVE(scan->spans, scan->capacity, scan->count + 1), error);
-        scan->spans[scan->count++] = (ost_span){{first, second}, subject, begin, end, result};
+        OST_TRY(add_span(scan, (ost_span){{first, second}, subject, begin, end}, error));
         begin = end;
     }
-    scan->total_bytes += ost_tensor_bytes(first);
     return OPTSTATE_OK;
 }
 

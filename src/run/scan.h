@@ -5,6 +5,13 @@
 #include "state/progress.h"
 #include "state/tensor.h"
 
+#define OST_SAMPLES_A_JOB 3
+
+/* What the subjects of verify's scans start with. */
+typedef struct ost_subject {
+    const char *name;
+} ost_subject;
+
 /* The run of one job's elements that a thread takes at once. Spans do not depend on the number of threads, so neither
  * does a result that is summed over them in order. */
 typedef struct ost_span {
@@ -25,7 +32,8 @@ typedef struct ost_scan {
     ost_chunk_fn visit;
     const void *context;
     size_t result_bytes;
-    bool keep_going; /* damage ends only its span */
+    bool keep_going;      /* damage ends only its span */
+    int64_t sample_elems; /* if not 0, a larger job is read only for so many at its start, middle and end */
     ost_arena arena;
     ost_span *spans; /* those of one job are next to each other, in order */
     size_t count;

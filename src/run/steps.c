@@ -10,6 +10,7 @@
 #include "formats/registry.h"
 #include "io/folder.h"
 #include "optstate/check.h"
+#include "run/verify.h"
 #include "state/planner.h"
 #include "state/state.h"
 
@@ -98,6 +99,7 @@ static optstate_status probe_source(void *context, const ost_piece *piece, optst
 }
 
 static optstate_status probe_files(ost_state *state, optstate_error *error) {
+    OST_TRY(ost_verify_not_hollow(state, error));
     file_probe probe = {.arena = &state->arena, .seen = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(probe.seen, error);
     optstate_status status = OPTSTATE_OK;

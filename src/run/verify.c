@@ -1,3 +1,5 @@
+#include "run/verify.h"
+
 #include <string.h>
 
 #include "base/alloc.h"
@@ -6,84 +8,70 @@
 #include "formats/registry.h"
 #include "optstate/check.h"
 #include "run/left_out.h"
-#include "run/scan.h"
-#include "state/planner.h"
-#include "state/state.h"
-#include "state/view.h"
+#include "run/masters.h"
+#include "run/replicas.h"
+#include "training/placeholders.h"
 
 #define BYTES_A_CHECK (2 * OST_MIB)
-
-/* What a job reads: a tensor, or one replica of a part of it beside that part. */
-typedef struct subject {
-    const char *name;
-    const ost_piece *replica;
-} subject;
+#define SAMPLED_MASTER_ELEMS (2 * OST_MIB)
+#define SAMPLED_REPLICAS_A_RANK 32
+#define REPLICA_SAMPLE_ELEMS 1024
 
 typedef struct slow_check {
     const ost_check *check;
     char *failure;
 } slow_check;
 
+/* A weight and its master are read by the scan that compares them, and all other tensors by the first. */
+enum {
+    TENSORS,
+    MASTERS,
+    REPLICAS,
+    SCAN_COUNT
+};
+
 typedef struct verification {
     ost_state *state;
-    ost_scan scan;
+    ost_scan scans[SCAN_COUNT];
     slow_check *checks;
     size_t check_count;
     ost_progress progress;
     ost_value *causes; /* the messages so far, without the tensors' names */
     ost_value *damage;
-    const char *name; /* of the tensor whose replicas are being listed */
-    const ost_tensor *tensor;
 } verification;
 
-static void compare_replica(const void *context, const ost_span *span, const void *const data[2], int64_t first,
-                            size_t elems) {
-    (void)context;
-    (void)first;
-    bool *differs = span->result;
-    *differs |=
-        span->tensors[1] && memcmp(data[0], data[1], elems * optstate_dtype_bytes(span->tensors[0]->dtype)) != 0;
+optstate_status ost_verify_not_hollow(const ost_state *state, optstate_error *error) {
+    const ost_format *format = ost_format_named(state->format);
+    return format ? ost_state_check_not_hollow(state, format->commit_file != NULL, error) : OPTSTATE_OK;
 }
 
-static optstate_status add_job(verification *run, const ost_tensor *first, const ost_tensor *second,
-                               const ost_piece *replica, optstate_error *error) {
-    subject *about = OST_NEW(&run->scan.arena, subject, 1);
-    OST_NEED(about, error);
-    about->name = run->name;
-    OST_NEED(!replica || (about->replica = ost_arena_copy(&run->scan.arena, replica, sizeof *replica)), error);
-    return ost_scan_add(&run->scan, first, second, about, error);
+static void only_read(const void *context, const ost_span *span, const void *const data[2], int64_t first,
+                      size_t elems) {
+    (void)context, (void)span, (void)data, (void)first, (void)elems;
 }
 
-static optstate_status add_replica(void *context, const ost_piece *piece, optstate_error *error) {
-    verification *run = context;
-    ost_arena *arena = &run->scan.arena;
-    ost_piece alone = *piece;
-    memset(alone.box.offset, 0, sizeof alone.box.offset);
-    ost_tensor *used = NULL;
-    ost_tensor *replica = NULL;
-    OST_TRY(ost_view_slice(arena, run->tensor, &piece->box, &used, error));
-    OST_TRY(ost_tensor_create(arena, used->dtype, used->ndim, used->shape, &replica, error));
-    OST_TRY(ost_tensor_add(arena, replica, &alone, error));
-    OST_TRY(ost_tensor_seal(arena, used, error));
-    OST_TRY(ost_tensor_seal(arena, replica, error));
-    return add_job(run, used, replica, piece, error);
-}
-
-static optstate_status list_work(verification *run, optstate_error *error) {
-    const ost_value *leaves = run->state->leaves;
+static optstate_status list_tensors(const ost_value *leaves, const ost_value *covered, ost_scan *scan,
+                                    optstate_error *error) {
+    scan->visit = only_read;
     for (size_t i = 0; i < leaves->count; i++) {
-        run->name = leaves->keys[i]->text;
-        run->tensor = ost_value_as_tensor(leaves->items[i]);
-        if (run->tensor) {
-            const ost_box whole = ost_tensor_box(run->tensor);
-            OST_TRY(add_job(run, run->tensor, NULL, NULL, error));
-            OST_TRY(ost_plan_replicas(run->tensor, &whole, add_replica, run, error));
+        if (ost_value_as_tensor(leaves->items[i]) && !ost_map_find(covered, leaves->keys[i])) {
+            const ost_subject *about =
+                ost_arena_copy(&scan->arena, &(ost_subject){leaves->keys[i]->text}, sizeof *about);
+            OST_NEED(about, error);
+            OST_TRY(ost_scan_add(scan, leaves->items[i]->tensor, NULL, about, error));
         }
     }
+    return OPTSTATE_OK;
+}
+
+static optstate_status list_checks(verification *run, bool (*is_wanted)(const ost_check *check),
+                                   optstate_error *error) {
     size_t capacity = 0;
     for (const ost_check *check = run->state->checks; check; check = check->next) {
-        OST_NEED(OST_RESERVE(run->checks, capacity, run->check_count + 1), error);
-        run->checks[run->check_count++] = (slow_check){check};
+        if (!is_wanted || is_wanted(check)) {
+            OST_NEED(OST_RESERVE(run->checks, capacity, run->check_count + 1), error);
+            run->checks[run->check_count++] = (slow_check){check};
+        }
     }
     return OPTSTATE_OK;
 }
@@ -113,24 +101,51 @@ static optstate_status note_damage(verification *run, const char *name, const ch
     return OPTSTATE_OK;
 }
 
-static optstate_status collect_findings(verification *run, optstate_error *error) {
-    const char *warned_of = NULL;
-    for (size_t i = 0; i < run->scan.count; i++) {
-        const ost_span *span = &run->scan.spans[i];
-        const subject *about = span->subject;
-        OST_TRY(note_damage(run, about->name, span->failure, error));
-        if (*(const bool *)span->result && about->name != warned_of) {
-            OST_TRY(ost_state_warn(run->state, error,
-                                   "the ranks' copies of %s differ: that in %s is not the one of the lowest rank, "
-                                   "which is used",
-                                   about->name, about->replica->source->path));
-            warned_of = about->name;
+static optstate_status note_verdict(verification *run, optstate_status verdict, const optstate_error *cause,
+                                    optstate_error *error) {
+    if (verdict == OPTSTATE_CORRUPT) {
+        return note_damage(run, NULL, cause->message, error);
+    }
+    return verdict == OPTSTATE_OK ? OPTSTATE_OK : OST_FAIL(error, verdict, "%s", cause->message);
+}
+
+/* Runs the scans and the checks that are listed. It leaves the masters to be judged. */
+static optstate_status find_damage(verification *run, const optstate_work_options *options, optstate_error *error) {
+    OST_NEED(run->causes = ost_value_new(&run->state->arena, OPTSTATE_MAP), error);
+    OST_NEED(run->damage = ost_value_new(&run->state->arena, OPTSTATE_LIST), error);
+    uint64_t total_bytes = 0;
+    for (size_t i = 0; i < SCAN_COUNT; i++) {
+        total_bytes += run->scans[i].total_bytes;
+    }
+    for (size_t i = 0; i < run->check_count; i++) {
+        total_bytes += run->checks[i].check->bytes;
+    }
+    run->progress = ost_progress_start(options, total_bytes);
+    for (ost_scan *scan = run->scans; scan < run->scans + SCAN_COUNT; scan++) {
+        scan->keep_going = true;
+        OST_TRY(scan->count ? ost_scan_run(scan, options, &run->progress, error) : OPTSTATE_OK);
+        for (size_t i = 0; i < scan->count; i++) {
+            const ost_subject *about = scan->spans[i].subject;
+            OST_TRY(note_damage(run, about->name, scan->spans[i].failure, error));
         }
     }
+    OST_TRY(ost_pool_run(ost_work_threads(options, BYTES_A_CHECK), run->check_count, run_check, run, error));
     for (size_t i = run->check_count; i-- > 0;) { /* the state lists them last first */
         OST_TRY(note_damage(run, NULL, run->checks[i].failure, error));
     }
-    return OPTSTATE_OK;
+    optstate_error cause;
+    OST_TRY(note_verdict(run, ost_verify_not_hollow(run->state, &cause), &cause, error));
+    return note_verdict(run, ost_replicas_judge(run->state, &run->scans[REPLICAS], &cause), &cause, error);
+}
+
+static void release(verification *run) {
+    for (size_t i = 0; i < run->check_count; i++) {
+        ost_free(run->checks[i].failure);
+    }
+    ost_free(run->checks);
+    for (size_t i = 0; i < SCAN_COUNT; i++) {
+        ost_scan_release(&run->scans[i]);
+    }
 }
 
 /* A check that reads no bytes compares something else, such as the ranks' counts. */
@@ -144,17 +159,15 @@ static bool has_checksums(const ost_state *state) {
 }
 
 static optstate_status verify(verification *run, const optstate_work_options *options, optstate_error *error) {
-    OST_NEED(run->causes && run->damage, error);
+    const ost_value *covered = NULL;
     OST_TRY(ost_warn_of_left_out_files(run->state, NULL, "not part of the state, and not checked", error));
-    OST_TRY(list_work(run, error));
-    uint64_t total_bytes = run->scan.total_bytes;
-    for (size_t i = 0; i < run->check_count; i++) {
-        total_bytes += run->checks[i].check->bytes;
-    }
-    run->progress = ost_progress_start(options, total_bytes);
-    OST_TRY(ost_scan_run(&run->scan, options, &run->progress, error));
-    OST_TRY(ost_pool_run(ost_work_threads(options, BYTES_A_CHECK), run->check_count, run_check, run, error));
-    return collect_findings(run, error);
+    OST_TRY(ost_masters_list(run->state, 0, &run->scans[MASTERS], &covered, error));
+    OST_TRY(list_tensors(run->state->leaves, covered, &run->scans[TENSORS], error));
+    OST_TRY(ost_replicas_list(run->state, 0, &run->scans[REPLICAS], error));
+    OST_TRY(list_checks(run, NULL, error));
+    OST_TRY(find_damage(run, options, error));
+    optstate_error cause;
+    return note_verdict(run, ost_masters_judge(&run->scans[MASTERS], &cause), &cause, error);
 }
 
 optstate_status optstate_verify(optstate_state *state, const optstate_work_options *options,
@@ -162,18 +175,53 @@ optstate_status optstate_verify(optstate_state *state, const optstate_work_optio
     if (!state || !state->leaves || !report) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "optstate_verify takes an opened state and a report to fill");
     }
-    verification run = {
-        .state = state,
-        .scan = {.visit = compare_replica, .result_bytes = sizeof(bool), .keep_going = true},
-        .causes = ost_value_new(&state->arena, OPTSTATE_MAP),
-        .damage = ost_value_new(&state->arena, OPTSTATE_LIST),
-    };
+    verification run = {state};
     const optstate_status status = verify(&run, options, error);
     *report = (optstate_verify_report){status == OPTSTATE_OK ? run.damage : NULL, has_checksums(state)};
-    for (size_t i = 0; i < run.check_count; i++) {
-        ost_free(run.checks[i].failure);
+    release(&run);
+    return status;
+}
+
+static bool is_quick(const ost_check *check) {
+    return !check->bytes && !check->crcs;
+}
+
+static bool is_quick_and_of_weights(const ost_check *check) {
+    return is_quick(check) && !check->spares_weights;
+}
+
+static optstate_status verify_source(verification *run, const optstate_convert_options *options,
+                                     optstate_error *error) {
+    ost_state *state = run->state;
+    const ost_value *covered = NULL;
+    const bool takes_optimizer = options->weights_from_master || ost_tree_find(state->root, "optimizer/state");
+    if (!options->weights_from_master && !options->ignore_crcs) {
+        OST_TRY(ost_masters_list(state, SAMPLED_MASTER_ELEMS, &run->scans[MASTERS], &covered, error));
     }
-    ost_free(run.checks);
-    ost_scan_release(&run.scan);
+    run->scans[REPLICAS].sample_elems = REPLICA_SAMPLE_ELEMS;
+    OST_TRY(ost_replicas_list(state, SAMPLED_REPLICAS_A_RANK, &run->scans[REPLICAS], error));
+    OST_TRY(list_checks(run, takes_optimizer ? is_quick : is_quick_and_of_weights, error));
+    const optstate_work_options quietly = {.threads = options->work.threads,
+                                           .memory_bytes = options->work.memory_bytes};
+    OST_TRY(find_damage(run, &quietly, error));
+    if (run->damage->count) {
+        return OST_FAIL(
+            error, OPTSTATE_CORRUPT,
+            "%s\nNothing was written. Use another checkpoint, or to convert this one as it is, pass --ignore-checks",
+            run->damage->items[0]->text);
+    }
+    const optstate_status status = ost_masters_judge(&run->scans[MASTERS], error);
+    if (status == OPTSTATE_CORRUPT) {
+        ost_error_append(error,
+                         "\nNothing was written. Pass --weights master to take the masters, --exclude '*/master' to "
+                         "take the weights, or --ignore-checks to keep both");
+    }
+    return status;
+}
+
+optstate_status ost_verify_source(ost_state *state, const optstate_convert_options *options, optstate_error *error) {
+    verification run = {state};
+    const optstate_status status = verify_source(&run, options, error);
+    release(&run);
     return status;
 }

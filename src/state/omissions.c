@@ -39,6 +39,23 @@ optstate_status ost_state_refuse_unread(const ost_state *state, bool weights_onl
     return OPTSTATE_OK;
 }
 
+static optstate_status report_damage(const void *message, ost_progress *progress, optstate_error *error) {
+    (void)progress;
+    return OST_FAIL(error, OPTSTATE_CORRUPT, "%s", (const char *)message);
+}
+
+optstate_status ost_state_note_damage(ost_state *state, bool spares_weights, optstate_error *error, const char *format,
+                                      ...) {
+    ost_value *kept = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    const optstate_status status = note(state, &kept, NULL, format, arguments, error);
+    va_end(arguments);
+    OST_TRY(status);
+    return ost_state_add_check(
+        state, &(ost_check){report_damage, kept->items[0]->text, .spares_weights = spares_weights}, error);
+}
+
 optstate_status ost_state_note_unmatched(ost_state *state, optstate_error *error, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

@@ -25,6 +25,7 @@ typedef struct ost_check {
     uint64_t bytes; /* what it adds to the progress */
     struct ost_check *next;
     const ost_crc_group *crcs; /* if it tests CRCs */
+    bool spares_weights;       /* what it finds is in the optimizer's files alone */
 } ost_check;
 
 typedef struct optstate_state {

@@ -148,8 +148,9 @@ static void a_failed_save_frees_its_space_where_no_file_can_be_made(UNUSED void 
 }
 
 static void a_conversion_keeps_what_its_source_warned_of(UNUSED void **state) {
-    /* The first conversion warns of its destination's name, which is no fact about the data. */
-    const char *paths[] = {test_path("warned"), test_path("warned.pt"), test_path("warned-again")};
+    /* Each conversion warns that there are no masters, which is no fact about the data. */
+    const optstate_convert_options options = {.weights_from_master = true};
+    const char *paths[] = {test_path("warned"), test_path("warned-once"), test_path("warned-again")};
     const optstate_open_options adding = {.set = (const char *const[]){"trainer/epoch=3", NULL}};
     assert_ok(sample_save(paths[0], 1, 2, &test_error));
     for (int i = 0; i < 3; i++) {
@@ -158,7 +159,7 @@ static void a_conversion_keeps_what_its_source_warned_of(UNUSED void **state) {
         const optstate_value *warnings = optstate_state_warnings(opened);
         assert_int_equal(optstate_value_count(warnings), 1);
         assert_true(ost_starts_with(warnings->items[0]->text, i == 0 ? "--set added" : OST_INHERITED "--set added"));
-        assert_ok(i < 2 ? optstate_convert(opened, paths[i + 1], NULL, NULL, &test_error) : OPTSTATE_OK);
+        assert_ok(i < 2 ? optstate_convert(opened, paths[i + 1], &options, NULL, &test_error) : OPTSTATE_OK);
         optstate_state_close(opened);
     }
 }

@@ -50,7 +50,8 @@ def test_a_flipped_bit_stops_it(views, target, tmp_path):
         assert "state.pt" in complaint
         assert "CRC" in complaint
     assert sorted(path.name for path in tmp_path.iterdir()) == ["good", "state.pt"]
-    assert "views/0" in optstate("diff", source, tmp_path / "good", status=1).stdout  # the old result stayed
+    changes = optstate("diff", source, tmp_path / "good", "--ignore-crcs", status=1).stdout
+    assert "views/0" in changes  # the old result stayed
 
 
 def test_the_rest_of_a_damaged_file_can_be_rescued(tmp_path):

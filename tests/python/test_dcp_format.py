@@ -122,7 +122,7 @@ def test_files_of_two_saves_that_fit_each_other(later_steps, is_reported, tmp_pa
         dcp.save({"optimizer": {"state": state}}, storage_writer=dcp.FileSystemWriter(tmp_path / name, thread_count=2))
         assert inspect(tmp_path / name)["warnings"] == []
     shutil.copy(tmp_path / "late" / "__0_1.distcp", tmp_path / "early")
-    warnings = optstate("verify", tmp_path / "early").stderr
+    warnings = optstate("verify", tmp_path / "early", status=int(is_reported)).stderr
     assert ("different saves" in warnings and "__0_1.distcp" in warnings) == is_reported
 
 
@@ -194,7 +194,7 @@ def test_a_large_tensor_is_written_in_chunks(tmp_path):
 
 
 def test_two_entries_with_one_flat_key_are_refused(tmp_path):
-    torch.save({"a.b": 1, "a": {"b": 2}}, tmp_path / "source.pt")
+    torch.save({"a.b": torch.ones(1), "a": {"b": 2}}, tmp_path / "source.pt")
     assert "a.b" in optstate("convert", tmp_path / "source.pt", tmp_path / "dcp", "--to", "dcp", status=2).stderr
     assert not (tmp_path / "dcp").exists()
 
@@ -202,11 +202,16 @@ def test_two_entries_with_one_flat_key_are_refused(tmp_path):
 def test_a_key_cannot_name_code_for_the_metadata(tmp_path):
     key = b"ctorch.distributed.checkpoint.metadata\nos.getpid\n)R"
     (tmp_path / "source.pkl").write_bytes(b"\x80\x04}" + key + b"K\x01s.")
-    assert "run code" in optstate("convert", tmp_path / "source.pkl", tmp_path / "dcp", "--to", "dcp", status=2).stderr
+    assert (
+        "run code"
+        in optstate(
+            "convert", tmp_path / "source.pkl", tmp_path / "dcp", "--to", "dcp", "--ignore-checks", status=2
+        ).stderr
+    )
 
 
 def test_only_a_dcp_source_may_bring_objects_that_run_code(tmp_path):
-    state = {"args": argparse.Namespace(lr=0.1), "parser": argparse.FileType("r")}
+    state = {"args": argparse.Namespace(lr=0.1), "parser": argparse.FileType("r"), "w": torch.ones(1)}
     dcp.save(state, checkpoint_id=tmp_path / "dcp")
     torch.save(state, tmp_path / "torch")
     refusal = optstate("convert", tmp_path / "torch", tmp_path / "out", "--to", "dcp", status=2).stderr

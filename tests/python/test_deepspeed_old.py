@@ -57,7 +57,7 @@ def test_weights_that_were_changed_take_names(case, tmp_path):
     edit(tag, MODEL, change_weights)
     assert "--names" in optstate("inspect", tag, status=2).stderr
     names = names_option(case, tmp_path)
-    assert {name.split("/")[0] for name in wrong_tensors(tmp_path / case, *names)} == {"model"}
+    assert {name.split("/")[0] for name in wrong_tensors(tmp_path / case, *names, "--ignore-checks")} == {"model"}
     assert_scalars(tmp_path / case, *names)
     assert any("do not round to their weights" in warning for warning in inspect(tag, *names)["warnings"])
 

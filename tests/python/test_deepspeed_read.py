@@ -141,7 +141,7 @@ def test_weights_outlive_their_optimizer_files(tmp_path):
     tag = copy_case(ZERO2, tmp_path)
     for path in tag.glob("*optim_states.pt"):
         path.unlink()
-    assert {name.split("/")[0] for name in wrong_tensors(tmp_path / ZERO2)} == {"optimizer"}
+    assert {name.split("/")[0] for name in wrong_tensors(tmp_path / ZERO2, "--exclude=optimizer")} == {"optimizer"}
     assert "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt is missing" in inspect(tag)["warnings"][0]
     optstate("verify", tag, status=1)
 
@@ -195,7 +195,7 @@ def test_files_of_further_ranks_are_reported(tmp_path):
 def test_verify_finds_a_foreign_rank_where_the_optimizer_does_not_count(tmp_path):
     tag = copy_case("deepspeed-zero1-fp32-sgd-dp3", tmp_path)
     edit(tag, "mp_rank_00_model_states.pt", lambda content: content["module"]["norm.weight"].clamp_(max=0.5))
-    optstate("verify", tag)
+    optstate("verify", tag, "--exclude", "model/norm.weight")
     name = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
     edit(
         tag, name, lambda content: content["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].data.add_(1e-4)

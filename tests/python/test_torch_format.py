@@ -203,7 +203,13 @@ def test_a_back_reference_costs_only_itself(tmp_path):
     assert "weight" in found["tensors"]
     assert "refer back" in found["warnings"][0]
     refusal = optstate(
-        "convert", saved(tmp_path, {"run": trainer}), tmp_path / "out", "--to", "torch", "--trust-objects", status=2
+        "convert",
+        saved(tmp_path, {"run": trainer, "weight": torch.ones(2)}),
+        tmp_path / "out",
+        "--to",
+        "torch",
+        "--trust-objects",
+        status=2,
     ).stderr
     assert "run: it holds an object that refers back" in refusal
 

@@ -157,7 +157,9 @@ def write_pipeline(folder, tp, dp, fuse_qkv):
     for part in ("model", "optim"):
         (shards / part).mkdir(parents=True)
     for stage in range(2):
-        whole = {key: whole_layer(stage) for key in ("weight", *STATES)}
+        whole = {key: whole_layer(stage) for key in STATES}
+        # As far from its master as a weight may be, so that a mix-up of the two shows.
+        whole["weight"] = {name: master.nextafter(master + 1) for name, master in whole["master"].items()}
         for name in whole["weight"]:
             expected[f"model/{name}"] = whole["weight"][name]
             expected[f"optimizer/state/{name}/step"] = torch.tensor(7.0)

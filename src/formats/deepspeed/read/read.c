@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/names.h"
 #include "state/omissions.h"
+#include "training/attributes.h"
 
 static int count_in(const ost_value *map, const char *key) {
     const int64_t count = ost_value_int_or(ost_map_get(map, key), 0);
@@ -168,11 +169,6 @@ static optstate_status drop_unnamed(ost_dsr_reader *reader, ost_dsr_part *parts,
         "parameters. " OST_DSR_ASK_FOR_NAMES);
 }
 
-static optstate_status report_lost(const void *message, ost_progress *progress, optstate_error *error) {
-    (void)progress;
-    return OST_FAIL(error, OPTSTATE_CORRUPT, "%s", (const char *)message);
-}
-
 /* People delete the optimizer files to save space. The weights are still of use, but the checkpoint is not whole. */
 static optstate_status note_lost_optimizer(ost_dsr_reader *reader, optstate_error *error) {
     reader->state->layout.zero_stage = reader->config.placement.stage;
@@ -187,8 +183,19 @@ static optstate_status note_lost_optimizer(ost_dsr_reader *reader, optstate_erro
                                 reader->files.folder, name)
              : NULL;
     OST_NEED(message, error);
-    OST_TRY(ost_state_add_check(reader->state, &(ost_check){.run = report_lost, .context = message}, error));
-    return ost_state_warn(reader->state, error, "%s", message);
+    OST_TRY(ost_state_note_damage(reader->state, true, error, "%s", message));
+    return ost_state_note_unread(reader->state, "optimizer/*", error, "%s", message);
+}
+
+static optstate_status mark_weights_that_leave_masters(ost_dsr_reader *reader, optstate_error *error) {
+    const ost_value *model = ost_map_get(reader->state->root, "model");
+    for (size_t i = 0; reader->config.precision.weights_leave_masters && i < ost_value_count(model); i++) {
+        ost_tensor *weight = ost_value_as_tensor(model->items[i]);
+        OST_NEED(!weight || ost_attribute_set(reader->arena, weight, OST_ATTR_LEAVES_MASTER,
+                                              ost_value_bool(reader->arena, true)),
+                 error);
+    }
+    return OPTSTATE_OK;
 }
 
 static optstate_status read_all(ost_dsr_reader *reader, optstate_error *error) {
@@ -225,6 +232,7 @@ static optstate_status read_all(ost_dsr_reader *reader, optstate_error *error) {
         OST_NEED(reader->state->identity, error);
     }
     OST_TRY(ost_dsr_build_tree(reader, parts, error));
+    OST_TRY(mark_weights_that_leave_masters(reader, error));
     return ost_dsr_read_scalars(reader, error);
 }
 

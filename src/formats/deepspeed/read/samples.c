@@ -91,7 +91,7 @@ optstate_status ost_dsr_check_agreement(ost_gatherer *gatherer, const ost_dsr_ag
             any_agrees = any_agrees || compared > 0;
         }
     }
-    if (!foreign) {
+    if (!foreign || (agreement->ranks_only && !any_agrees)) {
         return OPTSTATE_OK;
     }
     return OST_FAIL(
@@ -110,7 +110,8 @@ static optstate_status run_check(const void *context, ost_progress *progress, op
 }
 
 optstate_status ost_dsr_defer_agreement(ost_state *state, const ost_dsr_agreement *agreement, optstate_error *error) {
-    const ost_check check = {.run = run_check, .context = ost_arena_copy(&state->arena, agreement, sizeof *agreement)};
-    OST_NEED(check.context, error);
-    return ost_state_add_check(state, &check, error);
+    ost_dsr_agreement *kept = ost_arena_copy(&state->arena, agreement, sizeof *agreement);
+    OST_NEED(kept, error);
+    kept->ranks_only = true;
+    return ost_state_add_check(state, &(ost_check){run_check, kept, .spares_weights = true}, error);
 }

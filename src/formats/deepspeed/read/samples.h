@@ -32,12 +32,14 @@ typedef struct ost_dsr_agreement {
     const ost_tensor *master;      /* all of the flat */
     const ost_dsr_member *members; /* in the flat's order */
     size_t count;
+    bool ranks_only; /* a model file that disagrees with all ranks alike is no finding */
 } ost_dsr_agreement;
 
 /* OPTSTATE_CORRUPT, naming the file, if most weights in some rank's span are not their masters. It takes most, since a
  * training script may change a weight between the step and the save. */
 OST_FALLIBLE ost_dsr_check_agreement(ost_gatherer *gatherer, const ost_dsr_agreement *agreement, optstate_error *error);
-/* Leaves that check to `verify`. The struct is copied; what it points to is not. */
+/* Leaves the comparison of the ranks to `verify` and `convert`, which compare each weight with its master by
+ * themselves. The struct is copied; what it points to is not. */
 OST_FALLIBLE ost_dsr_defer_agreement(ost_state *state, const ost_dsr_agreement *agreement, optstate_error *error);
 
 #endif

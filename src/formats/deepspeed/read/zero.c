@@ -236,7 +236,8 @@ static optstate_status defer_comparison(const layout *buffer, const ost_dsr_buff
     }
     OST_TRY(ost_dsr_flat_whole(reader->arena, share->flats, &master, error));
     agreement.master = master;
-    return ost_dsr_defer_agreement(reader->state, &agreement, error);
+    return reader->config.precision.weights_leave_masters ? OPTSTATE_OK
+                                                          : ost_dsr_defer_agreement(reader->state, &agreement, error);
 }
 
 /* Puts a list that follows the buffer into the optimizer's own order. */
