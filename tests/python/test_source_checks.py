@@ -1,5 +1,6 @@
 """What `verify` calls mixed or hollow, `convert` refuses and `latest` passes over."""
 
+import pickle
 import shutil
 
 import pytest
@@ -154,6 +155,16 @@ def test_dcp_files_of_two_saves(tmp_path):
         dcp.save({"optimizer": {"state": states}}, storage_writer=writer)
     shutil.copy(tmp_path / "5" / "__0_1.distcp", tmp_path / "3")
     assert_refused(tmp_path / "3", tmp_path / "out", "from different saves")
+
+
+def test_paddle_files_of_two_saves(tmp_path):
+    folder = shutil.copytree(case_path("paddle-tp2"), tmp_path / "copy")
+    content = pickle.loads((folder / "1_0.distcp").read_bytes())
+    for key, item in content.items():
+        if "beta2_pow" in key:
+            (item[1] if isinstance(item, tuple) else item)[...] *= 0.999
+    (folder / "1_0.distcp").write_bytes(pickle.dumps(content, 4))
+    assert_refused(folder, tmp_path / "out", "from different saves")
 
 
 @pytest.mark.parametrize("is_another_save", [False, True])

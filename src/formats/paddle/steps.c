@@ -6,6 +6,7 @@
 #include "formats/paddle/paddle.h"
 #include "optstate/paddle.h"
 #include "state/transfer.h"
+#include "training/counts.h"
 
 /* A product of n roundings is off by at most n / 2^24, and so is a power of a beta that was rounded to fp32. */
 #define ERROR_PER_STEP 1.2e-7
@@ -103,7 +104,20 @@ static optstate_status recover_step(ost_state *state, const char *parameter, ost
     return OPTSTATE_OK;
 }
 
+static optstate_status compare_steps(ost_state *state, optstate_error *error) {
+    const ost_value *states = ost_tree_find(state->root, "optimizer/state");
+    ost_tensor **powers = OST_NEW(&state->arena, ost_tensor *, ost_value_count(states) + 1);
+    size_t count = 0;
+    OST_NEED(powers, error);
+    for (size_t i = 0; i < ost_value_count(states); i++) {
+        powers[count] = ost_value_as_tensor(ost_map_get(states->items[i], OST_PADDLE_BETA2_POWER));
+        count += powers[count] && powers[count]->elems == 1 && optstate_dtype_is_float(powers[count]->dtype);
+    }
+    return ost_counts_compare_files(state, powers, count, error);
+}
+
 optstate_status ost_paddle_recover_steps(ost_state *state, const ost_value *settings, optstate_error *error) {
+    OST_TRY(compare_steps(state, error));
     const ost_value *all = ost_tree_find(state->root, "optimizer/state");
     const ost_value *betas = setting_for(settings, "optimizer/param_groups/0/betas");
     for (size_t i = 0; i < ost_value_count(all); i++) {
