@@ -7,6 +7,7 @@
 #include "base/names.h"
 #include "base/words.h"
 #include "state/transfer.h"
+#include "training/attributes.h"
 
 #define SAMPLE_ELEMS 512
 #define SMALLEST_HALF 0x1p-24
@@ -98,7 +99,8 @@ static optstate_status compare_weight(comparison *run, const ost_value *key, ost
         ost_tensor *other = namesakes->items[i]->tensor;
         if (precision_of(other->dtype) > 0 && ost_tensor_has_shape(other, weight->ndim, weight->shape)) {
             is_compared = true;
-            OST_TRY(compare_samples(run, other, weight, &same, error));
+            same = ost_attribute(other, OST_ATTR_LEAVES_MASTER) != NULL; /* it may stand for its master */
+            OST_TRY(same ? OPTSTATE_OK : compare_samples(run, other, weight, &same, error));
         }
     }
     *(is_compared ? &likeness->compared : &likeness->unmatched) += 1;

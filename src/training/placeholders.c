@@ -33,11 +33,14 @@ optstate_status ost_state_check_not_hollow(const ost_state *state, bool is_own_s
     tally found = {0};
     count(state->leaves, true, &found);
     count(state->left_out, false, &found);
-    if (!found.tensors && !is_own_save) {
+    /* A trainer's own tensors, such as its random state, do not make up for a model without any. */
+    const ost_value *model = ost_map_get(state->leaves, "model");
+    const bool has_empty_model = ost_value_is(model, OPTSTATE_MAP) && model->count == 0;
+    if ((!found.tensors || has_empty_model) && !is_own_save) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,
-                        "%s holds no tensors. If it should have weights, its save went wrong: under ZeRO-3 or FSDP, "
+                        "%s holds no tensors%s. If it should have weights, its save went wrong: under ZeRO-3 or FSDP, "
                         "gather them first, or use the framework's own checkpoint. `optstate inspect` shows its values",
-                        state->path);
+                        state->path, found.tensors ? " in its model" : "");
     }
     /* Models do have empty buffers. They have no empty weight, and not more empty tensors than others. */
     const bool is_hollow = is_own_save ? found.weights && found.weights + found.biases > 1

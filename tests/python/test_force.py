@@ -96,6 +96,19 @@ def test_an_export_takes_its_own_shards_and_the_files_that_it_carried(tmp_path):
     assert (out / "LICENSE").read_text() == "new"
 
 
+def test_a_trainer_folder_is_replaced_with_fewer_ranks(tmp_path):
+    source = shutil.copytree(ZERO2, tmp_path / "source")
+    optstate("convert", ZERO2, tmp_path / "export", "--to", "hf")
+    shutil.copy(tmp_path / "export" / "model.safetensors", source)
+    put(source, "training_args.bin", "zero_to_fp32.py")
+    (source / "trainer_state.json").write_text('{"global_step": 3}')
+    for rank in range(3):
+        torch.save({"cpu": torch.get_rng_state()}, source / f"rng_state_{rank}.pth")
+    for name, ranks in (("out", 3), ("out", 2), ("fresh", 2)):
+        optstate("convert", source, tmp_path / name, "--to", "deepspeed", "--dp", ranks, "--force")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
 @pytest.mark.parametrize(
     ("old", "others", "new", "named"),
     [

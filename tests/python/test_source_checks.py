@@ -41,6 +41,14 @@ def test_placeholders_are_no_checkpoint(tmp_path, name, tensors, words):
     assert_refused(tmp_path / name.removesuffix("/model.safetensors"), tmp_path / "out", words)
 
 
+def test_a_trainers_random_state_does_not_make_up_for_an_empty_adapter(tmp_path):
+    (tmp_path / "step").mkdir()
+    save_file({}, tmp_path / "step" / "adapter_model.safetensors")
+    torch.save({"cpu": torch.get_rng_state()}, tmp_path / "step" / "rng_state.pth")
+    (tmp_path / "step" / "trainer_state.json").write_text('{"global_step": 1}')
+    assert_refused(tmp_path / "step", tmp_path / "out", "no tensors in its model")
+
+
 @pytest.mark.parametrize("flags", [[], ["--quick"]])
 def test_latest_passes_over_placeholders(tmp_path, flags):
     torch.save({"model": {"weight": torch.ones(2, 2)}}, tmp_path / "step-1.pt")

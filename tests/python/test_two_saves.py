@@ -13,6 +13,7 @@ import optstate as package
 import optstate.torch as ost
 from support.cli import inspect, optstate
 from support.paths import case_path
+from support.ranks import run_ranks
 
 SOURCE = case_path("neuron-tp2-pp1-xser")
 ZERO2 = case_path("deepspeed-zero2-bf16-dp3")
@@ -63,6 +64,18 @@ def test_a_save_leaves_another_formats_folder_alone(saves, tmp_path, old, save):
         save({"model": weights(9)}, folder)
     assert {path.name for path in folder.iterdir()} == {path.name for path in (saves / old).iterdir()}
     optstate("diff", saves / old, folder)
+
+
+def _save_on_a_rank(folder):
+    with pytest.raises(package.ArgumentError, match="another format, dcp"):
+        ost.save({"model": weights(9)}, folder)
+
+
+def test_every_rank_hears_of_the_refusal(saves, tmp_path):
+    folder = shutil.copytree(saves / "dcp", tmp_path / "folder")
+    run_ranks(2, _save_on_a_rank, folder)
+    assert not list(folder.glob("*.safetensors"))
+    optstate("diff", saves / "dcp", folder)
 
 
 def test_a_save_shares_its_folder_with_files_that_are_no_checkpoint(tmp_path):
@@ -125,6 +138,13 @@ def test_a_form_that_cannot_be_read_is_no_second_save(tmp_path):
     (tmp_path / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
     save_file(weights(2), tmp_path / "model.safetensors")
     optstate("verify", tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcps_two_kinds_of_metadata_are_two_saves(tmp_path):
+    for seed, use_collectives in enumerate([True, False]):
+        dcp.save(weights(seed), checkpoint_id=tmp_path, use_collectives=use_collectives)
+    assert "__0.metadata" in optstate("inspect", tmp_path, status=2).stderr
 
 
 def test_paddles_two_forms_are_two_saves(tmp_path):

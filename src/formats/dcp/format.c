@@ -29,10 +29,16 @@ static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid
 }
 
 static optstate_status read_all_metadata(ost_dcp_index *index, const ost_value *entries, optstate_error *error) {
+    const int last_described = last_rank(entries, OST_DCP_RANK_METADATA);
+    if (ost_map_get(entries, OST_DCP_METADATA) && last_described >= 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s holds two saves, one with " OST_DCP_METADATA " and one with __%d" OST_DCP_METADATA
+                        ", and nothing tells which is the newer; move the older one's metadata away",
+                        index->folder, last_described);
+    }
     if (ost_map_get(entries, OST_DCP_METADATA)) {
         return ost_dcp_read_metadata(index, OST_DCP_METADATA, 0, error);
     }
-    const int last_described = last_rank(entries, OST_DCP_RANK_METADATA);
     if (last_described < 0) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,
                         "%s/" OST_DCP_METADATA
