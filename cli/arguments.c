@@ -35,6 +35,8 @@ typedef enum option_id {
     INCLUDE,
     EXCLUDE,
     SET,
+    MODEL,
+    OPTIMIZER,
     NAMES,
     PLAN,
     MEMORY,
@@ -76,7 +78,9 @@ static const struct {
     [INCLUDE] = {"include", "GLOB", TAKES_READING, "keep only these names; * also matches / (repeatable)"},
     [EXCLUDE] = {"exclude", "GLOB", TAKES_READING, "leave out these names (repeatable)"},
     [SET] = {"set", "GLOB=VALUE", TAKES_READING, "replace or supply values, given in JSON (repeatable)"},
-    [NAMES] = {"names", "FILE", TAKES_READING, "a JSON list: the parameter's name for each optimizer index"},
+    [MODEL] = {"model", "KEY", TAKES_READING, "take that branch as `model`; / is the top level"},
+    [OPTIMIZER] = {"optimizer", "KEY", TAKES_READING, "take that branch as `optimizer`"},
+    [NAMES] = {"names", "FILE", TAKES_READING, "a JSON list with the name of each optimizer index, or model-order"},
     [PLAN] = {"plan", "FILE", TAKES_READING, "rules for splits, ties and roles that the files do not record"},
     [MEMORY] = {"memory", "SIZE", TAKES_READING, "memory for the data on its way through (default: 64MiB)"},
     [HELP] = {"help", NULL, 0, "print this"},
@@ -134,11 +138,10 @@ static void append(const char **list, const char *text) {
 
 static bool apply_option(option_id id, const char *text, size_t list_length, arguments *given) {
     optstate_convert_options *convert = &given->convert;
-    const char **texts[OPTION_COUNT] = {[TO] = &convert->format,
-                                        [CONFIG] = &convert->config_file,
-                                        [LAYOUT] = &given->layout_of,
-                                        [NAMES] = &given->open.names_file,
-                                        [PLAN] = &given->open.plan_file};
+    const char **texts[OPTION_COUNT] = {
+        [TO] = &convert->format,        [CONFIG] = &convert->config_file,     [LAYOUT] = &given->layout_of,
+        [MODEL] = &given->open.model,   [OPTIMIZER] = &given->open.optimizer, [NAMES] = &given->open.names_file,
+        [PLAN] = &given->open.plan_file};
     bool *switches[OPTION_COUNT] = {[FORCE] = &convert->force,
                                     [DRY_RUN] = &convert->dry_run,
                                     [IGNORE_CRCS] = &convert->ignore_crcs,

@@ -3,6 +3,7 @@
 #define OPTSTATE_CLI_CHECKPOINT_H
 
 #include "arguments.h"
+#include "optstate/training.h"
 
 typedef struct leaf {
     const char *name;
@@ -29,7 +30,7 @@ const char *attribute_text(const optstate_tensor *tensor, const char *key);
 bool starts_with(const char *text, const char *prefix);
 
 /* The parts of `inspect`. */
-void print_summary(const optstate_state *state, const char *path);
+void print_summary(const optstate_state *state, const optstate_training *training, const char *path);
 int print_tensor_layout(const optstate_state *state, const char *name);
 
 #endif

@@ -2,7 +2,7 @@
 
 _optstate() {
     local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]} choices=
-    local reading='--include --exclude --set --names --plan --memory'
+    local reading='--include --exclude --set --model --optimizer --names --plan --memory'
     # bash splits --to=hf into three words.
     if [[ $word == = ]]; then
         word=

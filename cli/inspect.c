@@ -117,9 +117,14 @@ static void print_flags(const optstate_value *stats) {
     printf("%s", count ? "" : "\nnothing is flagged\n");
 }
 
-static void print_text(const optstate_state *state, const arguments *given, const optstate_value *stats) {
+static int print_text(optstate_state *state, const arguments *given, const optstate_value *stats) {
+    optstate_training training;
+    optstate_error error;
+    if (optstate_state_training(state, &training, &error) != OPTSTATE_OK) {
+        return print_failure(&error);
+    }
     const totals sum = totals_of(state);
-    print_summary(state, given->paths[0]);
+    print_summary(state, &training, given->paths[0]);
     if (sum.tensors) {
         print_tensors(state, stats);
     }
@@ -128,6 +133,7 @@ static void print_text(const optstate_state *state, const arguments *given, cons
     } else if (sum.values) {
         print_values(state, *given->open.include != NULL);
     }
+    return 0;
 }
 
 /* One entry a line, so that grep and diff work on it too. */
@@ -191,11 +197,10 @@ static int inspect(optstate_state *state, const arguments *given) {
         }
         progress_clear();
     }
-    if (given->json) {
-        print_as_json(state, stats);
-    } else {
-        print_text(state, given, stats);
+    if (!given->json) {
+        return print_text(state, given, stats);
     }
+    print_as_json(state, stats);
     return 0;
 }
 

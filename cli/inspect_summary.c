@@ -6,6 +6,8 @@
 
 #define MAX_ROLES 24
 #define MAX_GROUPS_SHOWN 4
+#define MAX_BRANCHES_SHOWN 8
+#define MAX_BRANCHES_COUNTED 256
 
 typedef struct role {
     const char *name;
@@ -33,29 +35,49 @@ static short_text format_number(const optstate_value *value, int digits) {
     return out;
 }
 
-static short_text find_step(const optstate_state *state) {
+static short_text find_step(const optstate_state *state, const optstate_training *training) {
     static const char *const names[] = {"trainer/global_steps", "trainer/global_step", "global_step", "step",
                                         "iteration"};
     short_text step = {0};
     for (size_t i = 0; i < COUNT_OF(names) && !*step.text; i++) {
         step = format_number(find_leaf(state, names[i]), 17);
     }
-    for (size_t i = 0; i < leaf_count(state) && !*step.text; i++) {
-        const leaf item = leaf_at(state, i);
-        if (starts_with(item.name, "optimizer/") && strcmp(strrchr(item.name, '/'), "/step") == 0) {
-            return format_number(item.value, 17);
-        }
+    for (size_t i = 0; i < training->optimizer_count && !*step.text; i++) {
+        const optstate_optimizer_info *optimizer = &training->optimizers[i];
+        step = format_number(optstate_value_get(optstate_value_item(optimizer->states, 0), "step"), 17);
+        step = *step.text ? step
+                          : format_number(optstate_value_get(optstate_value_item(optimizer->groups, 0), "step"), 17);
     }
     return step;
 }
 
-static short_text describe_optimizer(const optstate_state *state) {
-    const optstate_value *groups = optstate_state_find(state, "optimizer/param_groups");
-    const size_t count = groups ? optstate_value_count(groups) : 0;
+/* As --model and --optimizer take it. */
+static const char *branch_text(const char *name) {
+    return *name ? name : "/";
+}
+
+/* Nothing where there is only the one of the usual name. */
+static short_text describe_models(const optstate_training *training) {
     short_text out = {0};
-    text_append(&out, "%s", optstate_state_optimizer(state) ? optstate_state_optimizer(state) : "");
+    const bool is_usual = training->model_count == 1 && strcmp(training->models[0], "model") == 0;
+    for (size_t i = 0; !is_usual && i < training->model_count && i < MAX_BRANCHES_SHOWN; i++) {
+        text_append(&out, "%s%s", i ? ", " : "", branch_text(training->models[i]));
+    }
+    text_append(&out, "%s", training->model_count > MAX_BRANCHES_SHOWN ? ", ..." : "");
+    return out;
+}
+
+static short_text describe_optimizer(const optstate_optimizer_info *optimizer) {
+    const optstate_value *groups = optimizer->groups;
+    const size_t count = groups ? optstate_value_count(groups) : 0;
+    const char *kind = optimizer->is_certain ? optimizer->kind->name : optimizer->class_name;
+    short_text out = {0};
+    if (strcmp(optimizer->name, "optimizer") != 0) {
+        text_append(&out, "%s: ", branch_text(optimizer->name));
+    }
+    text_append(&out, "%s", kind ? kind : "");
     if (count) {
-        text_append(&out, "%s%zu group%s", *out.text ? ", " : "", count, PLURAL(count));
+        text_append(&out, "%s%zu group%s", kind ? ", " : "", count, PLURAL(count));
     }
     for (size_t i = 0; i < count && i < MAX_GROUPS_SHOWN; i++) {
         const short_text rate = format_number(optstate_value_get(optstate_value_item(groups, i), "lr"), 4);
@@ -76,16 +98,32 @@ static void print_fact(const char *label, const char *text) {
     }
 }
 
-static const char *role_of(leaf item) {
+/* The rest of a name that is inside the branch, or NULL. */
+static const char *name_within(const char *name, const char *branch) {
+    const size_t size = strlen(branch);
+    return !size ? name : starts_with(name, branch) && name[size] == '/' ? name + size + 1 : NULL;
+}
+
+static const char *role_of(leaf item, const optstate_training *training) {
     const char *given = attribute_text(item.tensor, "role");
     if (attribute_text(item.tensor, "table")) {
         return "key-value tables";
     }
-    if (starts_with(item.name, "optimizer/state/")) {
-        return strrchr(item.name, '/') + 1;
+    for (size_t i = 0; i < training->optimizer_count && i < MAX_BRANCHES_COUNTED; i++) {
+        const char *rest = name_within(item.name, training->optimizers[i].name);
+        const bool is_flattened = training->optimizers[i].is_flattened;
+        if (rest && starts_with(rest, is_flattened ? "state." : "state/")) {
+            return strrchr(rest, is_flattened ? '.' : '/') + 1;
+        }
+    }
+    for (size_t i = 0; !given && i < training->model_count && i < MAX_BRANCHES_COUNTED; i++) {
+        const char *rest = name_within(item.name, training->models[i]);
+        if (rest && (*training->models[i] || !strchr(rest, '/'))) {
+            return "model";
+        }
     }
     if (!given) {
-        return starts_with(item.name, "model/") ? "model" : "other";
+        return "other";
     }
     return strcmp(given, "parameter") == 0 ? "parameters" : strcmp(given, "buffer") == 0 ? "buffers" : given;
 }
@@ -104,7 +142,7 @@ static void print_role(const role *sum) {
 }
 
 /* A tied weight counts once. */
-static void print_roles(const optstate_state *state) {
+static void print_roles(const optstate_state *state, const optstate_training *training) {
     role roles[MAX_ROLES] = {{"parameters"}, {"frozen"},  {"buffers"},   {"model"},
                              {"master"},     {"exp_avg"}, {"exp_avg_sq"}};
     for (size_t i = 0; i < leaf_count(state); i++) {
@@ -112,7 +150,7 @@ static void print_roles(const optstate_state *state) {
         if (!item.tensor) {
             continue;
         }
-        const char *name = role_of(item);
+        const char *name = role_of(item, training);
         role *sum = roles;
         while (sum->name && strcmp(sum->name, name) != 0 && sum < roles + MAX_ROLES - 1) {
             sum++;
@@ -157,14 +195,17 @@ static void print_table(const optstate_state *state, leaf weight) {
     print_fact("table", text.text);
 }
 
-void print_summary(const optstate_state *state, const char *path) {
+void print_summary(const optstate_state *state, const optstate_training *training, const char *path) {
     const totals sum = totals_of(state);
     const short_text layout = format_layout(optstate_state_layout(state));
     print_fact("path", path);
     print_fact("format", optstate_state_format(state));
     print_fact("layout", *layout.text ? layout.text : "not recorded");
-    print_fact("step", find_step(state).text);
-    print_fact("optimizer", describe_optimizer(state).text);
+    print_fact("step", find_step(state, training).text);
+    print_fact(training->model_count > 1 ? "models" : "model", describe_models(training).text);
+    for (size_t i = 0; i < training->optimizer_count && i < MAX_BRANCHES_SHOWN; i++) {
+        print_fact("optimizer", describe_optimizer(&training->optimizers[i]).text);
+    }
     for (size_t i = 0; i < leaf_count(state); i++) {
         const leaf item = leaf_at(state, i);
         const char *part = item.tensor ? attribute_text(item.tensor, "table") : NULL;
@@ -174,5 +215,5 @@ void print_summary(const optstate_state *state, const char *path) {
     }
     printf("%-11s%s in %s tensor%s, and %s value%s\n", "size", format_bytes(sum.bytes).text,
            format_count(sum.tensors).text, PLURAL(sum.tensors), format_count(sum.values).text, PLURAL(sum.values));
-    print_roles(state);
+    print_roles(state, training);
 }

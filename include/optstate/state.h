@@ -22,10 +22,12 @@ typedef struct optstate_open_options {
     const char *const *include; /* keep only the leaves that match one of these globs */
     const char *const *exclude;
     const char *const *set; /* "GLOB=VALUE", the value in JSON */
-    const char *names_file; /* a JSON list: the parameter name of each optimizer index */
+    const char *names_file; /* a JSON list: the parameter name of each optimizer index; or "model-order" */
     const char *plan_file;  /* rules for what the files do not record */
     /* An `include` glob or a plan's rule that applies to nothing is only a warning. For the two sides of a diff */
     bool allow_unmatched;
+    const char *model;     /* the branch to take as `model`; "/" for weights at the top level */
+    const char *optimizer; /* the branch to take as `optimizer` */
 } optstate_open_options;
 
 /* Opens a checkpoint of any format, read-only. Only metadata is read. `options` may be NULL. */
@@ -38,7 +40,8 @@ OPTSTATE_API const char *optstate_state_format(const optstate_state *state);
 /* Equal for two opens that saw the same save. Ranks compare it before they load. */
 OPTSTATE_API const char *optstate_state_identity(const optstate_state *state);
 OPTSTATE_API optstate_layout optstate_state_layout(const optstate_state *state);
-/* The optimizer's class in lower case ("adamw"), or NULL if the files do not say. */
+/* The optimizer's kind ("adamw") or, if it is of none, its class in lower case; NULL if the files do not prove it.
+ * optstate/training.h tells of each of several. */
 OPTSTATE_API const char *optstate_state_optimizer(const optstate_state *state);
 /* A list of strings. */
 OPTSTATE_API const optstate_value *optstate_state_warnings(const optstate_state *state);

@@ -10,7 +10,7 @@
 #include "io/open_log.h"
 #include "state/omissions.h"
 #include "training/edit/edits.h"
-#include "training/optimizer_tree.h"
+#include "training/names.h"
 #include "training/rules.h"
 
 #define MAX_PROBED_CHILDREN 200
@@ -50,7 +50,7 @@ static optstate_status load_names(ost_arena *arena, const char *path, const ost_
 
 static optstate_status load_options(ost_arena *arena, const optstate_open_options *options, ost_input *input,
                                     optstate_error *error) {
-    if (options->names_file) {
+    if (options->names_file && strcmp(options->names_file, OST_NAMES_IN_ORDER) != 0) {
         OST_TRY(load_names(arena, options->names_file, &input->names, error));
     }
     if (options->plan_file) {
@@ -192,18 +192,9 @@ static optstate_status fill_state(ost_state *state, const optstate_open_options 
         add_diagnosis(state, status, error);
         return status;
     }
-    OST_TRY(input.names ? ost_optimizer_bind_names(state, input.names, error) : OPTSTATE_OK);
-    if (ost_map_get(input.plan, "transpose")) { /* the optimizer's state has to turn with its weight */
-        OST_TRY(ost_optimizer_require_names(state, "the plan's \"transpose\"", error));
-    }
-    OST_TRY(input.plan ? ost_rules_apply(state, input.plan, error) : OPTSTATE_OK);
-    OST_TRY(ost_settings_apply(state, input.settings, error));
     /* Before finishing, so that what is left of a checkpoint with gaps can be had by excluding the rest. */
-    OST_TRY(ost_filter_apply(state, options, error));
+    OST_TRY(ost_edit_on_open(state, options, input.names, input.plan, input.settings, error));
     OST_TRY(options->allow_unmatched ? OPTSTATE_OK : ost_state_refuse_unmatched(state, state, error));
-    bool certain = false;
-    const char *kind = ost_optimizer_kind(state, &certain);
-    state->optimizer = certain ? kind : NULL;
     state->source_warnings = state->warnings->count;
     return ost_state_finish(state, error);
 }

@@ -14,7 +14,7 @@
 #include "state/metadata.h"
 #include "state/omissions.h"
 #include "training/attributes.h"
-#include "training/edit/masters.h"
+#include "training/edit/edits.h"
 
 #define LEFT_OUT "files of the source that are left out"
 
@@ -208,6 +208,18 @@ static optstate_status write_in_place(conversion *job, const ost_format *format,
     return publish(job, bytes, error);
 }
 
+static optstate_status edit_for_target(ost_state *state, const ost_format *to, const optstate_convert_options *options,
+                                       optstate_error *error) {
+    OST_TRY(to->holds == OST_HOLDS_TRAINING ? ost_edit_for_framework(state, to->name, error)
+            : to->holds == OST_HOLDS_MODEL  ? ost_edit_for_export(state, error)
+                                            : ost_edit_for_container(state, error));
+    OST_TRY(options->weights_from_master ? ost_edit_masters(state, error) : OPTSTATE_OK);
+    if (options->dtype != OPTSTATE_DTYPE_NONE && !to->casts_itself) {
+        OST_TRY(ost_edit_cast(state, options->dtype, error));
+    }
+    return state->leaves ? OPTSTATE_OK : ost_state_finish(state, error);
+}
+
 optstate_status optstate_convert(optstate_state *state, const char *destination,
                                  const optstate_convert_options *options, const optstate_value **files,
                                  optstate_error *error) {
@@ -226,14 +238,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
     OST_TRY(verify_source(&job, error));
     OST_TRY(to->keeps_metadata ? OPTSTATE_OK : ost_metadata_warn_of_loss(state, error));
-    if (options->weights_from_master) {
-        OST_TRY(ost_weights_from_master(state, error));
-    } else if (to->holds == OST_HOLDS_MODEL) {
-        OST_TRY(ost_weights_warn_of_dropped_masters(state, error));
-    }
-    if (options->dtype != OPTSTATE_DTYPE_NONE && !to->casts_itself) {
-        OST_TRY(ost_weights_cast(state, options->dtype, error));
-    }
+    OST_TRY(edit_for_target(state, to, options, error));
     const optstate_status status = to->commit_file ? write_in_place(&job, to, error) : write_beside(&job, to, error);
     ost_destination_discard(&job.destination);
     ost_state_unwatch_crcs(state);

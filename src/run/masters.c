@@ -2,12 +2,11 @@
 
 #include "base/checked.h"
 #include "base/name_list.h"
-#include "base/text.h"
 #include "kernels/cast.h"
 #include "state/planner.h"
 #include "training/attributes.h"
-#include "training/edit/edits.h"
 #include "training/rounding.h"
+#include "training/training.h"
 
 #define MOST_SAMPLED_WEIGHTS 4096
 #define SMALLEST_SAMPLE_ELEMS 512
@@ -40,8 +39,7 @@ static optstate_status are_comparable(const ost_tensor *weight, const ost_tensor
                                       optstate_error *error) {
     *comparable = weight && master && weight->elems && ost_tensor_has_shape(master, weight->ndim, weight->shape) &&
                   optstate_dtype_is_float(weight->dtype) && optstate_dtype_bytes(weight->dtype) > 1 &&
-                  ost_cast_supported(weight->dtype, master->dtype) && !ost_attribute(weight, OST_ATTR_ALIAS_OF) &&
-                  !ost_attribute(weight, OST_ATTR_LEAVES_MASTER);
+                  ost_cast_supported(weight->dtype, master->dtype) && !ost_attribute(weight, OST_ATTR_LEAVES_MASTER);
     if (*comparable) {
         ost_piece pieces[2];
         OST_TRY(find_first_piece(weight, &pieces[0], error));
@@ -51,45 +49,45 @@ static optstate_status are_comparable(const ost_tensor *weight, const ost_tensor
     return OPTSTATE_OK;
 }
 
-static optstate_status pair_by_name(ost_state *state, ost_arena *arena, const ost_value **masters,
-                                    optstate_error *error) {
-    ost_value *pairs = ost_value_new(arena, OPTSTATE_MAP);
-    OST_NEED(*masters = pairs, error);
-    const bool is_usual = state->root->count == 2 + (size_t)(ost_map_get(state->root, "trainer") != NULL);
-    for (size_t i = 0; ost_tree_find(state->root, "optimizer/state") && is_usual && i < state->leaves->count; i++) {
-        ost_value *weight = state->leaves->keys[i];
-        const char *name = ost_starts_with(weight->text, "model/") ? ost_master_name(arena, weight->text) : "";
-        OST_NEED(name && (!ost_map_get(state->leaves, name) ||
-                          ost_map_put(arena, pairs, weight, ost_value_string(arena, name))),
+static optstate_status add_pair(ost_scan *scan, const ost_optimizer *optimizer, const ost_parameter *parameter,
+                                ost_value *whole, optstate_error *error) {
+    ost_arena *arena = &scan->arena;
+    bool comparable = false;
+    OST_TRY(are_comparable(parameter->weight, parameter->master, &comparable, error));
+    if (!comparable) {
+        return OPTSTATE_OK;
+    }
+    const char *name = ost_parameter_weight_name(arena, parameter);
+    const ost_subject *about = ost_arena_copy(arena, &(ost_subject){name}, sizeof *about);
+    OST_NEED(name && about, error);
+    if (!scan->sample_elems) {
+        const char *master = ost_parameter_state_name(arena, optimizer, parameter, "master");
+        ost_value *weight = ost_value_string(arena, name);
+        OST_NEED(master && ost_map_put(arena, whole, weight, weight) && ost_map_set(arena, whole, master, weight),
                  error);
     }
-    return OPTSTATE_OK;
+    return ost_scan_add(scan, parameter->weight, parameter->master, about, error);
 }
 
 optstate_status ost_masters_list(ost_state *state, int64_t sample_elems, ost_scan *scan, const ost_value **covered,
                                  optstate_error *error) {
-    const ost_value *masters = NULL;
+    ost_training *training = NULL;
     ost_value *whole = ost_value_new(&scan->arena, OPTSTATE_MAP);
     OST_NEED(*covered = whole, error);
-    OST_TRY(pair_by_name(state, &scan->arena, &masters, error));
-    const size_t count = ost_value_count(masters);
+    OST_TRY(ost_training_of(state, &training, error));
+    size_t count = 0;
+    for (size_t o = 0; o < training->optimizer_count; o++) {
+        count += training->optimizers[o].count;
+    }
     const size_t stride = sample_elems ? count / MOST_SAMPLED_WEIGHTS + 1 : 1;
     scan->visit = compare_chunk;
     scan->result_bytes = sizeof(int64_t);
     scan->sample_elems =
         sample_elems ? OST_MAX(sample_elems / OST_SAMPLES_A_JOB / (int64_t)(count + 1), SMALLEST_SAMPLE_ELEMS) : 0;
-    for (size_t i = 0; i < count; i += stride) {
-        ost_value *name = masters->keys[i];
-        const ost_tensor *weight = ost_value_as_tensor(ost_map_find(state->leaves, name));
-        const ost_tensor *master = ost_value_as_tensor(ost_map_find(state->leaves, masters->items[i]));
-        bool comparable = false;
-        OST_TRY(are_comparable(weight, master, &comparable, error));
-        if (comparable) {
-            const ost_subject *about = ost_arena_copy(&scan->arena, &(ost_subject){name->text}, sizeof *about);
-            OST_NEED(about && (sample_elems || (ost_map_put(&scan->arena, whole, name, name) &&
-                                                ost_map_put(&scan->arena, whole, masters->items[i], name))),
-                     error);
-            OST_TRY(ost_scan_add(scan, weight, master, about, error));
+    for (size_t o = 0; o < training->optimizer_count; o++) {
+        const ost_optimizer *optimizer = &training->optimizers[o];
+        for (size_t i = 0; i < optimizer->count; i += stride) {
+            OST_TRY(add_pair(scan, optimizer, &optimizer->parameters[i], whole, error));
         }
     }
     return OPTSTATE_OK;

@@ -5,17 +5,16 @@
 #include <string.h>
 
 #include "base/checked.h"
-#include "base/text.h"
-#include "base/words.h"
 #include "kernels/cast.h"
 #include "optstate/check.h"
 #include "run/scan.h"
 #include "state/state.h"
 #include "state/transfer.h"
+#include "training/kinds.h"
+#include "training/rounding.h"
 
 #define BLOCK_ELEMS 4096
 #define LANES 16
-#define STATES "optimizer/state/"
 
 typedef struct summary {
     int64_t finite;
@@ -93,29 +92,13 @@ static summary summarise(const char *data, optstate_dtype dtype, size_t count) {
     return summarise_exactly(data, dtype, count);
 }
 
-/* A weight may be rounded stochastically, so it may be one unit in the last place from the nearest. */
-static int64_t count_off(const char *weights, const char *masters, size_t elem_bytes, size_t elems) {
-    int64_t count = 0;
-    if (memcmp(weights, masters, elems * elem_bytes) == 0) {
-        return 0;
-    }
-    for (size_t i = 0; i < elems; i++) {
-        uint64_t weight = 0;
-        uint64_t master = 0;
-        memcpy(&weight, weights + i * elem_bytes, elem_bytes);
-        memcpy(&master, masters + i * elem_bytes, elem_bytes);
-        count += OST_MAX(weight, master) - OST_MIN(weight, master) > 1;
-    }
-    return count;
-}
-
 static void summarise_chunk(const void *context, const ost_span *span, const void *const data[2], int64_t first,
                             size_t elems) {
     (void)context;
     (void)first;
     const optstate_dtype dtype = span->tensors[0]->dtype;
     if (span->tensors[1]) {
-        merge(span->result, &(summary){.off_weight = count_off(data[0], data[1], optstate_dtype_bytes(dtype), elems)});
+        merge(span->result, &(summary){.off_weight = ost_count_off_master(data[0], data[1], dtype, elems)});
         return;
     }
     const optstate_dtype real = ost_real_dtype(dtype);
@@ -128,34 +111,54 @@ static void summarise_chunk(const void *context, const ost_span *span, const voi
     }
 }
 
-/* "exp_avg" for optimizer/state/<parameter>/exp_avg, and NULL for a name outside the optimizer's state. */
-static const char *state_key(const char *name) {
-    const char *slash = ost_starts_with(name, STATES) ? strrchr(name + strlen(STATES), '/') : NULL;
-    return slash ? slash + 1 : NULL;
-}
+/* What a tensor of an optimizer's state is. */
+typedef struct moment {
+    const ost_parameter *parameter;
+    const optstate_kind_state *state; /* NULL for a master, a step, or what no kind has */
+} moment;
 
-static optstate_status weight_of_master(ost_state *state, const char *name, const ost_tensor *master,
-                                        const ost_tensor **weight, optstate_error *error) {
-    const char *key = state_key(name);
-    *weight = NULL;
-    if (key && strcmp(key, "master") == 0) {
-        const char *parameter = name + strlen(STATES);
-        const char *full = ost_arena_printf(&state->arena, "model/%.*s", (int)(key - 1 - parameter), parameter);
-        OST_NEED(full, error);
-        const ost_tensor *found = ost_value_as_tensor(ost_map_get(state->leaves, full));
-        if (found && found->elems == master->elems && optstate_dtype_is_float(found->dtype) &&
-            ost_cast_supported(found->dtype, master->dtype)) {
-            *weight = found;
+/* A map from each such tensor's address to its moment, as bytes. */
+static optstate_status list_moments(ost_state *state, ost_arena *arena, ost_value **moments, optstate_error *error) {
+    ost_training *training = NULL;
+    OST_TRY(ost_training_of(state, &training, error));
+    OST_NEED(*moments = ost_value_new(arena, OPTSTATE_MAP), error);
+    for (size_t o = 0; o < training->optimizer_count; o++) {
+        const ost_optimizer *optimizer = &training->optimizers[o];
+        for (const ost_parameter *parameter = optimizer->parameters;
+             parameter < optimizer->parameters + optimizer->count; parameter++) {
+            for (size_t i = 0; i < ost_value_count(parameter->states); i++) {
+                const ost_tensor *tensor = ost_value_as_tensor(parameter->states->items[i]);
+                const char *key = ost_value_as_string(parameter->states->keys[i]);
+                const moment about = {parameter, ost_kind_state(optimizer->kind, key)};
+                OST_NEED(!tensor || ost_map_put(arena, *moments, ost_value_int(arena, (int64_t)(intptr_t)tensor),
+                                                ost_value_bytes(arena, OPTSTATE_BYTES, &about, sizeof about)),
+                         error);
+            }
         }
     }
     return OPTSTATE_OK;
 }
 
+static moment moment_of(const ost_value *moments, const ost_tensor *tensor) {
+    const ost_value *found = ost_map_get_int(moments, (int64_t)(intptr_t)tensor);
+    moment about = {0};
+    if (found) {
+        memcpy(&about, found->text, sizeof about);
+    }
+    return about;
+}
+
+static const ost_tensor *weight_of_master(moment about, const ost_tensor *tensor) {
+    const ost_tensor *weight = about.parameter && about.parameter->master == tensor ? about.parameter->weight : NULL;
+    const bool is_comparable = weight && weight->elems == tensor->elems && optstate_dtype_is_float(weight->dtype) &&
+                               ost_cast_supported(weight->dtype, tensor->dtype);
+    return is_comparable ? weight : NULL;
+}
+
 /* The parameter's own step, or else the trainer's; 0 if there is neither. */
-static optstate_status steps_taken(ost_state *state, const char *name, double *steps, optstate_error *error) {
-    const char *own = ost_arena_printf(&state->arena, "%.*sstep", (int)(state_key(name) - name), name);
-    OST_NEED(own, error);
-    const ost_value *step = ost_map_get(state->leaves, own);
+static optstate_status steps_taken(ost_state *state, const ost_parameter *parameter, double *steps,
+                                   optstate_error *error) {
+    const ost_value *step = ost_map_get(parameter->states, "step");
     if (ost_value_is(step, OPTSTATE_TENSOR) && step->tensor->elems == 1) {
         return ost_value_read_number(&state->arena, step, steps, error);
     }
@@ -173,22 +176,18 @@ OST_PRINTF(3) static bool add_flag(ost_arena *arena, ost_value *flags, const cha
     return ost_list_append(arena, flags, ost_value_string(arena, text));
 }
 
-static optstate_status judge(ost_state *state, const char *name, const summary *found, ost_value *flags,
+static optstate_status judge(ost_state *state, moment about, const summary *found, ost_value *flags,
                              optstate_error *error) {
-    static const char *const second_moments[] = {"exp_avg_sq", "max_exp_avg_sq", "sum", "square_avg",
-                                                 "acc_delta",  "exp_inf",        NULL};
-    static const char *const first_moments[] = {"exp_avg", "momentum_buffer", NULL};
     ost_arena *arena = &state->arena;
-    const char *key = state_key(name);
     OST_NEED(!found->nan || add_flag(arena, flags, "holds NaN"), error);
-    OST_NEED(!found->inf || !key || add_flag(arena, flags, "optimizer state that is infinite"), error);
-    if (ost_is_among(key, second_moments) && found->finite && found->min < 0) {
+    OST_NEED(!found->inf || !about.parameter || add_flag(arena, flags, "optimizer state that is infinite"), error);
+    if (about.state && about.state->never_negative && found->finite && found->min < 0) {
         OST_NEED(add_flag(arena, flags, "a negative second moment"), error);
     }
     const bool is_zero = found->finite && found->min == 0 && found->max == 0 && !found->nan && !found->inf;
-    if (is_zero && (ost_is_among(key, second_moments) || ost_is_among(key, first_moments))) {
+    if (is_zero && about.state && about.state->shape != OPTSTATE_SCALAR && !about.state->may_stay_zero) {
         double steps = 0;
-        OST_TRY(steps_taken(state, name, &steps, error));
+        OST_TRY(steps_taken(state, about.parameter, &steps, error));
         OST_NEED(!(steps > 0) || add_flag(arena, flags, "a moment that is all zero at step %.0f", steps), error);
     }
     OST_NEED(
@@ -198,7 +197,7 @@ static optstate_status judge(ost_state *state, const char *name, const summary *
     return OPTSTATE_OK;
 }
 
-static optstate_status record(ost_state *state, ost_value *name, const summary *found, ost_value *stats,
+static optstate_status record(ost_state *state, ost_value *name, moment about, const summary *found, ost_value *stats,
                               optstate_error *error) {
     ost_arena *arena = &state->arena;
     ost_value *entry = ost_value_new(arena, OPTSTATE_MAP);
@@ -213,7 +212,7 @@ static optstate_status record(ost_state *state, ost_value *name, const summary *
                  ost_map_set(arena, entry, "inf", ost_value_int(arena, found->inf)) &&
                  ost_map_set(arena, entry, "flags", flags) && ost_map_put(arena, stats, name, entry),
              error);
-    return judge(state, name->text, found, flags, error);
+    return judge(state, about, found, flags, error);
 }
 
 static const ost_tensor *numeric_tensor(const ost_value *leaf) {
@@ -224,13 +223,14 @@ static const ost_tensor *numeric_tensor(const ost_value *leaf) {
 static optstate_status gather_stats(ost_state *state, const optstate_work_options *options, ost_scan *scan,
                                     ost_value *stats, optstate_error *error) {
     const ost_value *leaves = state->leaves;
+    ost_value *moments = NULL;
     OST_NEED(stats, error);
+    OST_TRY(list_moments(state, &scan->arena, &moments, error));
     for (size_t i = 0; i < leaves->count; i++) {
         const ost_tensor *tensor = numeric_tensor(leaves->items[i]);
-        const ost_tensor *weight = NULL;
         if (tensor) {
             OST_TRY(ost_scan_add(scan, tensor, NULL, leaves->keys[i], error));
-            OST_TRY(weight_of_master(state, leaves->keys[i]->text, tensor, &weight, error));
+            const ost_tensor *weight = weight_of_master(moment_of(moments, tensor), tensor);
             OST_TRY(weight ? ost_scan_add(scan, weight, tensor, leaves->keys[i], error) : OPTSTATE_OK);
         }
     }
@@ -243,7 +243,9 @@ static optstate_status gather_stats(ost_state *state, const optstate_work_option
         for (; span < scan->count && scan->spans[span].subject == leaves->keys[i]; span++) {
             merge(&total, scan->spans[span].result);
         }
-        OST_TRY(numeric_tensor(leaves->items[i]) ? record(state, leaves->keys[i], &total, stats, error) : OPTSTATE_OK);
+        const ost_tensor *tensor = numeric_tensor(leaves->items[i]);
+        OST_TRY(tensor ? record(state, leaves->keys[i], moment_of(moments, tensor), &total, stats, error)
+                       : OPTSTATE_OK);
     }
     return OPTSTATE_OK;
 }

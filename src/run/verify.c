@@ -1,4 +1,5 @@
 #include "run/verify.h"
+#include "training/training.h"
 
 #include <string.h>
 
@@ -194,7 +195,12 @@ static optstate_status verify_source(verification *run, const optstate_convert_o
                                      optstate_error *error) {
     ost_state *state = run->state;
     const ost_value *covered = NULL;
-    const bool takes_optimizer = options->weights_from_master || ost_tree_find(state->root, "optimizer/state");
+    ost_training *training = NULL;
+    OST_TRY(ost_training_of(state, &training, error));
+    bool takes_optimizer = options->weights_from_master;
+    for (size_t i = 0; i < training->optimizer_count; i++) {
+        takes_optimizer |= ost_value_count(training->optimizers[i].states) > 0;
+    }
     if (!options->weights_from_master && !options->ignore_crcs) {
         OST_TRY(ost_masters_list(state, SAMPLED_MASTER_ELEMS, &run->scans[MASTERS], &covered, error));
     }

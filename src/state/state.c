@@ -59,19 +59,6 @@ optstate_status ost_state_add_check(ost_state *state, const ost_check *check, op
     return OPTSTATE_OK;
 }
 
-ost_value *ost_state_model(ost_state *state) {
-    return ost_map_branch(&state->arena, state->root, "model");
-}
-
-ost_value *ost_state_moments(ost_state *state, const char *parameter) {
-    ost_value *optimizer = ost_map_branch(&state->arena, state->root, "optimizer");
-    return ost_map_branch(&state->arena, ost_map_branch(&state->arena, optimizer, "state"), parameter);
-}
-
-ost_value *ost_state_trainer(ost_state *state) {
-    return ost_map_branch(&state->arena, state->root, "trainer");
-}
-
 /* Sizes and times, but no paths: two hosts may mount one folder in different places. */
 static optstate_status hash_file(void *context, const ost_piece *piece, optstate_error *error) {
     (void)error;
@@ -95,6 +82,7 @@ optstate_status ost_state_finish(ost_state *state, optstate_error *error) {
     const char *origin = state->path ? state->path : "the state";
     const ost_value *earlier = state->leaves;
     ost_value *leaves;
+    state->training = NULL;
     state->leaves = NULL; /* a failure must not leave it looking finished */
     optstate_status status = ost_tree_leaves_again(&state->arena, state->root, earlier, &leaves, error);
     if (status != OPTSTATE_OK) {

@@ -45,7 +45,12 @@ typedef struct optstate_state {
     optstate_layout layout;
     ost_check *checks;
     struct ost_crc_watch *crc_watch;
-    ost_value *left_out;  /* name to leaf, for what --include and --exclude dropped; NULL without them */
+    struct ost_training *training; /* the tables of a finished state, once they have been asked for */
+    bool keeps_model_order;        /* its maps are in the order in which the saving program had them */
+    /* By a weight's name, where --include or --exclude kept it or its master but not both: the master that went, or
+     * None. NULL without those options. */
+    ost_value *left_out;
+    const char *unmended; /* why an optimizer no longer fits what they kept of its model, or NULL */
     ost_value *unread;    /* name to reason, or NULL; state/omissions.h */
     ost_value *unmatched; /* texts as the keys of a map, or NULL */
 } ost_state;
@@ -57,11 +62,6 @@ OST_FALLIBLE ost_state_add_check(ost_state *state, const ost_check *check, optst
 
 /* Undoes optstate_state_watch_crcs, if that was called, without checking. */
 void ost_state_unwatch_crcs(ost_state *state);
-
-/* The maps model, optimizer/state/<parameter> and trainer, made on first use. NULL when memory runs out. */
-ost_value *ost_state_model(ost_state *state);
-ost_value *ost_state_moments(ost_state *state, const char *parameter);
-ost_value *ost_state_trainer(ost_state *state);
 
 /* Lists the leaves, seals the tensors and refuses gaps. Call it again after changing the tree. */
 OST_FALLIBLE ost_state_finish(ost_state *state, optstate_error *error);

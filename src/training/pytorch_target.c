@@ -3,89 +3,47 @@
 #include <string.h>
 
 #include "training/attributes.h"
-#include "training/optimizer_tree.h"
-
-#define MAX_FIELDS 8
-
-/* The group fields of torch.optim's classes, beside `params`, `maximize`, `foreach` and `differentiable`. */
-typedef struct optimizer_class {
-    const char *kind;
-    bool counts_steps;
-    const char *settings[MAX_FIELDS]; /* the run's own, which are never made up */
-    const char *switches[MAX_FIELDS]; /* see switch_value */
-} optimizer_class;
-
-static const optimizer_class classes[] = {
-    {"adamw",
-     true,
-     {"lr", "betas", "eps", "weight_decay"},
-     {"amsgrad", "capturable", "fused", "decoupled_weight_decay"}},
-    {"adam",
-     true,
-     {"lr", "betas", "eps", "weight_decay"},
-     {"amsgrad", "capturable", "fused", "decoupled_weight_decay"}},
-    {"sgd", false, {"lr", "momentum", "weight_decay", "nesterov"}, {"dampening", "fused"}},
-    {"adagrad", true, {"lr", "eps", "weight_decay"}, {"lr_decay", "initial_accumulator_value", "fused"}},
-    {"rmsprop", true, {"lr", "momentum", "alpha", "eps", "centered", "weight_decay"}, {"capturable"}},
-    {"adamax", true, {"lr", "betas", "eps", "weight_decay"}, {"capturable"}},
-    {"adadelta", true, {"lr", "rho", "eps", "weight_decay"}, {"capturable"}},
-    {"nadam", true, {"lr", "betas", "eps", "weight_decay", "momentum_decay"}, {"capturable", "decoupled_weight_decay"}},
-    {"radam", true, {"lr", "betas", "eps", "weight_decay"}, {"capturable", "decoupled_weight_decay"}},
-};
-
-typedef struct optimizer_facts {
-    const optimizer_class *class;
-    bool is_certain;
-    const ost_value *states;
-} optimizer_facts;
-
-static size_t count_states(const ost_value *states, const char *name) {
-    size_t count = 0;
-    for (size_t i = 0; i < ost_value_count(states); i++) {
-        count += ost_map_get(states->items[i], name) != NULL;
-    }
-    return count;
-}
+#include "training/kinds.h"
 
 /* An optimizer that lacks one of these fields lacks the feature, so its absence says what its value is. */
-static ost_value *switch_value(ost_arena *arena, const optimizer_facts *facts, const char *name) {
+static ost_value *switch_value(ost_arena *arena, const ost_optimizer *optimizer, const char *name) {
     if (strcmp(name, "foreach") == 0 || strcmp(name, "fused") == 0) {
         return ost_value_new(arena, OPTSTATE_NONE);
     }
     if (strcmp(name, "decoupled_weight_decay") == 0) {
         /* Given None, Adam and AdamW each go on as themselves. */
-        return facts->is_certain ? ost_value_bool(arena, strcmp(facts->class->kind, "adamw") == 0)
-                                 : ost_value_new(arena, OPTSTATE_NONE);
+        return optimizer->is_certain ? ost_value_bool(arena, ost_kind_is(optimizer->kind, "adamw"))
+                                     : ost_value_new(arena, OPTSTATE_NONE);
     }
     if (strcmp(name, "dampening") == 0 || strcmp(name, "lr_decay") == 0 ||
         strcmp(name, "initial_accumulator_value") == 0) {
         return ost_value_int(arena, 0);
     }
-    return ost_value_bool(arena, strcmp(name, "amsgrad") == 0 && count_states(facts->states, "max_exp_avg_sq"));
+    return ost_value_bool(arena, strcmp(name, "amsgrad") == 0 && ost_optimizer_has_state(optimizer, "max_exp_avg_sq"));
 }
 
-static optstate_status add_switches(ost_arena *arena, const optimizer_facts *facts, const char *const *names,
+static optstate_status add_switches(ost_arena *arena, const ost_optimizer *optimizer, const char *const *names,
                                     ost_value *group, optstate_error *error) {
     for (; *names; names++) {
         if (!ost_map_get(group, *names)) {
-            OST_NEED(ost_map_set(arena, group, *names, switch_value(arena, facts, *names)), error);
+            OST_NEED(ost_map_set(arena, group, *names, switch_value(arena, optimizer, *names)), error);
         }
     }
     return OPTSTATE_OK;
 }
 
-static optstate_status complete_group(ost_state *state, const optimizer_facts *facts, ost_value *group,
+static optstate_status complete_group(ost_state *state, const ost_optimizer *optimizer, ost_value *group,
                                       optstate_error *error) {
     static const char *const common[] = {"maximize", "foreach", "differentiable", NULL};
-    OST_TRY(add_switches(&state->arena, facts, common, group, error));
-    OST_TRY(add_switches(&state->arena, facts, facts->class->switches, group, error));
-    for (const char *const *name = facts->class->settings; *name; name++) {
+    OST_TRY(add_switches(&state->arena, optimizer, common, group, error));
+    OST_TRY(add_switches(&state->arena, optimizer, optimizer->kind->switches, group, error));
+    for (const char *const *name = optimizer->kind->run_settings; *name; name++) {
         if (!ost_map_get(group, *name)) {
             OST_TRY(
                 ost_state_warn(state, error,
                                "torch.optim needs each group's %s, which the source does not record. Supply it with "
-                               "--set 'optimizer/param_groups/*/%s=VALUE'",
-                               *name, *name));
+                               "--set '%s/param_groups/*/%s=VALUE'",
+                               *name, optimizer->name, *name));
         }
     }
     if (!ost_value_int_or(ost_map_get(group, "bias_correction"), true)) {
@@ -94,37 +52,33 @@ static optstate_status complete_group(ost_state *state, const optimizer_facts *f
     return OPTSTATE_OK;
 }
 
-static optstate_status complete_optimizer(ost_state *state, optstate_error *error) {
-    const ost_value *optimizer = ost_map_get(state->root, "optimizer");
-    const ost_value *groups = ost_map_get(optimizer, "param_groups");
-    optimizer_facts facts = {.states = ost_map_get(optimizer, "state")};
-    if (count_states(facts.states, "master")) {
-        OST_TRY(
-            ost_state_warn(state, error,
-                           "the fp32 masters are kept as optimizer/state/*/master, which a stock optimizer does not "
-                           "use. To make them the weights, convert with --weights master"));
+/* Only an optimizer that is not PyTorch's own lacks anything. One of a class that we do not know stays as it is. */
+static optstate_status complete_optimizer(ost_state *state, const ost_optimizer *optimizer, optstate_error *error) {
+    const optstate_optimizer_kind *kind = optimizer->kind;
+    if (ost_optimizer_has_state(optimizer, "master")) {
+        OST_TRY(ost_state_warn(state, error,
+                               "the fp32 masters are kept as %s/state/*/master, which a stock optimizer does not use. "
+                               "To make them the weights, convert with --weights master",
+                               optimizer->name));
     }
-    const char *kind = ost_optimizer_kind(state, &facts.is_certain);
-    for (size_t i = 0; kind && i < OST_COUNT_OF(classes); i++) {
-        facts.class = strcmp(kind, classes[i].kind) == 0 ? &classes[i] : facts.class;
-    }
-    if (!facts.class || !(groups || facts.states)) {
+    if (!kind || !*kind->switches || optimizer->is_flattened ||
+        (!optimizer->is_certain && (optimizer->class_name || !ost_kind_knows_fields(kind, optimizer)))) {
         return OPTSTATE_OK;
     }
-    if (!groups) {
+    if (!optimizer->group_list) {
         OST_TRY(ost_state_warn(state, error,
-                               "torch.optim needs optimizer/param_groups, which the source does not record: take them "
-                               "from the live optimizer's state_dict() before loading"));
+                               "torch.optim needs %s/param_groups, which the source does not record: take them from "
+                               "the live optimizer's state_dict() before loading",
+                               optimizer->name));
     }
-    for (size_t i = 0; i < ost_value_count(groups); i++) {
-        if (ost_value_is(groups->items[i], OPTSTATE_MAP)) {
-            OST_TRY(complete_group(state, &facts, groups->items[i], error));
-        }
+    for (size_t i = 0; i < ost_value_count(optimizer->group_list); i++) {
+        OST_TRY(complete_group(state, optimizer, optimizer->group_list->items[i], error));
     }
-    if (facts.class->counts_steps && ost_value_count(facts.states) && !count_states(facts.states, "step")) {
+    if (kind->counts_steps && ost_value_count(optimizer->states) && !ost_optimizer_has_state(optimizer, "step")) {
         return ost_state_warn(state, error,
                               "torch.optim needs each parameter's step, which the source does not record. Supply it "
-                              "with --set 'optimizer/state/*/step=COUNT'");
+                              "with --set '%s/state/*/step=COUNT'",
+                              optimizer->name);
     }
     return OPTSTATE_OK;
 }
@@ -176,7 +130,11 @@ static optstate_status turn_into_data(ost_arena *arena, ost_value **map, const c
 }
 
 optstate_status ost_pytorch_prepare(ost_state *state, ost_value **root, optstate_error *error) {
-    OST_TRY(complete_optimizer(state, error));
+    ost_training *training = NULL;
+    OST_TRY(ost_training_of(state, &training, error));
+    for (size_t i = 0; i < training->optimizer_count; i++) {
+        OST_TRY(complete_optimizer(state, &training->optimizers[i], error));
+    }
     OST_TRY(warn_of_attributes(state, error));
     *root = state->root;
     OST_TRY(ost_tree_rewrite(&state->arena, root, share_tied, state, error));

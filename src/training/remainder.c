@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "codecs/torch_file.h"
 #include "io/folder.h"
+#include "training/kinds.h"
 
 typedef struct sieve {
     ost_leaf_fn take_out;
@@ -41,7 +42,9 @@ optstate_status ost_remainder_write(ost_state *state, const char *trainer, ost_l
                                ", which optstate and torch.load read",
                                trainer, ost_name_list_text(&at.kept)));
     }
-    if (remainder->count == 0 && !state->record) {
+    const ost_optimizer *optimizer = NULL;
+    OST_TRY(ost_training_optimizer(state, &optimizer, error));
+    if (remainder->count == 0 && ost_kind_is_evident(optimizer)) {
         return OPTSTATE_OK;
     }
     ost_output_file *file = NULL;

@@ -9,7 +9,7 @@
 #define OST_REMAINDER_FILE "optstate_remainder.pt"
 
 /* `take_out` drops the leaves that the trainer's files hold, and replaces those that both are to have. A warning
- * names the others. Adds no file if neither a leaf nor a record is left. */
+ * names the others. Adds no file if no leaf is left, and the optimizer's kind needs no record. */
 OST_FALLIBLE ost_remainder_write(ost_state *state, const char *trainer, ost_leaf_fn take_out, void *context,
                                  ost_output *output, optstate_error *error);
 

@@ -14,9 +14,6 @@
 /* Refuses a parsed file that is no plan. The other functions rely on it. The caller adds the file's name. */
 OST_FALLIBLE ost_rules_check(const ost_value *plan, optstate_error *error);
 
-/* Applies every rule to a state that a reader has filled, before it is finished. */
-OST_FALLIBLE ost_rules_apply(ost_state *state, const ost_value *plan, optstate_error *error);
-
 /* The position of the first glob that matches `weight` among the rules of one kind ("split"), or -1. */
 int64_t ost_rules_find(const ost_value *plan, const char *kind, const char *weight);
 

@@ -89,11 +89,15 @@ def test_a_table_is_summarised_and_only_its_weight_is_cast(tmp_path):
     assert changed == "model/bag/weight: F32 [3, 8] against F16 [3, 8]\n1 difference\n"
 
 
-def test_flags_that_change_nothing_warn(tmp_path):
+def test_flags_that_find_nothing_to_change_say_so(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "in.pt")
-    warnings = optstate("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype=bf16", "--weights=master").stderr
-    for words in ("--dtype changed nothing", "--weights master changed nothing"):
-        assert words in warnings
+    run = optstate("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype=bf16", "--weights=master")
+    assert "--weights master changed nothing" in run.stderr
+    assert torch.load(tmp_path / "out.pt")["weight"].dtype == torch.bfloat16
+    torch.save({"ids": torch.arange(2)}, tmp_path / "ids.pt")
+    assert (
+        "--dtype applies" in optstate("convert", tmp_path / "ids.pt", tmp_path / "a", "--dtype=bf16", status=2).stderr
+    )
 
 
 @pytest.mark.parametrize(("name", "implied"), [("a.pt", "torch"), ("a.bin", "torch"), ("a.ckpt", "native")])

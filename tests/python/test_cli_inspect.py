@@ -185,5 +185,6 @@ def test_a_writer_infers_names_only_where_one_order_fits(tmp_path):
 
     flags = ("--to", "deepspeed", "--dp", "2", "--stage", "2")
     assert "--names FILE" in optstate("convert", source([[1], [0]]), tmp_path / "out", *flags, status=2).stderr
-    assert "inferred" in optstate("convert", source([[0, 1]]), tmp_path / "out", *flags).stderr
+    assert "model-order" in optstate("convert", source([[1, 0]]), tmp_path / "out", *flags, status=2).stderr
+    optstate("convert", source([[0, 1]]), tmp_path / "out", *flags, "--names", "model-order")
     assert inspect(tmp_path / "out")["values"]["optimizer/param_groups/0/params"] == ["0.weight", "1.weight"]

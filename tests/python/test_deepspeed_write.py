@@ -161,7 +161,6 @@ def test_the_config_may_be_hjson(tmp_path):
             "NVMe",
         ),
         ("deepspeed-zero2-bf16-dp3", ["--exclude", "*blocks.0.up.weight/exp_avg"], None, "has no exp_avg"),
-        ("deepspeed-zero2-bf16-dp3", ["--exclude", "model/norm.bias"], None, "loads a group by position"),
         (
             "deepspeed-zero2-bf16-dp3",
             ["--set", "optimizer/state/norm.bias/step=9"],

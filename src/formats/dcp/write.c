@@ -4,8 +4,8 @@
 #include "base/checked.h"
 #include "codecs/pickle_graph.h"
 #include "formats/dcp/dcp.h"
-#include "training/optimizer_tree.h"
 #include "training/pytorch_target.h"
+#include "training/training.h"
 
 typedef struct writer {
     ost_state *state;
@@ -122,6 +122,20 @@ static optstate_status add_own_fields(writer *w, const ost_value *root, optstate
     return OPTSTATE_OK;
 }
 
+static optstate_status warn_of_indices(ost_state *state, optstate_error *error) {
+    ost_training *training = NULL;
+    OST_TRY(ost_training_of(state, &training, error));
+    for (size_t i = 0; i < training->optimizer_count; i++) {
+        if (training->optimizers[i].is_indexed) {
+            return ost_state_warn(
+                state, error,
+                "the optimizer's state stays under its indices, as optimizer.state_dict() has it. For "
+                "set_state_dict, which needs names, convert with --names FILE");
+        }
+    }
+    return OPTSTATE_OK;
+}
+
 static optstate_status describe(writer *w, bool is_trusted, ost_output *output, optstate_error *error) {
     ost_value **const maps[] = {&w->contents.paths, &w->contents.own_fields, &w->exact_paths};
     for (size_t i = 0; i < OST_COUNT_OF(maps); i++) {
@@ -135,11 +149,7 @@ static optstate_status describe(writer *w, bool is_trusted, ost_output *output, 
     ost_value *root = NULL;
     OST_TRY(ost_pytorch_prepare(w->state, &root, error));
     OST_TRY(is_trusted ? OPTSTATE_OK : ost_pytorch_refuse_code(root, error));
-    if (ost_optimizer_is_indexed(w->state)) {
-        OST_TRY(ost_state_warn(w->state, error,
-                               "the optimizer's state stays under its indices, as optimizer.state_dict() has it. For "
-                               "set_state_dict, which needs names, convert with --names FILE"));
-    }
+    OST_TRY(warn_of_indices(w->state, error));
     OST_TRY(add_branch(w, root, error));
     OST_TRY(add_own_fields(w, root, error));
     return ost_dcp_write_files(output, &w->contents, error);

@@ -9,7 +9,8 @@
 #include "state/metadata.h"
 #include "state/view.h"
 #include "training/attributes.h"
-#include "training/optimizer_tree.h"
+#include "training/edit/edits.h"
+#include "training/wrappers.h"
 
 #define DEFAULT_SHARD_BYTES 5000000000ULL
 
@@ -18,47 +19,26 @@ typedef struct exporter {
     ost_arena *arena;
     const optstate_convert_options *options;
     ost_hf_model_folder folder;
-    const ost_value *model;
+    ost_training *training;
+    const ost_model *model;
     ost_value *metadata;         /* of each shard */
     ost_value *weights;          /* as they will be written */
     optstate_dtype config_dtype; /* OPTSTATE_DTYPE_NONE while the weights have the dtypes of the source's model */
 } exporter;
 
-/* A bare state dict, such as pytorch_model.bin, has its tensors at the top. */
 static OST_FALLIBLE find_model(exporter *job, optstate_error *error) {
-    const ost_value *root = job->state->root;
-    job->model = ost_map_get(root, "model");
-    if (ost_value_is(job->model, OPTSTATE_MAP) && job->model->count > 0) {
-        return OPTSTATE_OK;
-    }
-    bool is_bare = root->count > 0;
-    for (size_t i = 0; i < root->count; i++) {
-        is_bare &= ost_value_is(root->items[i], OPTSTATE_TENSOR);
-    }
-    job->model = root;
-    return is_bare ? OPTSTATE_OK
-                   : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                              "the source has no weights under model/ to export. `optstate inspect` shows its names");
+    OST_TRY(ost_training_of(job->state, &job->training, error));
+    job->model = ost_model_named(job->training, OST_MODEL);
+    return job->model ? OPTSTATE_OK
+                      : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                                 "the source has no weights to export: no branch of it is a state dict. `optstate "
+                                 "inspect` shows its names, and --model KEY takes a branch as the model");
 }
 
-/* The key under model/ of the weight that `tensor` is tied to, or else `key`. NULL when memory runs out. */
-static const ost_value *first_key(ost_arena *arena, const ost_value *key, const ost_tensor *tensor) {
-    const char *alias_of = ost_value_as_string(ost_attribute(tensor, OST_ATTR_ALIAS_OF));
-    const ost_value *path = alias_of ? ost_name_split(arena, alias_of) : NULL;
-    return alias_of ? ost_value_item(path, ost_value_count(path) - 1) : key;
-}
-
-static OST_FALLIBLE export_tensor(exporter *job, const ost_value *key, ost_tensor *tensor, ost_value **exported,
-                                  optstate_error *error) {
-    const ost_value *first = first_key(job->arena, key, tensor);
-    OST_NEED(first, error);
-    const ost_value *states = ost_map_get(ost_map_get(job->state->root, "optimizer"), "state");
-    ost_tensor *master = ost_value_as_tensor(ost_map_get(ost_map_find(states, first), "master"));
-    if (master && !ost_tensor_has_shape(master, tensor->ndim, tensor->shape)) {
-        return OST_FAIL(error, OPTSTATE_CORRUPT, "the master of %s has the shape %s, and the weight %s", key->text,
-                        ost_shape_format(master->ndim, master->shape).text,
-                        ost_shape_format(tensor->ndim, tensor->shape).text);
-    }
+static OST_FALLIBLE export_tensor(exporter *job, ost_tensor *tensor, ost_value **exported, optstate_error *error) {
+    const ost_parameter *parameter = ost_parameter_of(job->training, tensor);
+    OST_TRY(parameter ? ost_parameter_check_master(parameter, error) : OPTSTATE_OK);
+    ost_tensor *master = parameter ? parameter->master : NULL;
     const bool is_widened = master || (job->options->weights_from_master && tensor->dtype == OPTSTATE_F32);
     tensor = master ? master : tensor;
     job->config_dtype = job->config_dtype || !is_widened ? job->config_dtype : tensor->dtype;
@@ -89,68 +69,126 @@ static bool belongs_to_base_model(const ost_tensor *tensor) {
     return role && !ost_value_is_string(role, "parameter");
 }
 
+/* NULL for an entry that is not exported. */
+static OST_FALLIBLE name_entry(const exporter *job, size_t index, size_t wrapper_depth, ost_value **name,
+                               optstate_error *error) {
+    ost_value *key = job->model->branch->keys[index];
+    const ost_tensor *tensor = job->model->branch->items[index]->tensor;
+    if (!ost_safetensors_has_dtype(tensor->dtype)) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "model/%s is %s, which safetensors cannot hold. Leave it out with --exclude", key->text,
+                        optstate_dtype_torch_name(tensor->dtype));
+    }
+    ost_value *plain = ost_plain_name(job->arena, key, wrapper_depth);
+    OST_NEED(plain && (*name = job->folder.is_adapter ? adapter_key(job->arena, plain) : plain), error);
+    if ((wrapper_depth && ost_is_wrapper_entry(key)) ||
+        (job->folder.is_adapter && *name == plain && belongs_to_base_model(tensor))) {
+        *name = NULL;
+    } else if (ost_map_find(job->weights, *name)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "model/%s would be exported as %s, and so would another weight. Leave one out with --exclude",
+                        key->text, (*name)->text);
+    }
+    return OPTSTATE_OK;
+}
+
 static OST_FALLIBLE collect_weights(exporter *job, optstate_error *error) {
-    ost_name_list dropped = {0};
-    for (size_t i = 0; i < job->model->count; i++) {
-        ost_value *key = job->model->keys[i], *exported;
-        ost_tensor *tensor = ost_value_as_tensor(job->model->items[i]);
-        if (!ost_value_is(key, OPTSTATE_STRING)) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "model/ is no state dict: not all of its keys are strings");
+    const ost_value *model = job->model->branch;
+    const size_t wrapper_depth = ost_model_wrapper_depth(job->model);
+    ost_name_list values = {0}, objects = {0};
+    OST_NEED(ost_value_reserve(job->arena, job->weights, model->count), error);
+    for (size_t i = 0; i < model->count; i++) {
+        ost_value *name = NULL, *exported = NULL;
+        if (!ost_value_is(model->keys[i], OPTSTATE_STRING)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "the model is no state dict: not all of its keys are strings");
         }
-        if (!tensor) {
-            ost_name_list_add(&dropped, key->text);
+        if (model->items[i]->kind != OPTSTATE_TENSOR) {
+            ost_name_list_add(ost_holds_tensor(model->items[i]) ? &objects : &values, model->keys[i]->text);
             continue;
         }
-        if (!ost_safetensors_has_dtype(tensor->dtype)) {
-            return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
-                            "model/%s is %s, which safetensors cannot hold. Leave it out with --exclude", key->text,
-                            optstate_dtype_torch_name(tensor->dtype));
-        }
-        ost_value *name = job->folder.is_adapter ? adapter_key(job->arena, key) : key;
-        if (job->folder.is_adapter && name == key && belongs_to_base_model(tensor)) {
-            continue;
-        }
-        OST_TRY(export_tensor(job, key, tensor, &exported, error));
-        OST_NEED(ost_map_put(job->arena, job->weights, name, exported), error);
+        OST_TRY(name_entry(job, i, wrapper_depth, &name, error));
+        OST_TRY(name ? export_tensor(job, model->items[i]->tensor, &exported, error) : OPTSTATE_OK);
+        OST_NEED(!name || ost_map_put(job->arena, job->weights, name, exported), error);
+    }
+    if (objects.count) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "a model folder holds only dense tensors, and these entries of the model are something else, "
+                        "such as a sparse or quantized tensor or a table: %s. Leave them out with --exclude",
+                        ost_name_list_text(&objects));
     }
     if (job->weights->count == 0) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "model/ has no tensors to export. `optstate inspect` shows its names");
+                        "the model has no tensors to export. `optstate inspect` shows its names");
     }
-    return dropped.count == 0 ? OPTSTATE_OK
-                              : ost_state_warn(job->state, error, "left out of model/, as they are not tensors: %s",
-                                               ost_name_list_text(&dropped));
+    return values.count == 0 ? OPTSTATE_OK
+                             : ost_state_warn(job->state, error, "left out of model/, as they are not tensors: %s",
+                                              ost_name_list_text(&values));
 }
 
 /* A tied weight is left out only where the config brings it back. Any other is written under both names. */
 static OST_FALLIBLE drop_tied_head(exporter *job, optstate_error *error) {
-    for (size_t i = 0; i < job->model->count; i++) {
-        const ost_value *key = job->model->keys[i];
-        const ost_value *first = first_key(job->arena, key, ost_value_as_tensor(job->model->items[i]));
-        OST_NEED(first, error);
-        if (first == key) {
+    const ost_value *model = job->model->branch;
+    const size_t wrapper_depth = ost_model_wrapper_depth(job->model);
+    for (size_t i = 0; i < model->count; i++) {
+        const char *alias_of =
+            ost_value_as_string(ost_attribute(ost_value_as_tensor(model->items[i]), OST_ATTR_ALIAS_OF));
+        if (!alias_of || !ost_starts_with(alias_of, OST_MODEL "/")) {
             continue;
         }
-        const ost_hf_tie tie = ost_hf_find_tie(job->folder.config, job->weights, key->text);
-        if (tie.head && ost_value_is_string(key, tie.head) && ost_value_is_string(first, tie.embedding)) {
+        const ost_value *path = ost_name_split(job->arena, alias_of);
+        OST_NEED(path, error);
+        const ost_value *first = ost_plain_name(job->arena, path->items[path->count - 1], wrapper_depth);
+        const ost_value *name = ost_plain_name(job->arena, model->keys[i], wrapper_depth);
+        OST_NEED(first && name, error);
+        const ost_hf_tie tie = ost_hf_find_tie(job->folder.config, job->weights, name->text);
+        if (tie.head && ost_value_is_string(name, tie.head) && ost_value_is_string(first, tie.embedding)) {
             ost_map_remove(job->weights, tie.head);
         }
     }
     return OPTSTATE_OK;
 }
 
-static OST_FALLIBLE warn_about_optimizer(exporter *job, optstate_error *error) {
-    const ost_value *states = ost_map_get(ost_map_get(job->state->root, "optimizer"), "state");
-    if (ost_value_count(states) == 0) {
-        return OPTSTATE_OK;
+static bool has_unowned_masters(const ost_optimizer *optimizer) {
+    bool found = false;
+    for (size_t i = 0; !optimizer->is_owned && i < optimizer->count; i++) {
+        found |= optimizer->parameters[i].master && !optimizer->parameters[i].model;
     }
-    if (ost_optimizer_is_indexed(job->state) && ost_map_get(ost_value_item(states, 0), "master")) {
+    return found;
+}
+
+static OST_FALLIBLE name_the_rest(exporter *job, optstate_error *error) {
+    const ost_training *training = job->training;
+    bool has_states = false;
+    for (size_t i = 0; i < training->optimizer_count; i++) {
+        has_states |= ost_value_count(training->optimizers[i].states) > 0;
+        if (has_unowned_masters(&training->optimizers[i])) {
+            OST_TRY(ost_state_warn(job->state, error,
+                                   "the optimizer's masters have no names, so the model's own weights are exported; "
+                                   "--names FILE supplies the names"));
+        }
+    }
+    if (!job->options->weights_from_master && ost_count_dropped_masters(job->state)) {
         OST_TRY(ost_state_warn(job->state, error,
-                               "the optimizer's masters have no names, so the model's own weights are exported; "
-                               "--names FILE supplies the names"));
+                               "--include or --exclude left out the fp32 masters, so the model's own, rounded weights "
+                               "are exported; add --weights master to take the masters"));
     }
-    return ost_state_warn(job->state, error,
-                          "a model folder holds weights only, so the optimizer and trainer state are left out");
+    ost_name_list others = {0};
+    for (const ost_model *model = training->models; model < training->models + training->model_count; model++) {
+        if (model != job->model) {
+            ost_name_list_add(&others, *model->name ? model->name : "/");
+        }
+    }
+    if (others.count) {
+        OST_TRY(
+            ost_state_warn(job->state, error,
+                           "a model folder holds one model, so these are left out: %s; --model KEY exports one of them",
+                           ost_name_list_text(&others)));
+    }
+    return has_states
+               ? ost_state_warn(job->state, error,
+                                "a model folder holds weights only, so the optimizer and trainer state are left out")
+               : OPTSTATE_OK;
 }
 
 /* Shards fill in order. A tensor above the limit gets one of its own. */
@@ -247,7 +285,7 @@ optstate_status ost_hf_write(ost_state *state, const optstate_convert_options *o
     OST_TRY(collect_weights(&job, error));
     OST_TRY(choose_metadata(&job, error));
     OST_TRY(drop_tied_head(&job, error));
-    OST_TRY(warn_about_optimizer(&job, error));
+    OST_TRY(name_the_rest(&job, error));
     OST_TRY(ost_hf_carry_files(state, &job.folder, job.config_dtype, output, error));
     return add_weights(&job, output, error);
 }

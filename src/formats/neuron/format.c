@@ -1,4 +1,5 @@
 #include "formats/neuron/neuron.h"
+#include "training/build.h"
 #include "training/remainder.h"
 
 static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {

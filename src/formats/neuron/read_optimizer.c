@@ -10,6 +10,7 @@
 #include "state/transfer.h"
 #include "state/view.h"
 #include "training/attributes.h"
+#include "training/build.h"
 
 #define MASTER "master"
 

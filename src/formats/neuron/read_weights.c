@@ -6,6 +6,7 @@
 #include "state/sample.h"
 #include "state/view.h"
 #include "training/attributes.h"
+#include "training/build.h"
 #include "training/rules.h"
 
 typedef struct joiner {

@@ -203,7 +203,7 @@ static optstate_status write_stage(ost_neuron_writer *at) {
         const char *name = ost_neuron_rank_file_name(arena, OST_NEURON_SHARDS "/model", 0, rank, at->stage);
         OST_TRY(ost_neuron_rank_file_write(at->output, name, models[rank], at->xser, at->error));
     }
-    OST_TRY(at->optimizer.group_count ? ost_neuron_write_optimizer(at) : OPTSTATE_OK);
+    OST_TRY(at->optimizer->group_count ? ost_neuron_write_optimizer(at) : OPTSTATE_OK);
     return write_json(at, ost_arena_printf(arena, OST_NEURON_SHARDS "/mp_metadata_pp_rank_%d.json", at->stage),
                       at->metadata);
 }
@@ -267,7 +267,7 @@ static optstate_status take_out_written(void *context, const char *name, ost_val
     const ost_neuron_writer *at = context;
     const bool is_written =
         ost_starts_with(name, "model/") ||
-        (at->optimizer.group_count > 0 &&
+        (at->optimizer->group_count > 0 &&
          (ost_starts_with(name, "optimizer/state/") || ost_starts_with(name, "optimizer/param_groups/"))) ||
         (ost_starts_with(name, "trainer/framework/") && ost_is_among(strrchr(name, '/') + 1, ost_neuron_side_files)) ||
         (strcmp(name, "trainer/global_steps") == 0 && (*leaf)->kind == OPTSTATE_INT) ||
@@ -300,22 +300,13 @@ static optstate_status write_side_files(ost_neuron_writer *at, const char *confi
     return write_bytes(at, OST_NEURON_SHARDS "/done", "1", 1, true);
 }
 
-static bool has_masters(const ost_optimizer_view *optimizer) {
-    for (size_t i = 0; i < optimizer->count; i++) {
-        if (ost_map_get(optimizer->entries[i].states, "master")) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Only ZeRO-1 files have data-parallel ranks, or a place for masters. */
 static optstate_status choose_layout(ost_neuron_writer *at, const optstate_convert_options *options) {
     const optstate_layout source = at->state->layout;
     at->tp = options->tp > 0 ? options->tp : OST_MAX(source.tp, 1);
     at->dp = options->dp > 0 ? options->dp : OST_MAX(source.dp, 1);
     at->pp = OST_MAX(source.pp, 1);
-    at->zero = at->dp > 1 || source.zero_stage > 0 || has_masters(&at->optimizer);
+    at->zero = at->dp > 1 || source.zero_stage > 0 || ost_optimizer_has_masters(at->optimizer);
     if ((double)at->tp * at->dp * at->pp > OST_NEURON_MOST_RANKS) {
         return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT, "the neuron format takes at most %d ranks",
                         OST_NEURON_MOST_RANKS);
@@ -326,11 +317,10 @@ static optstate_status choose_layout(ost_neuron_writer *at, const optstate_conve
 optstate_status ost_neuron_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                  optstate_error *error) {
     ost_neuron_writer at = {.state = state, .arena = &state->arena, .output = output, .error = error};
-    OST_TRY(ost_optimizer_require_names(state, "neuron", error));
-    OST_TRY(ost_optimizer_view_of(state, &at.optimizer, error));
+    OST_TRY(ost_training_optimizer(state, &at.optimizer, error));
     at.model = ost_map_get(state->root, "model");
     if (!ost_value_is(at.model, OPTSTATE_MAP)) {
-        if (at.optimizer.count) {
+        if (at.optimizer->count) {
             return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the neuron format needs the weights, under model/");
         }
         at.model = state->root; /* a bare state dict */

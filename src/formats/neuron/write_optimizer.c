@@ -129,7 +129,7 @@ static optstate_status add_states(builder *at, const ost_neuron_stored *stored, 
     return OPTSTATE_OK;
 }
 
-static optstate_status add_parameter(builder *at, const ost_optimizer_entry *entry, ost_value *group) {
+static optstate_status add_parameter(builder *at, const ost_parameter *entry, ost_value *group) {
     ost_arena *arena = at->arena;
     const ost_neuron_writer *writer = at->writer;
     if (!entry->weight) {
@@ -166,7 +166,7 @@ static optstate_status add_parameter(builder *at, const ost_optimizer_entry *ent
     return add_states(at, ost_neuron_mapping_find(&writer->mapping, name->text), index);
 }
 
-static optstate_status add_group(builder *at, const ost_optimizer_group *source) {
+static optstate_status add_group(builder *at, const ost_group *source) {
     ost_arena *arena = at->arena;
     ost_value *group = source->fields ? ost_value_copy(arena, source->fields) : ost_value_new(arena, OPTSTATE_MAP);
     OST_NEED(ost_map_set(arena, group, "params", ost_value_new(arena, OPTSTATE_LIST)) &&
@@ -181,7 +181,7 @@ static optstate_status add_group(builder *at, const ost_optimizer_group *source)
                                "--set 'optimizer/param_groups/*/lr=...' and so on"));
     }
     for (size_t i = 0; i < source->count; i++) {
-        OST_TRY(add_parameter(at, &source->entries[i], group));
+        OST_TRY(add_parameter(at, &source->parameters[i], group));
     }
     return OPTSTATE_OK;
 }
@@ -213,8 +213,8 @@ optstate_status ost_neuron_write_optimizer(ost_neuron_writer *writer) {
     };
     OST_NEED(at.files && at.groups && at.names && at.shapes && at.placed, at.error);
     OST_TRY(start_files(&at));
-    for (size_t i = 0; i < writer->optimizer.group_count; i++) {
-        OST_TRY(add_group(&at, &writer->optimizer.groups[i]));
+    for (size_t i = 0; i < writer->optimizer->group_count; i++) {
+        OST_TRY(add_group(&at, &writer->optimizer->groups[i]));
     }
     ost_value *inferred = NULL;
     OST_TRY(ost_neuron_infer_names(arena, writer->parameters, at.shapes, &inferred, at.error));

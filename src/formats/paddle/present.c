@@ -6,6 +6,7 @@
 #include "formats/paddle/paddle.h"
 #include "state/sample.h"
 #include "training/attributes.h"
+#include "training/build.h"
 
 #define MASTER "master"
 

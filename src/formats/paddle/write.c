@@ -9,8 +9,8 @@
 #include "formats/paddle/paddle.h"
 #include "state/transfer.h"
 #include "training/attributes.h"
-#include "training/optimizer_tree.h"
 #include "training/remainder.h"
+#include "training/training.h"
 
 #define FLEX_MODULE "paddle.distributed.flex_checkpoint.dcp.metadata"
 #define MODULE_SETTING "trainer/framework/metadata_module"
@@ -207,8 +207,8 @@ static optstate_status compute_power(writer *at, const ost_value *states, double
 }
 
 /* A step and betas count for more than stored powers, which another trainer may have carried along unchanged. */
-static optstate_status add_power(writer *at, const ost_optimizer_entry *entry, const ost_value *group,
-                                 const char *owner, int which) {
+static optstate_status add_power(writer *at, const ost_parameter *entry, const ost_value *group, const char *owner,
+                                 int which) {
     const char *accumulator = which ? OST_PADDLE_BETA2_POWER : OST_PADDLE_BETA1_POWER;
     ost_tensor *stored = ost_value_as_tensor(ost_map_get(entry->states, accumulator));
     ost_tensor *power = stored;
@@ -241,14 +241,14 @@ static int count_powers(const char *kind, const ost_value *states) {
                                                : ost_map_get(states, "exp_inf") != NULL;
 }
 
-static optstate_status refuse_state(const writer *at, const ost_optimizer_entry *entry, const char *state) {
+static optstate_status refuse_state(const writer *at, const ost_parameter *entry, const char *state) {
     return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
                     "no optimizer of Paddle's can go on from optimizer/state/%s/%s. --exclude 'optimizer/*' writes "
                     "the weights alone",
                     entry->name, state);
 }
 
-static optstate_status add_states(writer *at, const ost_optimizer_entry *entry, const ost_value *group) {
+static optstate_status add_states(writer *at, const ost_parameter *entry, const ost_value *group) {
     const ost_value *states = entry->states;
     const char *alias = ost_value_as_string(ost_map_get(at->flex_keys, entry->name));
     const char *owner = alias ? alias : entry->name;
@@ -282,13 +282,14 @@ static optstate_status add_states(writer *at, const ost_optimizer_entry *entry, 
 }
 
 static optstate_status add_optimizer(writer *at) {
-    ost_optimizer_view view;
-    OST_TRY(ost_optimizer_view_of(at->state, &view, at->error));
-    for (size_t group = 0; group < view.group_count; group++) {
-        for (size_t i = 0; i < view.groups[group].count; i++) {
-            const ost_optimizer_entry *entry = &view.groups[group].entries[i];
-            OST_TRY(entry->name && ost_value_has_keys(entry->states) ? add_states(at, entry, view.groups[group].fields)
-                                                                     : OPTSTATE_OK);
+    const ost_optimizer *optimizer = NULL;
+    OST_TRY(ost_training_optimizer(at->state, &optimizer, at->error));
+    for (size_t group = 0; group < optimizer->group_count; group++) {
+        for (size_t i = 0; i < optimizer->groups[group].count; i++) {
+            const ost_parameter *entry = &optimizer->groups[group].parameters[i];
+            OST_TRY(entry->name && ost_value_has_keys(entry->states)
+                        ? add_states(at, entry, optimizer->groups[group].fields)
+                        : OPTSTATE_OK);
         }
     }
     return OPTSTATE_OK;
@@ -323,17 +324,18 @@ static optstate_status take_out_written(void *context, const char *name, ost_val
 optstate_status ost_paddle_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                  optstate_error *error) {
     ost_arena *arena = &state->arena;
-    OST_TRY(ost_optimizer_require_names(state, "paddle", error));
     const char *module = ost_value_as_string(ost_tree_find(state->root, MODULE_SETTING));
     const ost_value *model = ost_map_get(state->root, "model");
     model = ost_value_is(model, OPTSTATE_MAP) ? model : NULL;
+    const ost_optimizer *optimizer = NULL;
+    OST_TRY(ost_training_optimizer(state, &optimizer, error));
     writer at = {
         .state = state,
         .arena = arena,
         .output = output,
         .error = error,
         .module = module ? module : FLEX_MODULE,
-        .kind = ost_optimizer_kind(state, NULL),
+        .kind = optimizer->kind ? optimizer->kind->name : NULL,
         .file_limit = options->max_shard_bytes ? options->max_shard_bytes : DEFAULT_FILE_BYTES,
         .keeps_keys = has_paddle_keys(model),
         .flex_keys = ost_value_new(arena, OPTSTATE_MAP),

@@ -120,6 +120,7 @@ static optstate_status read_file(ost_state *state, const ost_input *input, optst
     OST_TRY(ost_torch_load(state, input->path, &file, error));
     OST_TRY(set_root(state, file.root, error));
     state->record = file.record;
+    state->keeps_model_order = true;
     tie_search search = {.state = state, .file = &file};
     const optstate_status status = mark_ties(&search, state->root, error);
     ost_buffer_release(&search.name);

@@ -8,6 +8,7 @@
 #include "formats/open_copy.h"
 #include "formats/trainer/trainer.h"
 #include "io/folder.h"
+#include "training/build.h"
 
 /* What accelerate writes for FSDP: whole state dicts, or one distributed checkpoint each for model and optimizer. */
 #define FSDP_WEIGHTS "pytorch_model_fsdp.bin"

@@ -5,25 +5,19 @@
 #include "state/omissions.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
+#include "training/edit/selection.h"
+#include "training/edit/tree.h"
 
 #define NO_MATCH " '%s' matches nothing; a glob must match a whole name"
 
-typedef struct glob_list {
-    const char *const *globs;
-    size_t count;
-    bool *has_matched;
-} glob_list;
-
 typedef struct filter {
-    glob_list include;
-    glob_list exclude;
+    ost_selection selection;
     ost_arena *arena;
-    ost_value *aliases; /* the tied weights that are kept, by name */
-    ost_value *left_out;
+    ost_value *heirs; /* by the name of each dropped weight that has aliases: None, then the first of those */
 } filter;
 
-static glob_list glob_list_of(ost_arena *arena, const char *const *globs) {
-    glob_list list = {.globs = globs};
+static ost_glob_list glob_list_of(ost_arena *arena, const char *const *globs) {
+    ost_glob_list list = {.globs = globs};
     while (globs && globs[list.count]) {
         list.count++;
     }
@@ -38,7 +32,7 @@ static bool selects(const char *glob, const char *name) {
            (size && ost_starts_with(name, glob) && (name[size] == '/' || glob[size - 1] == '/'));
 }
 
-static bool any_selects(const glob_list *list, const char *name) {
+static bool any_selects(const ost_glob_list *list, const char *name) {
     bool found = false;
     for (size_t i = 0; i < list->count; i++) {
         if (selects(list->globs[i], name)) {
@@ -48,33 +42,35 @@ static bool any_selects(const glob_list *list, const char *name) {
     return found;
 }
 
-static bool leaves_out(const filter *by, const char *name) {
+bool ost_selection_drops(const ost_selection *by, const char *name) {
     const bool included = !by->include.count || any_selects(&by->include, name);
     return any_selects(&by->exclude, name) || !included;
 }
 
 static optstate_status filter_leaf(void *context, const char *name, ost_value **leaf, optstate_error *error) {
     const filter *by = context;
-    if (leaves_out(by, name)) {
-        OST_NEED(ost_map_set(by->arena, by->left_out, name, *leaf), error);
+    if (ost_selection_drops(&by->selection, name)) {
         *leaf = NULL;
-    } else if (ost_attribute(ost_value_as_tensor(*leaf), OST_ATTR_ALIAS_OF)) {
-        OST_NEED(ost_map_set(by->arena, by->aliases, name, *leaf), error);
+        return OPTSTATE_OK;
+    }
+    ost_value *original = ost_attribute(ost_value_as_tensor(*leaf), OST_ATTR_ALIAS_OF);
+    if (ost_value_is(original, OPTSTATE_STRING) && ost_selection_drops(&by->selection, original->text)) {
+        OST_NEED(ost_map_put(by->arena, by->heirs, original, ost_value_new(by->arena, OPTSTATE_NONE)), error);
     }
     return OPTSTATE_OK;
 }
 
 /* What a reader could not give is no loss to a user who leaves it out. */
-static void filter_unread(ost_value *unread, const filter *by) {
+static void filter_unread(ost_value *unread, const ost_selection *by) {
     for (size_t i = ost_value_count(unread); i-- > 0;) {
         const char *name = unread->keys[i]->text;
-        if (leaves_out(by, name)) {
+        if (ost_selection_drops(by, name)) {
             ost_map_remove(unread, name);
         }
     }
 }
 
-static optstate_status note_unmatched(ost_state *state, const filter *by, optstate_error *error) {
+static optstate_status note_unmatched(ost_state *state, const ost_selection *by, optstate_error *error) {
     for (size_t i = 0; i < by->include.count; i++) {
         if (!by->include.has_matched[i]) {
             OST_TRY(ost_state_note_unmatched(state, error, "--include" NO_MATCH, by->include.globs[i]));
@@ -88,44 +84,61 @@ static optstate_status note_unmatched(ost_state *state, const filter *by, optsta
     return OPTSTATE_OK;
 }
 
-/* A writer may leave out an alias, so one whose original is gone must stop being one. It inherits the claim to the
- * original's master. */
-static optstate_status untie_if_alone(ost_state *state, const char *name, const ost_tensor *alias,
-                                      optstate_error *error) {
-    const char *original = ost_value_as_string(ost_attribute(alias, OST_ATTR_ALIAS_OF));
-    if (!original || ost_tree_find(state->root, original)) {
+/* A writer may leave out an alias, so one whose original is gone must stop being one. The first that is left takes the
+ * original's place for the others. */
+static optstate_status retie(void *context, const char *name, ost_value **leaf, optstate_error *error) {
+    const filter *by = context;
+    ost_tensor *alias = ost_value_as_tensor(*leaf);
+    ost_value *original = ost_attribute(alias, OST_ATTR_ALIAS_OF);
+    const ost_value *heir = ost_map_find(by->heirs, original);
+    if (!heir) {
         return OPTSTATE_OK;
     }
-    ost_map_remove(alias->attributes, OST_ATTR_ALIAS_OF);
-    if (!ost_starts_with(name, "model/") || !ost_starts_with(original, "model/")) {
-        return OPTSTATE_OK;
-    }
-    const char *from = ost_master_name(&state->arena, original), *to = ost_master_name(&state->arena, name);
-    OST_NEED(from && to, error);
-    ost_value *master = ost_map_get(state->left_out, from);
-    master = master ? master : ost_tree_find(state->root, from);
-    OST_NEED(!master || ost_map_set(&state->arena, state->left_out, to, master), error);
-    return OPTSTATE_OK;
+    OST_NEED(
+        heir->kind != OPTSTATE_NONE || ost_map_put(by->arena, by->heirs, original, ost_value_string(by->arena, name)),
+        error);
+    return ost_weight_retie(by->arena, alias, ost_value_as_string(heir), error);
 }
 
-const char *ost_master_name(ost_arena *arena, const char *weight) {
-    return ost_arena_printf(arena, "optimizer/state/%s/master", weight + strlen("model/"));
-}
-
-optstate_status ost_filter_apply(ost_state *state, const optstate_open_options *options, optstate_error *error) {
+/* PyTorch's load_state_dict needs `state`, if only an empty one, and the groups as a list. */
+static optstate_status restore_form(ost_state *state, const ost_optimizer *optimizer, optstate_error *error) {
     ost_arena *arena = &state->arena;
-    filter by = {glob_list_of(arena, options->include), glob_list_of(arena, options->exclude), arena,
-                 ost_value_new(arena, OPTSTATE_MAP), ost_value_new(arena, OPTSTATE_MAP)};
-    OST_NEED(by.include.has_matched && by.exclude.has_matched && by.aliases && by.left_out, error);
-    if (!by.include.count && !by.exclude.count) {
+    const ost_value *groups = optimizer->group_list;
+    bool are_whole = groups && !optimizer->is_flattened;
+    for (size_t i = 0; are_whole && i < groups->count; i++) {
+        are_whole = ost_map_get(groups->items[i], "params");
+    }
+    if (!are_whole || (optimizer->states && !ost_value_has_keys(groups))) {
         return OPTSTATE_OK;
     }
-    OST_TRY(ost_tree_rewrite(arena, &state->root, filter_leaf, &by, error));
-    OST_NEED(state->root = state->root ? state->root : ost_value_new(arena, OPTSTATE_MAP), error);
-    state->left_out = by.left_out;
-    for (size_t i = 0; i < by.aliases->count; i++) {
-        OST_TRY(untie_if_alone(state, by.aliases->keys[i]->text, by.aliases->items[i]->tensor, error));
+    ost_value *branch = ost_map_copy_without(arena, optimizer->branch, NULL),
+              *list = ost_value_new(arena, OPTSTATE_LIST);
+    for (size_t i = 0; i < groups->count; i++) {
+        OST_NEED(ost_list_append(arena, list, groups->items[i]), error);
     }
-    filter_unread(state->unread, &by);
-    return note_unmatched(state, &by, error);
+    OST_NEED(ost_map_branch(arena, branch, "state") && ost_map_set(arena, branch, "param_groups", list), error);
+    return ost_branch_replace(state, optimizer->name, branch, error);
+}
+
+optstate_status ost_edit_filter(ost_state *state, const optstate_open_options *options, optstate_error *error) {
+    ost_arena *arena = &state->arena;
+    filter by = {{glob_list_of(arena, options->include), glob_list_of(arena, options->exclude)},
+                 arena,
+                 ost_value_new(arena, OPTSTATE_MAP)};
+    const ost_selection *selection = &by.selection;
+    OST_NEED(selection->include.has_matched && selection->exclude.has_matched && by.heirs, error);
+    if (!selection->include.count && !selection->exclude.count) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(ost_mend_optimizers(state, selection, error));
+    OST_TRY(ost_tree_rewrite(arena, &state->root, filter_leaf, &by, error));
+    OST_TRY(by.heirs->count ? ost_tree_rewrite(arena, &state->root, retie, &by, error) : OPTSTATE_OK);
+    ost_training_changed(state);
+    ost_training left;
+    OST_TRY(ost_training_survey(arena, state, &left, error));
+    for (size_t i = 0; i < left.optimizer_count; i++) {
+        OST_TRY(restore_form(state, &left.optimizers[i], error));
+    }
+    filter_unread(state->unread, selection);
+    return note_unmatched(state, selection, error);
 }

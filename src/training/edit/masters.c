@@ -1,49 +1,25 @@
-#include "training/edit/masters.h"
-
-#include <string.h>
-
-#include "base/text.h"
+/* --weights master. */
 #include "state/view.h"
-#include "training/attributes.h"
 #include "training/edit/edits.h"
-#include "training/optimizer_tree.h"
+#include "training/edit/tree.h"
+#include "training/names.h"
+#include "training/record.h"
 
-#define MODEL "model/"
-#define STATES "optimizer/state/"
-#define MASTER "/master"
-
-typedef struct rewrite {
-    ost_arena *arena;
-    ost_value *masters; /* by the full name of their weight */
-    optstate_dtype dtype;
+typedef struct promotion {
+    ost_state *state;
+    const ost_training *training;
     size_t count;
-} rewrite;
+    size_t restored; /* masters that --include or --exclude had dropped */
+} promotion;
 
-static bool is_master(const char *name, const ost_value *leaf) {
-    return ost_value_is(leaf, OPTSTATE_TENSOR) && ost_starts_with(name, STATES) &&
-           ost_ends_with(name + strlen(STATES), MASTER);
-}
-
-static optstate_status replace_by_cast(ost_arena *arena, const ost_tensor *from, optstate_dtype dtype, ost_value **leaf,
-                                       optstate_error *error) {
-    ost_tensor *view = NULL;
-    OST_TRY(ost_view_cast(arena, from, dtype, &view, error));
-    view->attributes = (*leaf)->tensor->attributes;
-    OST_NEED(*leaf = ost_value_tensor(arena, view), error);
-    return OPTSTATE_OK;
-}
-
-static optstate_status promote_master(void *context, const char *name, ost_value **leaf, optstate_error *error) {
-    const rewrite *job = context;
-    const ost_tensor *weight = ost_value_as_tensor(*leaf);
-    if (is_master(name, *leaf)) {
-        *leaf = NULL;
-        return OPTSTATE_OK;
-    }
-    const char *original = ost_value_as_string(ost_attribute(weight, OST_ATTR_ALIAS_OF));
-    const ost_value *own = ost_map_get(job->masters, name);
-    const ost_tensor *master = ost_value_as_tensor(own || !original ? own : ost_map_get(job->masters, original));
-    if (!weight || !master || !ost_starts_with(name, MODEL)) {
+static optstate_status promote(void *context, const char *name, ost_value **leaf, optstate_error *error) {
+    promotion *job = context;
+    ost_tensor *weight = ost_value_as_tensor(*leaf);
+    const ost_parameter *parameter = ost_parameter_of(job->training, weight);
+    ost_tensor *dropped = weight ? ost_value_as_tensor(ost_map_get(job->state->left_out, name)) : NULL;
+    ost_tensor *master = parameter && parameter->master ? parameter->master : dropped, *view = NULL;
+    job->restored += dropped != NULL;
+    if (!master) {
         return OPTSTATE_OK;
     }
     if (!ost_tensor_has_shape(master, weight->ndim, weight->shape)) {
@@ -51,112 +27,87 @@ static optstate_status promote_master(void *context, const char *name, ost_value
                         ost_shape_format(weight->ndim, weight->shape).text,
                         ost_shape_format(master->ndim, master->shape).text);
     }
-    return replace_by_cast(job->arena, master, master->dtype, leaf, error);
+    job->count++;
+    OST_TRY(ost_view_cast(&job->state->arena, master, master->dtype, &view, error));
+    view->attributes = weight->attributes;
+    OST_NEED(*leaf = ost_value_tensor(&job->state->arena, view), error);
+    return OPTSTATE_OK;
 }
 
 /* A weight that the source lacks is added, so that no master is lost. One that the user left out stays out. */
-static optstate_status collect_masters(ost_state *state, ost_value *masters, optstate_error *error) {
-    const ost_value *leaves = state->leaves;
-    for (size_t i = 0; i < leaves->count; i++) {
-        const char *name = leaves->keys[i]->text;
-        if (!is_master(name, leaves->items[i])) {
-            continue;
-        }
-        const int size = (int)(strlen(name) - strlen(STATES) - strlen(MASTER));
-        const char *weight = ost_arena_printf(&state->arena, MODEL "%.*s", size, name + strlen(STATES));
-        OST_NEED(weight && ost_map_set(&state->arena, masters, weight, leaves->items[i]), error);
-        if (!ost_map_get(leaves, weight) && !ost_map_get(state->left_out, weight)) {
-            OST_TRY(ost_tree_put(&state->arena, state->root, weight, leaves->items[i], error));
-        }
+static optstate_status add_weight(promotion *job, ost_optimizer *optimizer, ost_parameter *parameter,
+                                  optstate_error *error) {
+    ost_state *state = job->state;
+    if (!parameter->model && !job->training->model_count && parameter->name) {
+        parameter->model = optimizer->model = OST_MODEL;
+        parameter->weight_key = parameter->key;
     }
-    return OPTSTATE_OK;
-}
-
-static bool has_masters(const ost_value *leaves) {
-    for (size_t i = 0; i < ost_value_count(leaves); i++) {
-        if (is_master(leaves->keys[i]->text, leaves->items[i])) {
-            return true;
-        }
+    if (!parameter->model) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "--weights master: nothing shows whose weight the master of %s in %s is. Name its model with "
+                        "--model KEY, or leave the masters out with --exclude '%s/*master'",
+                        parameter->name ? parameter->name : "an index", optimizer->name, optimizer->name);
     }
-    return false;
-}
-
-/* The masters that --include or --exclude dropped while keeping their weights, by name. */
-static optstate_status find_dropped_masters(ost_state *state, ost_value **masters, optstate_error *error) {
-    OST_NEED(*masters = ost_value_new(&state->arena, OPTSTATE_MAP), error);
-    for (size_t i = 0; state->left_out && i < state->leaves->count; i++) {
-        const char *weight = state->leaves->keys[i]->text;
-        if (!ost_starts_with(weight, MODEL)) {
-            continue;
-        }
-        const char *name = ost_master_name(&state->arena, weight);
-        OST_NEED(name, error);
-        ost_value *master = ost_map_get(state->left_out, name);
-        OST_NEED(!is_master(name, master) || ost_map_set(&state->arena, *masters, name, master), error);
-    }
-    return OPTSTATE_OK;
-}
-
-optstate_status ost_weights_warn_of_dropped_masters(ost_state *state, optstate_error *error) {
-    ost_value *dropped = NULL;
-    OST_TRY(find_dropped_masters(state, &dropped, error));
-    return dropped->count ? ost_state_warn(state, error,
-                                           "--include or --exclude left out the fp32 masters, so the model's own, "
-                                           "rounded weights are exported; add --weights master to take the masters")
-                          : OPTSTATE_OK;
-}
-
-static optstate_status restore_dropped_masters(ost_state *state, optstate_error *error) {
-    ost_value *dropped = NULL;
-    OST_TRY(find_dropped_masters(state, &dropped, error));
-    for (size_t i = 0; i < dropped->count; i++) {
-        OST_TRY(ost_tree_put(&state->arena, state->root, dropped->keys[i]->text, dropped->items[i], error));
-    }
-    return dropped->count ? ost_state_finish(state, error) : OPTSTATE_OK;
-}
-
-optstate_status ost_weights_from_master(ost_state *state, optstate_error *error) {
-    OST_TRY(restore_dropped_masters(state, error));
-    if (!has_masters(state->leaves)) {
-        return ost_state_warn(
-            state, error, "--weights master changed nothing: %s, so the weights are written as they are",
-            has_masters(state->left_out) ? "no master is named after a weight that is kept (--names FILE names them)"
-                                         : "there is no optimizer/state/*/master");
-    }
-    rewrite job = {.arena = &state->arena, .masters = ost_value_new(&state->arena, OPTSTATE_MAP)};
-    OST_NEED(job.masters, error);
-    OST_TRY(ost_optimizer_require_names(state, "--weights master", error));
-    OST_TRY(ost_state_finish(state, error));
-    OST_TRY(collect_masters(state, job.masters, error));
-    OST_TRY(ost_tree_rewrite(&state->arena, &state->root, promote_master, &job, error));
-    return ost_state_finish(state, error);
-}
-
-/* A key-value table keeps its optimizer state under model/, beside its weight. */
-static optstate_status cast_weight(void *context, const char *name, ost_value **leaf, optstate_error *error) {
-    rewrite *job = context;
-    const ost_tensor *weight = ost_value_as_tensor(*leaf);
-    const ost_value *table_part = ost_attribute(weight, OST_ATTR_TABLE);
-    if (!weight || !ost_starts_with(name, MODEL) || !optstate_dtype_is_float(weight->dtype) ||
-        (table_part && !ost_value_is_string(table_part, "weight"))) {
+    const char *name = ost_parameter_weight_name(&state->arena, parameter);
+    ost_value *leaf = ost_value_tensor(&state->arena, parameter->master);
+    OST_NEED(name && leaf, error);
+    job->count++;
+    if (ost_map_get(state->left_out, name)) {
         return OPTSTATE_OK;
     }
-    job->count++;
-    const optstate_status status =
-        weight->dtype == job->dtype ? OPTSTATE_OK : replace_by_cast(job->arena, weight, job->dtype, leaf, error);
-    if (status != OPTSTATE_OK) {
-        ost_error_prefix(error, "--dtype: %s", name);
+    if (ost_tree_find(state->root, name)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s has a master, but is no tensor", name);
     }
-    return status;
+    return ost_tree_put(&state->arena, state->root, name, leaf, error);
 }
 
-optstate_status ost_weights_cast(ost_state *state, optstate_dtype dtype, optstate_error *error) {
-    rewrite job = {.arena = &state->arena, .dtype = dtype};
-    OST_TRY(ost_tree_rewrite(&state->arena, &state->root, cast_weight, &job, error));
-    if (!job.count) {
-        OST_TRY(ost_state_warn(state, error,
-                               "--dtype changed nothing: it applies to floating tensors under model/, and the source "
-                               "has none"));
+static optstate_status release_masters(promotion *job, ost_optimizer *optimizer, optstate_error *error) {
+    OST_TRY(ost_optimizer_require_sound(optimizer, error));
+    for (size_t i = 0; i < optimizer->count; i++) {
+        ost_parameter *parameter = &optimizer->parameters[i];
+        if (parameter->master) {
+            OST_TRY(parameter->weight ? OPTSTATE_OK : add_weight(job, optimizer, parameter, error));
+            OST_NEED(parameter->states = ost_map_copy_without(&job->state->arena, parameter->states, "master"), error);
+            parameter->states = parameter->states->count ? parameter->states : NULL;
+        }
     }
-    return ost_state_finish(state, error);
+    return ost_optimizer_store(job->state, optimizer, error);
+}
+
+size_t ost_count_dropped_masters(const ost_state *state) {
+    const ost_value *map = state->left_out;
+    size_t count = 0;
+    for (size_t i = 0; i < ost_value_count(map); i++) {
+        count += map->items[i]->kind == OPTSTATE_TENSOR;
+    }
+    return count;
+}
+
+optstate_status ost_edit_masters(ost_state *state, optstate_error *error) {
+    ost_training *training = NULL;
+    OST_TRY(ost_training_of(state, &training, error));
+    for (size_t i = 0; i < training->optimizer_count; i++) {
+        if (ost_optimizer_has_masters(&training->optimizers[i])) {
+            OST_TRY(ost_optimizer_need_names(state, training, &training->optimizers[i], "--weights master", error));
+        }
+    }
+    OST_TRY(ost_training_of(state, &training, error));
+    promotion job = {state, training};
+    OST_TRY(ost_tree_rewrite(&state->arena, &state->root, promote, &job, error));
+    ost_training_changed(state);
+    for (size_t i = 0; i < training->optimizer_count; i++) {
+        if (ost_optimizer_has_masters(&training->optimizers[i])) {
+            OST_TRY(release_masters(&job, &training->optimizers[i], error));
+        }
+    }
+    if (job.restored < ost_count_dropped_masters(state)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "--weights master: nothing shows whose masters --include or --exclude left out. Name their "
+                        "parameters with --names, or their model with --model KEY");
+    }
+    OST_TRY(ost_record_tables(state, training, error));
+    return job.count ? OPTSTATE_OK
+                     : ost_state_warn(state, error,
+                                      "--weights master changed nothing: the source has no masters, so the weights are "
+                                      "written as they are");
 }

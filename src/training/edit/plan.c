@@ -7,16 +7,19 @@
 #include "state/sample.h"
 #include "state/view.h"
 #include "training/attributes.h"
+#include "training/edit/edits.h"
+#include "training/edit/tree.h"
+#include "training/names.h"
+#include "training/record.h"
 #include "training/rules.h"
 
 typedef struct applier {
     ost_state *state;
     ost_arena *arena;
     const ost_value *plan;
-    ost_value *used;    /* for each kind of rule, a map of the positions that matched */
-    ost_value *weights; /* each weight as the source has it, by its name there */
-    ost_value *aliases; /* the names that a rule has tied */
-    bool transposed;
+    ost_value *used;        /* for each kind of rule, a map of the positions that matched */
+    ost_training *training; /* as it was before the plan */
+    ost_value *aliases;     /* the names that a rule has tied */
     optstate_error *error;
 } applier;
 
@@ -136,7 +139,6 @@ static optstate_status apply_transpose(applier *at, const char *name, ost_tensor
                         ost_shape_format(before->ndim, before->shape).text);
     }
     OST_TRY(ost_view_transpose(at->arena, before, 0, 1, tensor, at->error));
-    at->transposed = true;
     (*tensor)->attributes = before->attributes;
     const int axis = ost_split_of(before).axis;
     OST_NEED(axis == OST_REPLICATED ||
@@ -147,7 +149,6 @@ static optstate_status apply_transpose(applier *at, const char *name, ost_tensor
 
 static optstate_status apply_to_weight(applier *at, const char *branch, const char *name, ost_value **leaf) {
     ost_tensor *weight = NULL;
-    OST_NEED(ost_map_set(at->arena, at->weights, name, *leaf), at->error);
     OST_TRY(ost_view_cast(at->arena, (*leaf)->tensor, (*leaf)->tensor->dtype, &weight, at->error));
     OST_TRY(apply_split(at, name, weight));
     OST_TRY(apply_role(at, name, weight));
@@ -219,7 +220,7 @@ static optstate_status apply_ties(applier *at, const char *branch, ost_value *ma
     return OPTSTATE_OK;
 }
 
-static optstate_status apply_to_states(applier *at, const char *name, ost_value **states) {
+static optstate_status apply_to_states(applier *at, const char *name, const ost_tensor *weight, ost_value **states) {
     if (ost_map_get(at->aliases, name)) {
         return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT,
                         "it has optimizer state of its own, so it cannot be an alias");
@@ -227,7 +228,6 @@ static optstate_status apply_to_states(applier *at, const char *name, ost_value 
     if (ost_rules_find(at->plan, "transpose", name) < 0) {
         return OPTSTATE_OK;
     }
-    const ost_tensor *weight = ost_value_as_tensor(ost_map_get(at->weights, name));
     *states = ost_value_copy(at->arena, *states);
     OST_NEED(*states, at->error);
     for (size_t i = 0; i < ost_value_count(*states); i++) {
@@ -248,52 +248,46 @@ static optstate_status apply_to_states(applier *at, const char *name, ost_value 
     return OPTSTATE_OK;
 }
 
-static optstate_status rename_groups(applier *at, ost_value *groups) {
-    static const char *const FIELDS[] = {"params", "param_names"};
-    for (size_t group = 0; group < ost_value_count(groups); group++) {
-        for (size_t field = 0; field < OST_COUNT_OF(FIELDS); field++) {
-            ost_value *names = ost_map_get(groups->items[group], FIELDS[field]);
-            for (size_t i = 0; ost_value_is_sequence(names) && i < names->count; i++) {
-                OST_TRY(new_name(at, names->items[i], &names->items[i]));
-            }
-        }
+static optstate_status rename_given_names(applier *at, ost_group *group) {
+    ost_value *names = ost_map_get(group->fields, "param_names");
+    if (!ost_value_is_sequence(names)) {
+        return OPTSTATE_OK;
+    }
+    OST_NEED((names = ost_value_copy(at->arena, names)) &&
+                 (group->fields = ost_map_copy_without(at->arena, group->fields, NULL)) &&
+                 ost_map_set(at->arena, group->fields, "param_names", names),
+             at->error);
+    for (size_t i = 0; i < names->count; i++) {
+        OST_TRY(new_name(at, names->items[i], &names->items[i]));
     }
     return OPTSTATE_OK;
 }
 
-/* `optimizer` is a copy. */
-static optstate_status apply_to_optimizer(applier *at, ost_value *optimizer) {
-    const ost_value *before = ost_map_get(optimizer, "state");
-    ost_value *after = ost_value_new(at->arena, OPTSTATE_MAP);
-    OST_NEED(after, at->error);
-    for (size_t i = 0; i < before->count; i++) {
-        const char *name = ost_value_as_string(before->keys[i]);
-        ost_value *states = before->items[i];
-        if (!name && at->transposed) {
-            return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT,
-                            "the optimizer state is stored by index, so it cannot be transposed with its weights; "
-                            "name it with --names FILE");
-        }
-        OST_TRY(name ? blame(at, apply_to_states(at, name, &states), name) : OPTSTATE_OK);
-        OST_TRY(put_renamed(at, after, before->keys[i], states, true));
+/* The rules go by the weight's key. A parameter that is keyed otherwise keeps its key, and the record follows. */
+static optstate_status apply_to_parameter(applier *at, const ost_optimizer *optimizer, ost_parameter *parameter) {
+    ost_value *key = parameter->weight_key ? parameter->weight_key : parameter->key;
+    const char *name = ost_value_as_string(key);
+    if (!name) {
+        return OPTSTATE_OK;
     }
-    OST_NEED(ost_map_set(at->arena, optimizer, "state", after), at->error);
-    return rename_groups(at, ost_map_get(optimizer, "param_groups"));
+    OST_TRY(parameter->states ? blame(at, apply_to_states(at, name, parameter->weight, &parameter->states), name)
+                              : OPTSTATE_OK);
+    OST_TRY(new_name(at, key, &parameter->weight_key));
+    const bool follows = !parameter->model || parameter->model == optimizer->model;
+    parameter->key =
+        parameter->name && follows && parameter->weight_key != key ? parameter->weight_key : parameter->key;
+    return OPTSTATE_OK;
 }
 
-static bool is_optimizer(const ost_value *map, const char *branch) {
-    return ost_value_is(ost_map_get(map, "state"), OPTSTATE_MAP) &&
-           (ost_map_get(map, "param_groups") || strcmp(branch, "optimizer") == 0);
-}
-
-static char *child_name(applier *at, const char *branch, const ost_value *container, size_t index) {
-    const ost_value position = {.kind = OPTSTATE_INT, .integer = (int64_t)index};
-    ost_buffer name = {0};
-    ost_buffer_printf(&name, "%s%s", branch, *branch ? "/" : "");
-    ost_name_append_key(&name, container->kind == OPTSTATE_MAP ? container->keys[index] : &position);
-    char *kept = name.failed ? NULL : ost_arena_strdup(at->arena, ost_buffer_string(&name));
-    ost_buffer_release(&name);
-    return kept;
+static optstate_status apply_to_optimizer(applier *at, ost_optimizer *optimizer) {
+    OST_TRY(ost_optimizer_require_sound(optimizer, at->error));
+    for (size_t i = 0; i < optimizer->count; i++) {
+        OST_TRY(apply_to_parameter(at, optimizer, &optimizer->parameters[i]));
+    }
+    for (size_t i = 0; i < optimizer->group_count; i++) {
+        OST_TRY(rename_given_names(at, &optimizer->groups[i]));
+    }
+    return ost_optimizer_store(at->state, optimizer, at->error);
 }
 
 static optstate_status apply_to_map(applier *at, const char *branch, ost_value **map) {
@@ -314,23 +308,20 @@ static optstate_status apply_to_map(applier *at, const char *branch, ost_value *
     return OPTSTATE_OK;
 }
 
-/* The weights take one walk and the optimizers a second, since they follow what the weights did. */
-static optstate_status walk(applier *at, const char *branch, ost_value **node, bool optimizers) {
-    if (strcmp(branch, "trainer") == 0) {
+static optstate_status walk(applier *at, const char *branch, ost_value **node) {
+    if (strcmp(branch, OST_TRAINER) == 0 || ost_optimizer_named(at->training, branch)) {
         return OPTSTATE_OK;
-    }
-    if (is_optimizer(*node, branch)) {
-        return optimizers ? apply_to_optimizer(at, *node) : OPTSTATE_OK;
     }
     for (size_t i = 0; i < (*node)->count; i++) {
         ost_value **child = &(*node)->items[i];
         if ((*child)->kind == OPTSTATE_MAP || ost_value_is_sequence(*child)) {
-            const char *name = child_name(at, branch, *node, i);
+            const ost_value position = {.kind = OPTSTATE_INT, .integer = (int64_t)i};
+            const char *name = ost_name_in(at->arena, branch, ost_value_has_keys(*node) ? (*node)->keys[i] : &position);
             OST_NEED(name, at->error);
-            OST_TRY(walk(at, name, child, optimizers));
+            OST_TRY(walk(at, name, child));
         }
     }
-    return !optimizers && (*node)->kind == OPTSTATE_MAP ? apply_to_map(at, branch, node) : OPTSTATE_OK;
+    return (*node)->kind == OPTSTATE_MAP ? apply_to_map(at, branch, node) : OPTSTATE_OK;
 }
 
 /* A last rule for all other weights may have none left. */
@@ -350,24 +341,32 @@ static optstate_status note_unused(applier *at) {
     return OPTSTATE_OK;
 }
 
-optstate_status ost_rules_apply(ost_state *state, const ost_value *plan, optstate_error *error) {
-    if (ost_value_count(plan) == 0) {
-        return OPTSTATE_OK;
-    }
+optstate_status ost_edit_plan(ost_state *state, const ost_value *plan, optstate_error *error) {
     ost_arena *arena = &state->arena;
     applier at = {
         .state = state,
         .arena = arena,
         .plan = plan,
         .used = ost_value_new(arena, OPTSTATE_MAP),
-        .weights = ost_value_new(arena, OPTSTATE_MAP),
         .aliases = ost_value_new(arena, OPTSTATE_MAP),
         .error = error,
     };
+    OST_NEED(at.used && at.aliases, error);
+    OST_TRY(ost_training_of(state, &at.training, error));
+    if (ost_map_get(plan, "transpose")) { /* the optimizer's state has to turn with its weight */
+        for (size_t i = 0; i < at.training->optimizer_count; i++) {
+            OST_TRY(ost_optimizer_need_names(state, at.training, &at.training->optimizers[i],
+                                             "the plan's \"transpose\"", error));
+        }
+        OST_TRY(ost_training_of(state, &at.training, error));
+    }
     ost_value *root = ost_value_copy(arena, state->root);
-    OST_NEED(root && at.used && at.weights && at.aliases, error);
-    OST_TRY(walk(&at, "", &root, false));
-    OST_TRY(walk(&at, "", &root, true));
-    state->root = root;
+    OST_NEED(root, error);
+    OST_TRY(walk(&at, "", &root));
+    OST_TRY(ost_branch_replace(state, "", root, error));
+    for (size_t i = 0; i < at.training->optimizer_count; i++) {
+        OST_TRY(apply_to_optimizer(&at, &at.training->optimizers[i]));
+    }
+    OST_TRY(ost_record_tables(state, at.training, error));
     return note_unused(&at);
 }

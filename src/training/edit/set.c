@@ -7,6 +7,8 @@
 #include "codecs/json.h"
 #include "kernels/cast.h"
 #include "training/edit/edits.h"
+#include "training/record.h"
+#include "training/steps.h"
 
 typedef struct setting {
     ost_state *state;
@@ -44,6 +46,33 @@ optstate_status ost_settings_parse(ost_arena *arena, const char *const *texts, c
     return OPTSTATE_OK;
 }
 
+optstate_status ost_number_like(ost_arena *arena, const ost_value *number, const ost_tensor *like, ost_value **leaf,
+                                optstate_error *error) {
+    const bool is_float = optstate_dtype_is_float(like->dtype);
+    const double real = ost_value_number_or(number, NAN);
+    const int64_t integer = ost_value_int_or(number, 0);
+    const optstate_dtype given = is_float ? OPTSTATE_F64 : OPTSTATE_I64;
+    uint64_t element[2] = {0};
+    int64_t stored = integer;
+    bool fits = ost_cast_supported(like->dtype, given) &&
+                (is_float ? !isnan(real) : number->kind == OPTSTATE_INT || number->kind == OPTSTATE_BOOLEAN);
+    if (fits) {
+        ost_cast(element, like->dtype, is_float ? (const void *)&real : &integer, given, 1);
+    }
+    if (fits && !is_float) {
+        ost_cast(&stored, OPTSTATE_I64, element, like->dtype, 1);
+    }
+    if (!fits || stored != integer) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "it takes a number that %s can hold",
+                        optstate_dtype_torch_name(like->dtype));
+    }
+    ost_tensor *tensor = NULL;
+    OST_TRY(ost_tensor_literal(arena, like->dtype, like->ndim, like->shape, element, &tensor, error));
+    tensor->attributes = like->attributes;
+    OST_NEED(*leaf = ost_value_tensor(arena, tensor), error);
+    return OPTSTATE_OK;
+}
+
 static optstate_status number_as_tensor(const setting *set, const char *name, const ost_tensor *like, ost_value **leaf,
                                         optstate_error *error) {
     if (like->elems != 1) {
@@ -52,29 +81,11 @@ static optstate_status number_as_tensor(const setting *set, const char *name, co
             "--set '%s' matches %s, a tensor of shape %s; only values and tensors of one element can be set", set->glob,
             name, ost_shape_format(like->ndim, like->shape).text);
     }
-    const bool is_float = optstate_dtype_is_float(like->dtype);
-    const double real = ost_value_number_or(set->value, NAN);
-    const int64_t integer = ost_value_int_or(set->value, 0);
-    const optstate_dtype given = is_float ? OPTSTATE_F64 : OPTSTATE_I64;
-    uint64_t element[2] = {0};
-    int64_t stored = integer;
-    bool fits = ost_cast_supported(like->dtype, given) &&
-                (is_float ? !isnan(real) : set->value->kind == OPTSTATE_INT || set->value->kind == OPTSTATE_BOOLEAN);
-    if (fits) {
-        ost_cast(element, like->dtype, is_float ? (const void *)&real : &integer, given, 1);
+    const optstate_status status = ost_number_like(&set->state->arena, set->value, like, leaf, error);
+    if (status == OPTSTATE_BAD_ARGUMENT) {
+        ost_error_prefix(error, "--set '%s': %s", set->glob, name);
     }
-    if (fits && !is_float) {
-        ost_cast(&stored, OPTSTATE_I64, element, like->dtype, 1);
-    }
-    if (!fits || stored != integer) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--set '%s': %s takes a number that %s can hold", set->glob, name,
-                        optstate_dtype_torch_name(like->dtype));
-    }
-    ost_tensor *tensor = NULL;
-    OST_TRY(ost_tensor_literal(&set->state->arena, like->dtype, like->ndim, like->shape, element, &tensor, error));
-    tensor->attributes = like->attributes;
-    OST_NEED(*leaf = ost_value_tensor(&set->state->arena, tensor), error);
-    return OPTSTATE_OK;
+    return status;
 }
 
 static bool is_number(const ost_value *value) {
@@ -106,29 +117,18 @@ static optstate_status replace_leaf(void *context, const char *name, ost_value *
     return OPTSTATE_OK;
 }
 
-/* The name of `key` in the branch `prefix`/`branch`; NULL when memory runs out. */
-static const char *name_in(ost_arena *arena, const char *prefix, const ost_value *branch, const char *key) {
-    ost_buffer name = {0};
-    ost_buffer_text(&name, prefix);
-    ost_name_append_key(&name, branch);
-    ost_buffer_printf(&name, "/%s", key);
-    const char *copy = name.failed ? NULL : ost_arena_strdup(arena, name.data);
-    ost_buffer_release(&name);
-    return copy;
-}
-
 /* Gives each map in `branches` the setting's key, where it lacks it and the glob matches. */
-static optstate_status supply_to_each(setting *set, const char *prefix, const ost_value *branches, size_t *added,
-                                      optstate_error *error) {
+static optstate_status supply_to_each(setting *set, const char *prefix, const ost_value *branches, bool is_step,
+                                      size_t *added, optstate_error *error) {
     ost_arena *arena = &set->state->arena;
-    const bool is_step = strcmp(prefix, "optimizer/state/") == 0;
     for (size_t i = 0; i < ost_value_count(branches); i++) {
         ost_value *branch = branches->items[i];
         if (branch->kind != OPTSTATE_MAP || ost_map_get(branch, set->key)) {
             continue;
         }
         const ost_value index = {.kind = OPTSTATE_INT, .integer = (int64_t)i};
-        const char *name = name_in(arena, prefix, ost_value_has_keys(branches) ? branches->keys[i] : &index, set->key);
+        const char *name = ost_name_join(
+            arena, ost_name_in(arena, prefix, ost_value_has_keys(branches) ? branches->keys[i] : &index), set->key);
         OST_NEED(name, error);
         if (!ost_glob_match(set->glob, name)) {
             continue;
@@ -168,9 +168,31 @@ static const char *const hyperparameters[] = {"lr",           "initial_lr", "bet
                                               "weight_decay", "momentum",   "amsgrad",  "dampening",
                                               "nesterov",     "maximize",   "lr_decay", NULL};
 
+static bool is_for_groups(const setting *set) {
+    return ost_starts_with(set->glob, "param_groups/") || strstr(set->glob, "/param_groups/");
+}
+
+static optstate_status supply_to_optimizer(setting *set, const ost_optimizer *optimizer, size_t *added,
+                                           optstate_error *error) {
+    ost_arena *arena = &set->state->arena;
+    const bool is_step = strcmp(set->key, "step") == 0 && !is_for_groups(set);
+    if (optimizer->is_flattened || !(is_step || ost_is_among(set->key, hyperparameters) || is_for_groups(set))) {
+        return OPTSTATE_OK;
+    }
+    const char *part = is_step ? "state" : "param_groups";
+    const char *prefix =
+        ost_name_in(arena, optimizer->name, &(ost_value){OPTSTATE_STRING, .text = part, .size = strlen(part)});
+    const char *in_first_group = ost_name_join(arena, ost_name_join(arena, prefix, "0"), set->key);
+    OST_NEED(in_first_group, error);
+    if (!is_step && ost_glob_match(set->glob, in_first_group)) {
+        OST_TRY(make_sole_group(arena, optimizer->branch, error));
+    }
+    return supply_to_each(set, prefix, ost_map_get(optimizer->branch, part), is_step, added, error);
+}
+
 static optstate_status supply_absent(setting *set, size_t *added, optstate_error *error) {
     ost_state *state = set->state;
-    if (ost_starts_with(set->glob, "trainer/")) {
+    if (ost_starts_with(set->glob, OST_TRAINER "/")) {
         if (strpbrk(set->glob, "*?") || ost_tree_find(state->root, set->glob)) {
             return OPTSTATE_OK;
         }
@@ -179,24 +201,19 @@ static optstate_status supply_absent(setting *set, size_t *added, optstate_error
         OST_NEED(leaf, error);
         return ost_tree_put(&state->arena, state->root, set->glob, leaf, error);
     }
-    ost_value *optimizer = ost_map_get(state->root, "optimizer");
-    if (strcmp(set->key, "step") == 0 && !ost_starts_with(set->glob, "optimizer/param_groups/")) {
-        return supply_to_each(set, "optimizer/state/", ost_map_get(optimizer, "state"), added, error);
+    ost_training training;
+    OST_TRY(ost_training_survey(&state->arena, state, &training, error));
+    for (size_t i = 0; i < training.optimizer_count; i++) {
+        OST_TRY(supply_to_optimizer(set, &training.optimizers[i], added, error));
     }
-    if (!ost_is_among(set->key, hyperparameters) && !ost_starts_with(set->glob, "optimizer/param_groups/")) {
-        return OPTSTATE_OK;
-    }
-    const char *in_first_group = ost_name_join(&state->arena, "optimizer/param_groups/0", set->key);
-    OST_NEED(in_first_group, error);
-    OST_TRY(ost_glob_match(set->glob, in_first_group) ? make_sole_group(&state->arena, optimizer, error) : OPTSTATE_OK);
-    return supply_to_each(set, "optimizer/param_groups/", ost_map_get(optimizer, "param_groups"), added, error);
+    return OPTSTATE_OK;
 }
 
 /* Also where the checkpoint has no old value whose type could be compared. */
 static optstate_status check_hyperparameter(const setting *set, optstate_error *error) {
     static const char *const numbers[] = {"lr", "initial_lr", "eps", "weight_decay", "momentum", NULL};
     const ost_value *value = set->value;
-    if (!set->key || !ost_starts_with(set->glob, "optimizer/param_groups/")) {
+    if (!set->key || !is_for_groups(set)) {
         return OPTSTATE_OK;
     }
     bool are_numbers = value->kind == OPTSTATE_LIST && value->count >= 2;
@@ -233,10 +250,15 @@ static optstate_status apply_setting(setting *set, optstate_error *error) {
     return OPTSTATE_OK;
 }
 
-optstate_status ost_settings_apply(ost_state *state, const ost_value *settings, optstate_error *error) {
+optstate_status ost_edit_set(ost_state *state, const ost_value *settings, optstate_error *error) {
+    ost_training *before = NULL;
+    OST_TRY(ost_training_of(state, &before, error));
+    /* A few supplied fields would otherwise make a known kind look like another. */
+    OST_TRY(ost_record_tables(state, before, error));
+    ost_training_changed(state);
     for (size_t i = 0; i < ost_value_count(settings); i++) {
         setting set = {.state = state, .glob = settings->keys[i]->text, .value = settings->items[i]};
         OST_TRY(apply_setting(&set, error));
     }
-    return OPTSTATE_OK;
+    return ost_edit_schedules(state, before, settings, error);
 }

@@ -7,6 +7,7 @@
 #include "formats/deepspeed/read/reader.h"
 #include "formats/deepspeed/read/samples.h"
 #include "training/attributes.h"
+#include "training/build.h"
 
 #define TIED_PREFIX "tied_modules."
 

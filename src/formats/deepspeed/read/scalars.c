@@ -7,7 +7,7 @@
 #include "formats/deepspeed/read/reader.h"
 #include "state/omissions.h"
 #include "state/sample.h"
-#include "training/optimizer_tree.h"
+#include "training/build.h"
 
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
 
@@ -261,19 +261,19 @@ static optstate_status read_client_state(ost_dsr_reader *reader, ost_value *trai
 
 /* An optimizer that the script passed in overrides the config's, so the config counts only where the state is in doubt.
  */
-static void name_optimizer(ost_dsr_reader *reader) {
+static optstate_status name_optimizer(ost_dsr_reader *reader, optstate_error *error) {
     const ost_optimizer_choice *configured = &reader->config.optimizer;
-    bool certain = false;
-    const char *kind = ost_optimizer_kind(reader->state, &certain);
     const char *recorded =
         ost_value_as_string(ost_map_get(ost_map_get(reader->config.engine, OST_DS_OWN), OST_DS_OWN_KIND));
-    if (recorded) {
-        reader->state->optimizer = recorded;
-    } else if (kind && certain && strcmp(configured->algorithm, "muon") != 0) {
-        reader->state->optimizer = kind;
-    } else if (configured->is_named && ost_map_get(reader->state->root, "optimizer")) {
-        reader->state->optimizer = configured->algorithm;
+    if (!ost_map_get(reader->state->root, OST_OPTIMIZER)) {
+        return OPTSTATE_OK;
     }
+    if (!recorded) {
+        reader->state->optimizer = configured->is_named ? configured->algorithm : NULL;
+        return OPTSTATE_OK;
+    }
+    const optstate_optimizer_class ran = {optstate_optimizer_kind_named(recorded) ? recorded : NULL, recorded};
+    return optstate_state_record_optimizer(reader->state, OST_OPTIMIZER, &ran, OST_MODEL, error);
 }
 
 optstate_status ost_dsr_read_scalars(ost_dsr_reader *reader, optstate_error *error) {
@@ -291,6 +291,5 @@ optstate_status ost_dsr_read_scalars(ost_dsr_reader *reader, optstate_error *err
     OST_TRY(read_loss_scaler(reader, trainer, error));
     OST_TRY(read_client_state(reader, trainer, error));
     OST_NEED(ost_map_set(arena, trainer, "framework", framework), error);
-    name_optimizer(reader);
-    return OPTSTATE_OK;
+    return name_optimizer(reader, error);
 }

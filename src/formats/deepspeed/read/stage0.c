@@ -4,7 +4,7 @@
 #include "formats/deepspeed/read/names.h"
 #include "formats/deepspeed/read/owners.h"
 #include "state/omissions.h"
-#include "training/optimizer_tree.h"
+#include "training/names.h"
 
 typedef struct shaped {
     ost_dsr_reader *reader;
@@ -94,19 +94,18 @@ static optstate_status name_in_tree(const shaped *optimizer, ost_value *tensors,
     OST_NEED(root && ost_map_set(&state->arena, root, "model", tensors), error);
     OST_TRY(build_indexed(optimizer, root, error));
     state->root = root;
-    const optstate_status status =
+    optstate_status status =
         given ? ost_optimizer_bind_names(state, given, error) : ost_optimizer_infer_names(state, error);
-    const bool is_named = !ost_optimizer_is_indexed(state);
-    const ost_value *groups = ost_tree_find(state->root, "optimizer/param_groups");
+    ost_training *training = NULL;
+    status = status == OPTSTATE_OK ? ost_training_of(state, &training, error) : status;
     state->root = real_root;
     OST_TRY(status);
+    const ost_optimizer *found = ost_optimizer_named(training, OST_OPTIMIZER);
+    const bool is_named = !found || !found->is_indexed;
     *names = is_named ? ost_value_new(&state->arena, OPTSTATE_LIST) : NULL;
     OST_NEED(*names || !is_named, error);
-    for (size_t g = 0; is_named && g < ost_value_count(groups); g++) {
-        const ost_value *params = ost_map_get(groups->items[g], "params");
-        for (size_t i = 0; i < ost_value_count(params); i++) {
-            OST_NEED(ost_list_append(&state->arena, *names, params->items[i]), error);
-        }
+    for (size_t i = 0; found && is_named && i < found->count; i++) {
+        OST_NEED(ost_list_append(&state->arena, *names, found->parameters[i].key), error);
     }
     return OPTSTATE_OK;
 }

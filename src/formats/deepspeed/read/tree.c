@@ -3,6 +3,7 @@
 #include "formats/deepspeed/read/flat.h"
 #include "formats/deepspeed/read/reader.h"
 #include "training/attributes.h"
+#include "training/build.h"
 
 /* NULL where the files do not say. */
 static const char *role_of(const ost_dsr_reader *reader, const ost_dsr_part *part, const ost_value *name) {

@@ -24,7 +24,7 @@ typedef struct source_group {
     size_t number;
 } source_group;
 
-static bool is_trained(group_sorter *sorter, const ost_optimizer_entry *entry) {
+static bool is_trained(group_sorter *sorter, const ost_parameter *entry) {
     if (entry->weight->elems == 0) {
         return false;
     }
@@ -43,7 +43,7 @@ static bool is_trained(group_sorter *sorter, const ost_optimizer_entry *entry) {
     return trained;
 }
 
-static OST_FALLIBLE collect_members(group_sorter *sorter, const ost_optimizer_group *from, source_group *source,
+static OST_FALLIBLE collect_members(group_sorter *sorter, const ost_group *from, source_group *source,
                                     optstate_error *error) {
     ost_ds_writer *writer = sorter->writer;
     ost_ds_out_group *group = source->group;
@@ -51,7 +51,7 @@ static OST_FALLIBLE collect_members(group_sorter *sorter, const ost_optimizer_gr
     source->states = OST_NEW(writer->arena, const ost_value *, from->count);
     OST_NEED(group->members && source->states, error);
     for (size_t i = 0; i < from->count; i++) {
-        const ost_optimizer_entry *entry = &from->entries[i];
+        const ost_parameter *entry = &from->parameters[i];
         ost_ds_weight *weight = ost_ds_weight_named(writer, entry->key);
         if (!weight || !entry->weight) {
             return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
@@ -251,7 +251,7 @@ static OST_FALLIBLE take_fields(ost_ds_writer *writer, const ost_value *fields, 
 
 /* DeepSpeed drops a group that has no parameters. One whose parameters are all frozen stays, but only stage 3 runs
  * with it. The reader gives such a group of stage 3 without its members. */
-static bool keeps_empty_group(const ost_ds_writer *writer, const ost_optimizer_group *from) {
+static bool keeps_empty_group(const ost_ds_writer *writer, const ost_group *from) {
     return writer->target.stage == 3 && (from->count > 0 || writer->framework);
 }
 
@@ -270,7 +270,7 @@ static OST_FALLIBLE check_members(group_sorter *sorter, optstate_error *error) {
                                "group's step: %s",
                                ost_name_list_text(&sorter->never_stepped)));
     }
-    if (sorter->writer->view.group_count > 0 && !sorter->writer->view.groups[0].fields) {
+    if (sorter->writer->optimizer->group_count > 0 && !sorter->writer->optimizer->groups[0].fields) {
         OST_TRY(ost_state_warn(state, error,
                                "the source records no parameter groups, so one is written, in the order of "
                                "optimizer/state. DeepSpeed loads by position: the new optimizer must have that order"));
@@ -294,23 +294,23 @@ optstate_status ost_ds_copy_scalars(ost_arena *arena, const ost_ds_out_group *gr
 }
 
 optstate_status ost_ds_sort_groups(ost_ds_writer *writer, optstate_error *error) {
-    const ost_optimizer_view *view = &writer->view;
+    const ost_optimizer *optimizer = writer->optimizer;
     group_sorter sorter = {.writer = writer};
-    for (size_t i = 0; i < view->count; i++) {
-        sorter.has_state |= ost_value_count(view->entries[i].states) > 0;
+    for (size_t i = 0; i < optimizer->count; i++) {
+        sorter.has_state |= ost_value_count(optimizer->parameters[i].states) > 0;
     }
-    writer->groups = OST_NEW(writer->arena, ost_ds_out_group, view->group_count);
+    writer->groups = OST_NEW(writer->arena, ost_ds_out_group, optimizer->group_count);
     OST_NEED(writer->groups, error);
-    for (size_t g = 0; g < view->group_count && view->count > 0; g++) {
+    for (size_t g = 0; g < optimizer->group_count && optimizer->count > 0; g++) {
         source_group source = {.group = &writer->groups[writer->group_count], .number = g};
-        OST_TRY(collect_members(&sorter, &view->groups[g], &source, error));
-        if (source.group->count == 0 && !keeps_empty_group(writer, &view->groups[g])) {
+        OST_TRY(collect_members(&sorter, &optimizer->groups[g], &source, error));
+        if (source.group->count == 0 && !keeps_empty_group(writer, &optimizer->groups[g])) {
             OST_TRY(ost_state_warn(writer->state, error,
                                    "optimizer group %zu has nothing to train and is left out, as in DeepSpeed", g));
             continue;
         }
         OST_TRY(take_states(writer->arena, &source, error));
-        OST_TRY(take_fields(writer, view->groups[g].fields, &source, error));
+        OST_TRY(take_fields(writer, optimizer->groups[g].fields, &source, error));
         writer->group_count++;
     }
     return check_members(&sorter, error);

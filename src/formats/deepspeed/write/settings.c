@@ -106,7 +106,7 @@ static OST_FALLIBLE suit_adagrad(ost_ds_writer *writer, ost_ds_out_group *group,
 
 static OST_FALLIBLE suit_every_class(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
     ost_arena *arena = writer->arena;
-    const char *kind = ost_optimizer_kind(writer->state, NULL);
+    const char *kind = writer->optimizer->kind ? writer->optimizer->kind->name : writer->optimizer->class_name;
     static const char *const adams[] = {"adam", "adamw", "lamb", "muon", NULL};
     if ((!kind || ost_is_among(kind, adams)) && ost_map_get(group->fields, "betas") &&
         (is_adam(group) || (kind && group->moments->count == 0))) {

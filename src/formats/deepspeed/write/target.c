@@ -61,10 +61,10 @@ static OST_FALLIBLE choose_stage(ost_ds_writer *writer, const optstate_convert_o
     int stage = options->stage != 0 ? options->stage : configured != OST_AUTO ? configured : of_source;
     if (stage == OST_AUTO && options->stage == 0) {
         stage = 2;
-        if (given && writer->view.count > 0) {
+        if (given && writer->optimizer->count > 0) {
             return ost_ds_refuse_auto(&writer->target, "zero_optimization.stage", "--stage", error);
         }
-        if (writer->view.count > 0) {
+        if (writer->optimizer->count > 0) {
             OST_TRY(ost_state_warn(writer->state, error,
                                    "the source has no ZeRO stage, so the files are for stage 1 or 2; --stage 3 "
                                    "writes the other layout"));
@@ -137,8 +137,8 @@ static optstate_dtype narrowest(optstate_dtype so_far, const ost_tensor *weight)
 
 static optstate_dtype weights_dtype(const ost_ds_writer *writer) {
     optstate_dtype dtype = OPTSTATE_DTYPE_NONE;
-    for (size_t i = 0; i < writer->view.count; i++) {
-        const ost_optimizer_entry *entry = &writer->view.entries[i];
+    for (size_t i = 0; i < writer->optimizer->count; i++) {
+        const ost_parameter *entry = &writer->optimizer->parameters[i];
         dtype = entry->states ? narrowest(dtype, entry->weight) : dtype;
     }
     const bool found = dtype != OPTSTATE_DTYPE_NONE;
@@ -238,7 +238,7 @@ static OST_FALLIBLE refuse_impossible(ost_ds_writer *writer, const char *config_
                         "the source has AutoEP layers, which cannot be written for DeepSpeed yet. Resize it with "
                         "DeepSpeed's ds_to_universal");
     }
-    if (target->has_experts && writer->view.count > 0 && (target->stage == 3 || target->stage == 0)) {
+    if (target->has_experts && writer->optimizer->count > 0 && (target->stage == 3 || target->stage == 0)) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s. Write --stage 1 or 2",
                         target->stage == 3 ? "DeepSpeed does not run MoE layers at ZeRO stage 3"
                                            : "an MoE checkpoint without ZeRO loads at any dp as it is");
@@ -313,7 +313,7 @@ optstate_status ost_ds_choose_target(ost_ds_writer *writer, const optstate_conve
     OST_TRY(ost_config_read_saved(writer->arena, ost_map_get(writer->framework, "ds_config"), &saved, error));
     OST_TRY(load_config(writer, options->config_file, &saved, error));
     OST_TRY(choose_stage(writer, options, source_stage(writer, &saved), error));
-    if (writer->view.count == 0) {
+    if (writer->optimizer->count == 0) {
         OST_TRY(fall_back_to_weights(writer, error));
     }
     OST_TRY(choose_sizes(writer, options, error));

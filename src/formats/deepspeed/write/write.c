@@ -69,7 +69,6 @@ static OST_FALLIBLE add_latest(ost_ds_writer *writer, optstate_error *error) {
 
 optstate_status ost_deepspeed_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                     optstate_error *error) {
-    OST_TRY(ost_optimizer_require_names(state, "deepspeed", error));
     ost_ds_writer *writer = OST_NEW(&state->arena, ost_ds_writer, 1);
     OST_NEED(writer, error);
     *writer = (ost_ds_writer){.state = state,
@@ -79,7 +78,7 @@ optstate_status ost_deepspeed_write(ost_state *state, const optstate_convert_opt
                               .trainer = ost_map_get(state->root, "trainer")};
     writer->framework = deepspeed_record(writer->trainer);
     OST_TRY(ost_ds_list_weights(writer, error));
-    OST_TRY(ost_optimizer_view_of(state, &writer->view, error));
+    OST_TRY(ost_training_optimizer(state, &writer->optimizer, error));
     OST_TRY(ost_ds_choose_target(writer, options, error));
     OST_TRY(ost_ds_sort_groups(writer, error));
     OST_TRY(ost_ds_complete_settings(writer, error));

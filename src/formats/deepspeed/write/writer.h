@@ -5,7 +5,7 @@
 
 #include "config/config.h"
 #include "formats/deepspeed/deepspeed.h"
-#include "training/optimizer_tree.h"
+#include "training/training.h"
 
 /* The release whose layout is written. */
 #define OST_DS_WRITTEN_VERSION "0.19.6"
@@ -70,7 +70,7 @@ typedef struct ost_ds_writer {
     const ost_value *model;
     const ost_value *trainer;
     const ost_value *framework; /* what the DeepSpeed reader recorded; NULL for any other source */
-    ost_optimizer_view view;
+    const ost_optimizer *optimizer;
     ost_ds_target target;
     ost_ds_weight *weights; /* in the order of `model` */
     size_t weight_count;
