@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 
 import optstate
 import optstate.torch as ost
@@ -38,6 +39,18 @@ def test_it_verifies_and_loads(name, file):
     report = ost.load(state, SAVES / name / file)
     assert_equal(contents_of(state), answers_of(name)["contents"])
     assert report.warnings == []
+
+
+@pytest.mark.parametrize(("name", "file"), CASES)
+def test_each_model_exports_its_own_masters(name, file, tmp_path):
+    best = answers_of(name)["best"]
+    command("convert", SAVES / name / file, tmp_path / "all.safetensors", "--weights", "master")
+    whole = load_file(tmp_path / "all.safetensors")
+    for key, expected in best.items():
+        assert_equal({weight: whole[f"{key}/{weight}"] for weight in expected}, expected)
+        choice = [] if key == "model" else ["--model", key]
+        command("convert", SAVES / name / file, tmp_path / key, "--to", "hf", *choice)
+        assert_equal(load_file(tmp_path / key / "model.safetensors"), expected)
 
 
 def test_a_managers_run_goes_on(tmp_path):
