@@ -13,6 +13,8 @@
 #define MAX_NAME_BYTES 4096
 #define CHECK_BUFFER_BYTES (256 * OST_KIB)
 #define BYTES_PER_CHECK (256 * OST_MIB)
+/* Each check reads the whole directory, so a long one gets fewer checks. */
+#define CHECKED_BYTES_PER_ENTRY (16 * OST_KIB)
 #define MAX_DEFLATE_RATIO 1032
 
 enum {
@@ -146,6 +148,28 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(((const ost_zip_entry *)a)->name, ((const ost_zip_entry *)b)->name);
 }
 
+static int compare_pointees(const void *a, const void *b) {
+    return compare_names(*(const void *const *)a, *(const void *const *)b);
+}
+
+/* qsort moves large items in the order of the permutation's cycles, which touches a new page for each. */
+static bool sort_entries(ost_zip *zip) {
+    const ost_zip_entry **order = OST_NEW(zip->arena, const ost_zip_entry *, zip->count);
+    ost_zip_entry *sorted = OST_NEW(zip->arena, ost_zip_entry, zip->count);
+    if (!order || !sorted) {
+        return false;
+    }
+    for (size_t i = 0; i < zip->count; i++) {
+        order[i] = &zip->entries[i];
+    }
+    qsort((void *)order, zip->count, sizeof *order, compare_pointees);
+    for (size_t i = 0; i < zip->count; i++) {
+        sorted[i] = *order[i];
+    }
+    zip->entries = sorted;
+    return true;
+}
+
 optstate_status ost_zip_open(ost_zip *zip, optstate_error *error) {
     uint64_t bytes = 0;
     uint64_t count = 0;
@@ -165,7 +189,7 @@ optstate_status ost_zip_open(ost_zip *zip, optstate_error *error) {
         stored_bytes += entry->stored_bytes;
         zip->has_crcs |= entry->crc != 0;
     }
-    qsort(zip->entries, zip->count, sizeof *zip->entries, compare_names);
+    OST_NEED(sort_entries(zip), error);
     for (size_t i = 1; i < zip->count; i++) {
         if (compare_names(&zip->entries[i - 1], &zip->entries[i]) == 0) {
             return DAMAGED(zip, error, "it has two entries named %s", zip->entries[i].name);
@@ -315,6 +339,7 @@ bool ost_zip_starts_with(const ost_crc_group *group, uint64_t *offset, uint64_t 
 }
 
 optstate_status ost_zip_checks(const ost_zip *zip, ost_arena *lasting, ost_check **checks, optstate_error *error) {
+    const uint64_t bytes_per_check = OST_MAX(BYTES_PER_CHECK, zip->count * CHECKED_BYTES_PER_ENTRY);
     *checks = NULL;
     for (size_t next = 0; zip->has_crcs && next < zip->count;) {
         crc_check *check = OST_NEW(lasting, crc_check, 1);
@@ -325,7 +350,7 @@ optstate_status ost_zip_checks(const ost_zip *zip, ost_arena *lasting, ost_check
                              zip->offset,
                              zip->size,
                              next};
-        for (; next < zip->count && check->check.bytes < BYTES_PER_CHECK; next++, check->group.count++) {
+        for (; next < zip->count && check->check.bytes < bytes_per_check; next++, check->group.count++) {
             const ost_zip_entry *entry = &zip->entries[next];
             check->check.bytes += OST_MIN(entry->bytes, entry->stored_bytes * MAX_DEFLATE_RATIO);
         }

@@ -4,8 +4,9 @@
 #include "formats/native/tree.h"
 #include "state/blocks.h"
 
-/* A larger section of pieces stays in the file, and is read a page at a time. */
+/* A larger section of pieces stays in the file, and is read a page at a time, unless it is small beside the tree. */
 #define RESIDENT_PIECES_BYTES OST_MIB
+#define RESIDENT_BYTES_PER_TENSOR UINT64_C(32)
 #define LONGEST_VARINT_BYTES 10
 #define LARGEST_PAGE_BYTES (OST_PAGE_RECORDS * (2 * OPTSTATE_MAX_DIMS + 3) * LONGEST_VARINT_BYTES)
 
@@ -145,7 +146,7 @@ static optstate_status read_index(ost_arena *arena, ost_arena *scratch, ost_mani
     if (pages_bytes != manifest->sections.known[OST_SECTION_PIECES]->size) {
         return MALFORMED(manifest, "index", error);
     }
-    if (pages_bytes <= RESIDENT_PIECES_BYTES) {
+    if (pages_bytes <= OST_MAX(RESIDENT_PIECES_BYTES, RESIDENT_BYTES_PER_TENSOR * manifest->tensors->count)) {
         OST_TRY(read_section(arena, manifest, OST_SECTION_PIECES, &in, error));
         manifest->pieces = in.data;
     }
