@@ -50,6 +50,7 @@ typedef struct ost_format {
     bool casts_itself;   /* its writer needs the weights as they were, and applies --dtype after choosing among them */
     bool has_checksums;  /* of its own, which every read tests. A zip entry's CRC is a check of the state */
     bool keeps_metadata; /* the state's, which is safetensors' __metadata__ */
+    bool dates_ranks;    /* each rank's files record the step, and its reader compares them */
     bool is_one_file;
     /* If set, it is written by optstate_save, which commits in place by publishing this file. */
     const char *commit_file;
@@ -62,6 +63,7 @@ typedef struct ost_format {
     /* The paths, inside its folder, of the files that hold a checkpoint's state, which are what --force removes. A '#'
      * stands for a number, and a '*' for any text without a '/'. */
     const char *const *files;
+    const char *const *run_files;   /* more of them, which hold the state of the run and no weights */
     const char *const *inner_files; /* the same for those that may also lie in one subfolder of any name */
     const char *const *marks;       /* the same for files that hold no state, which its reader need not open */
     bool (*owns)(const char *path); /* for names that no pattern describes; may be NULL */

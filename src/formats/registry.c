@@ -97,6 +97,7 @@ ost_file_place ost_format_place(const ost_format *format, const char *path) {
     }
     const char *slash = strchr(path, '/');
     ost_file_place place = path_matches_any(format->files, path) || (format->owns && format->owns(path)) ? OST_OWN
+                           : path_matches_any(format->run_files, path)                                   ? OST_OWN_RUN
                            : path_matches_any(format->inner_files, path)                                 ? OST_OWN_INNER
                            : slash && path_matches_any(format->inner_files, slash + 1) ? OST_OWN_IN_SUBFOLDER
                                                                                        : OST_NOT_OWN;

@@ -20,6 +20,7 @@ bool ost_format_is_part_name(const char *name);
 typedef enum ost_file_place {
     OST_NOT_OWN = 0,
     OST_OWN,              /* one of its `files` */
+    OST_OWN_RUN,          /* one of its `run_files` */
     OST_OWN_INNER,        /* one of its `inner_files`, at the top */
     OST_OWN_IN_SUBFOLDER, /* one of those, in a subfolder */
 } ost_file_place;

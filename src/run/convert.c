@@ -128,7 +128,7 @@ static optstate_status write_beside(conversion *job, const ost_format *format, o
     if (from && from->written_as == format) {
         format = from;
     }
-    ost_carried carried = {{&state->arena, state->path}, job->files};
+    ost_carried carried = {{&state->arena, state->path}, job->files, format};
     ost_open_log *outer = ost_open_log_swap(state->files_read ? &carried.opened : NULL);
     const optstate_status status = format->write(state, job->options, &job->output, error);
     ost_open_log_swap(outer);

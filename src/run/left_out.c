@@ -64,7 +64,9 @@ static optstate_status count_entry(census *run, ost_arena *scratch, const char *
         return count_folder(run, relative, error);
     }
     const bool is_carried = is_opened && ost_map_get(run->carried->written, relative);
-    return is_read || is_carried ? OPTSTATE_OK : add_name(run, relative, info.is_folder, error);
+    const bool is_dropped = run->carried && run->carried->target->holds == OST_HOLDS_MODEL &&
+                            ost_format_place(run->format, relative) == OST_OWN_RUN;
+    return (is_read && !is_dropped) || is_carried ? OPTSTATE_OK : add_name(run, relative, info.is_folder, error);
 }
 
 static optstate_status count_folder(census *run, const char *relative, optstate_error *error) {

@@ -87,8 +87,7 @@ static optstate_status survey_entry(const walk *run, ost_arena *scratch, const e
             note_subfolder(found, file->relative, place == OST_OWN_INNER ? 0 : strcspn(file->relative, "/"), error));
     }
     /* Kept, it would go with the wrong weights. Removed, it would be lost to an export that holds nothing like it. */
-    if (place != OST_NOT_OWN && found->target->holds == OST_HOLDS_MODEL && ost_format_wraps(plan->old, found->target) &&
-        ost_format_place(found->target, file->relative) == OST_NOT_OWN) {
+    if (place == OST_OWN_RUN && found->target->holds == OST_HOLDS_MODEL) {
         return refuse(plan, "the state of a run beside its weights, ", file->relative, error);
     }
     if (!plan->first_kept && !is_replaced(plan, file->relative)) {

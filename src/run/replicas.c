@@ -98,7 +98,7 @@ optstate_status ost_replicas_list(const ost_state *state, size_t most_a_rank, os
     return OPTSTATE_OK;
 }
 
-optstate_status ost_replicas_judge(ost_state *state, const ost_scan *scan, optstate_error *error) {
+optstate_status ost_replicas_judge(ost_state *state, const ost_scan *scan, bool is_one_save, optstate_error *error) {
     const char *warned_of = NULL;
     for (size_t i = 0; i < scan->count; i++) {
         replica *about = (replica *)scan->spans[i].subject;
@@ -107,7 +107,7 @@ optstate_status ost_replicas_judge(ost_state *state, const ost_scan *scan, optst
         }
         about->differs = true;
         about->of_rank->different += about->is_trained;
-        if (2 * about->of_rank->different > about->of_rank->trained) {
+        if (!is_one_save && 2 * about->of_rank->different > about->of_rank->trained) {
             return OST_FAIL(error, OPTSTATE_CORRUPT,
                             "most of one rank's copies of trained tensors are not those of the lowest rank, such as %s "
                             "in %s: the files are from two different saves, or the ranks drifted apart",

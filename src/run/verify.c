@@ -136,7 +136,10 @@ static optstate_status find_damage(verification *run, const optstate_work_option
     }
     optstate_error cause;
     OST_TRY(note_verdict(run, ost_verify_not_hollow(run->state, &cause), &cause, error));
-    return note_verdict(run, ost_replicas_judge(run->state, &run->scans[REPLICAS], &cause), &cause, error);
+    const ost_format *format = ost_format_named(run->state->format);
+    return note_verdict(run,
+                        ost_replicas_judge(run->state, &run->scans[REPLICAS], format && format->dates_ranks, &cause),
+                        &cause, error);
 }
 
 static void release(verification *run) {

@@ -50,9 +50,10 @@ typedef struct optstate_state {
     /* By a weight's name, where --include or --exclude kept it or its master but not both: the master that went, or
      * None. NULL without those options. */
     ost_value *left_out;
-    const char *unmended; /* why an optimizer no longer fits what they kept of its model, or NULL */
-    ost_value *unread;    /* name to reason, or NULL; state/omissions.h */
-    ost_value *unmatched; /* texts as the keys of a map, or NULL */
+    size_t dropped_tensors; /* by --include and --exclude */
+    const char *unmended;   /* why an optimizer no longer fits what they kept of its model, or NULL */
+    ost_value *unread;      /* name to reason, or NULL; state/omissions.h */
+    ost_value *unmatched;   /* texts as the keys of a map, or NULL */
 } ost_state;
 
 /* The same text twice is kept once. Control characters other than the line break become '?'. */

@@ -5,9 +5,9 @@
 
 #include "base/checked.h"
 #include "base/names.h"
-#include "base/words.h"
 #include "state/transfer.h"
 #include "training/attributes.h"
+#include "training/wrappers.h"
 
 #define SAMPLE_ELEMS 512
 #define SMALLEST_HALF 0x1p-24
@@ -19,15 +19,16 @@ typedef struct comparison {
     ost_value *namesakes; /* for each plain key of the copy, a list of the tree's tensors that have it */
 } comparison;
 
-/* Without the parts that an export drops: a wrapper's name, and PEFT's name for the adapter. */
-static char *plain_key(ost_arena *arena, const char *name) {
-    char *plain = ost_arena_alloc(arena, strlen(name) + 2, 1);
+/* Each part of the name and a dot, but for what an export drops: the wrappers, and PEFT's name for the adapter. */
+static char *plain_key(ost_arena *arena, ost_value *key) {
+    const ost_value *name = ost_plain_name(arena, key, SIZE_MAX);
+    char *plain = name ? ost_arena_alloc(arena, name->size + 2, 1) : NULL;
     size_t size = 0;
-    for (const char *part = name; plain && *part;) {
+    for (const char *part = name ? name->text : ""; plain && *part;) {
         const size_t length = strcspn(part, "./");
         memcpy(plain + size, part, length);
         plain[size + length] = '\0';
-        if (!ost_is_among(plain + size, OST_WORDS("module", "_orig_mod", "default"))) {
+        if (strcmp(plain + size, "default") != 0) {
             size += length;
             plain[size++] = '.';
         }
@@ -41,13 +42,13 @@ static optstate_status list_namesakes(comparison *run, ost_value *tree, const os
     ost_arena *scratch = &run->scratch;
     OST_NEED(run->namesakes = ost_value_new(scratch, OPTSTATE_MAP), error);
     for (size_t i = 0; i < copy->count; i++) {
-        const char *key = plain_key(scratch, copy->keys[i]->text);
+        const char *key = plain_key(scratch, copy->keys[i]);
         OST_NEED(key && ost_map_set(scratch, run->namesakes, key, ost_value_new(scratch, OPTSTATE_LIST)), error);
     }
     ost_value *leaves = NULL;
     OST_TRY(ost_tree_leaves(scratch, tree, &leaves, error));
     for (size_t i = 0; i < leaves->count; i++) {
-        const char *key = ost_value_as_tensor(leaves->items[i]) ? plain_key(scratch, leaves->keys[i]->text) : "";
+        const char *key = ost_value_as_tensor(leaves->items[i]) ? plain_key(scratch, leaves->keys[i]) : "";
         OST_NEED(key, error);
         for (; *key; key = strchr(key, '.') + 1) {
             ost_value *list = ost_map_get(run->namesakes, key);
@@ -88,9 +89,9 @@ static optstate_status compare_samples(comparison *run, ost_tensor *a, ost_tenso
     return OPTSTATE_OK;
 }
 
-static optstate_status compare_weight(comparison *run, const ost_value *key, ost_tensor *weight, ost_likeness *likeness,
+static optstate_status compare_weight(comparison *run, ost_value *key, ost_tensor *weight, ost_likeness *likeness,
                                       optstate_error *error) {
-    const char *plain = plain_key(&run->scratch, key->text);
+    const char *plain = plain_key(&run->scratch, key);
     OST_NEED(plain, error);
     const ost_value *namesakes = ost_map_get(run->namesakes, plain);
     bool is_compared = false;

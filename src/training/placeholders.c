@@ -2,6 +2,7 @@
 
 #include "base/name_list.h"
 #include "base/text.h"
+#include "training/training.h"
 
 typedef struct tally {
     size_t tensors;
@@ -16,12 +17,12 @@ static bool is_like_placeholder(const ost_tensor *tensor) {
     return tensor->ndim == 1 && tensor->elems == 0 && optstate_dtype_is_float(tensor->dtype);
 }
 
-static void count(const ost_value *leaves, bool are_kept, tally *found) {
+static void count(const ost_value *leaves, tally *found) {
     for (size_t i = 0; i < ost_value_count(leaves); i++) {
         const ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
         found->tensors += tensor != NULL;
         found->real_floats += tensor && tensor->elems && optstate_dtype_is_float(tensor->dtype);
-        if (tensor && are_kept && is_like_placeholder(tensor)) {
+        if (tensor && is_like_placeholder(tensor)) {
             ost_name_list_add(&found->placeholders, leaves->keys[i]->text);
             found->weights += ost_ends_with(leaves->keys[i]->text, "weight");
             found->biases += ost_ends_with(leaves->keys[i]->text, "bias");
@@ -30,11 +31,10 @@ static void count(const ost_value *leaves, bool are_kept, tally *found) {
 }
 
 optstate_status ost_state_check_not_hollow(const ost_state *state, bool is_own_save, optstate_error *error) {
-    tally found = {0};
-    count(state->leaves, true, &found);
-    count(state->left_out, false, &found);
+    tally found = {state->dropped_tensors, state->dropped_tensors};
+    count(state->leaves, &found);
     /* A trainer's own tensors, such as its random state, do not make up for a model without any. */
-    const ost_value *model = ost_map_get(state->leaves, "model");
+    const ost_value *model = ost_map_get(state->leaves, OST_MODEL);
     const bool has_empty_model = ost_value_is(model, OPTSTATE_MAP) && model->count == 0;
     if ((!found.tensors || has_empty_model) && !is_own_save) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,

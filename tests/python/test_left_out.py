@@ -69,6 +69,15 @@ def test_a_file_that_is_carried_is_not_named_and_one_that_is_superseded_is(tmp_p
     assert (tmp_path / "out" / "tokenizer.json").exists()
 
 
+def test_an_export_names_the_files_of_the_run(tmp_path):
+    source = shutil.copytree(case_path("hf-sharded"), tmp_path / "source")
+    torch.save({"state": {}, "param_groups": []}, source / "optimizer.pt")
+    torch.save({"last_epoch": 7}, source / "scheduler.pt")
+    put(source, "trainer_state.json")
+    assert left_out(source, tmp_path / "model", "--to", "hf") == {"optimizer.pt", "scheduler.pt", "trainer_state.json"}
+    assert left_out(source, tmp_path / "whole") == {"config.json", "generation_config.json"}
+
+
 def test_many_numbered_files_take_one_line(tmp_path):
     source = shutil.copytree(case_path("dcp-fsdp2-dp3"), tmp_path / "source")
     put(source, "scheduler.bin", *(f"random_states_{rank}.pkl" for rank in range(1024)))

@@ -137,6 +137,17 @@ def test_training_that_keeps_weights_from_their_masters_is_whole(tmp_path, secti
         optstate("verify", path)
 
 
+def test_only_the_weights_that_are_trained_must_agree(tmp_path):
+    master = torch.randn(70, generator=torch.Generator().manual_seed(0))
+    state = {"model": {"w": (master / 2).bfloat16()}, "online": {"w": master.bfloat16()}}
+    state["optim"] = with_masters(None, master)["optimizer"]
+    torch.save(state, tmp_path / "ema.pt")
+    optstate("verify", tmp_path / "ema.pt")
+    state["online"]["w"][0] += 1
+    torch.save(state, tmp_path / "changed.pt")
+    assert_refused(tmp_path / "changed.pt", tmp_path / "out", "online/w")
+
+
 def test_masters_of_two_saves_are_no_side_to_choose(tmp_path):
     tag = copy_case("deepspeed-zero1-fp32-sgd-dp3", tmp_path)
     name = "zero_pp_rank_1_mp_rank_00_optim_states.pt"

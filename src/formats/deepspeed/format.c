@@ -5,6 +5,7 @@ const ost_format ost_format_deepspeed = {
     .holds = OST_HOLDS_TRAINING,
     .options = OST_TAKES_RANKS | OST_TAKES_ZERO,
     .casts_itself = true,
+    .dates_ranks = true,
     .files = OST_WORDS("latest", "latest_universal"),
     .inner_files = OST_WORDS(
         "mp_rank_#_model_states.pt", "zero_pp_rank_#_mp_rank_#*_states.pt", "bf16_zero_pp_rank_#_mp_rank_#*_states.pt",

@@ -5,9 +5,11 @@
 const ost_format ost_format_trainer = {
     .name = "trainer",
     .holds = OST_HOLDS_TRAINING,
-    .files = OST_WORDS("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth", "rng_state_#.pth",
-                       OST_TRAINER_STATE_FILE, "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0/.metadata",
-                       "pytorch_model_fsdp_0/__#_#.distcp", "optimizer_0/.metadata", "optimizer_0/__#_#.distcp"),
+    .dates_ranks = true,
+    .files = OST_WORDS("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0/.metadata", "pytorch_model_fsdp_0/__#_#.distcp"),
+    .run_files =
+        OST_WORDS("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth", "rng_state_#.pth",
+                  OST_TRAINER_STATE_FILE, "optimizer_0/.metadata", "optimizer_0/__#_#.distcp"),
     .wraps = (const ost_format *const[]){&ost_format_hf, &ost_format_deepspeed, NULL},
     .written_as = &ost_format_deepspeed,
     .probe = ost_trainer_probe,

@@ -14,6 +14,7 @@ typedef struct filter {
     ost_selection selection;
     ost_arena *arena;
     ost_value *heirs; /* by the name of each dropped weight that has aliases: None, then the first of those */
+    size_t dropped_tensors;
 } filter;
 
 static ost_glob_list glob_list_of(ost_arena *arena, const char *const *globs) {
@@ -48,8 +49,9 @@ bool ost_selection_drops(const ost_selection *by, const char *name) {
 }
 
 static optstate_status filter_leaf(void *context, const char *name, ost_value **leaf, optstate_error *error) {
-    const filter *by = context;
+    filter *by = context;
     if (ost_selection_drops(&by->selection, name)) {
+        by->dropped_tensors += ost_value_is(*leaf, OPTSTATE_TENSOR);
         *leaf = NULL;
         return OPTSTATE_OK;
     }
@@ -132,6 +134,7 @@ optstate_status ost_edit_filter(ost_state *state, const optstate_open_options *o
     }
     OST_TRY(ost_mend_optimizers(state, selection, error));
     OST_TRY(ost_tree_rewrite(arena, &state->root, filter_leaf, &by, error));
+    state->dropped_tensors = by.dropped_tensors;
     OST_TRY(by.heirs->count ? ost_tree_rewrite(arena, &state->root, retie, &by, error) : OPTSTATE_OK);
     ost_training_changed(state);
     ost_training left;
