@@ -98,11 +98,43 @@ static void the_public_call_is_strict(UNUSED void **unused) {
     ost_arena_release(&arena);
 }
 
+/* json-c gets a long container a member at a time. `before` and `after` go around a long list. */
+static const char *around_long_list(ost_arena *arena, const char *before, const char *after) {
+    ost_buffer text = {0};
+    ost_buffer_printf(&text, "%s[", before);
+    for (int i = 0; i < 10000; i++) {
+        ost_buffer_printf(&text, "%d,\"],\\\"\",{\"k\":[null,-1.5]},true,", i);
+    }
+    ost_buffer_text(&text, after);
+    const char *whole = ost_arena_strdup(arena, text.data);
+    ost_buffer_release(&text);
+    return whole;
+}
+
+static void long_text_is_read_like_short(UNUSED void **unused) {
+    static const char *const BAD_ENDS[] = {"]}",          "0 1]}", "0}}",   "0],}", "0],7:1}",
+                                           "0],\"b\" 1}", "0]",    "0]} 1", "0x]}", ""};
+    ost_arena arena = {0};
+    const char *text = around_long_list(&arena, "{\"a\":1,\"b\":[", "7]],\"c\":{}}");
+    assert_rewritten(text, 0, text);
+    assert_rewritten(around_long_list(&arena, " { \"a\" :\n", " 7 ] , \"a\" : 2 } "), 0, "{\"a\":2}");
+    ost_value *value = NULL;
+    for (size_t i = 0; i < OST_COUNT_OF(BAD_ENDS); i++) {
+        text = around_long_list(&arena, "{\"a\":\n", BAD_ENDS[i]);
+        assert_fails(ost_json_parse(&arena, text, strlen(text), &value, &test_error), OPTSTATE_CORRUPT, "line 2");
+    }
+    char deep[OST_JSON_MAX_DEPTH + 1] = "";
+    text = around_long_list(&arena, "", memset(deep, '[', OST_JSON_MAX_DEPTH));
+    assert_fails(ost_json_parse(&arena, text, strlen(text), &value, &test_error), OPTSTATE_CORRUPT, "too deep");
+    ost_arena_release(&arena);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_survive),
         cmocka_unit_test(bad_and_inexact_text_is_refused),
         cmocka_unit_test(bytes_that_are_not_text_become_valid_json),
+        cmocka_unit_test(long_text_is_read_like_short),
         cmocka_unit_test(the_public_call_is_strict),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
