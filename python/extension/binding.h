@@ -10,7 +10,7 @@
 
 #define OST_PY_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
 
-/* Each fills a module, and returns 0, or -1 once it has raised. The last three get a submodule of their own, as in
+/* Each fills a module, and returns 0, or -1 once it has raised. The last four get a submodule of their own, as in
  * `from optstate._native import optim`, whose stub is python/optstate/_native/optim.pyi. */
 int ost_py_add_state(PyObject *module);
 int ost_py_add_save(PyObject *module);
@@ -19,6 +19,7 @@ int ost_py_add_paddle(PyObject *module);
 int ost_py_add_optim(PyObject *module);
 int ost_py_add_table(PyObject *module);
 int ost_py_add_config(PyObject *module);
+int ost_py_add_training(PyObject *module);
 
 /* Raises the subclass of optstate.Error that stands for the status, and returns NULL. */
 PyObject *ost_py_raise(const optstate_error *error);
@@ -39,6 +40,8 @@ bool ost_py_state_keep(PyObject *handle, PyObject *object);
 PyObject *ost_py_from_value(const optstate_value *value);
 /* The same, with a WithClass around each value that had a Python class of its own. */
 PyObject *ost_py_from_value_with_classes(const optstate_value *value);
+/* A str, or None for NULL. */
+PyObject *ost_py_from_name(const char *name);
 /* Builds `object` in the handle's state. */
 optstate_value *ost_py_to_value(PyObject *handle, PyObject *object);
 
@@ -49,5 +52,8 @@ PyObject *ost_py_stream_wrap(const optstate_stream *stream, PyObject *owner);
 int ost_py_parse_dtype(PyObject *object, void *dtype);
 /* An integer such as tensor.data_ptr(), to a `void *`. */
 int ost_py_parse_address(PyObject *object, void *pointer);
+/* Copies the addresses of a tuple's strings to `*next`, ends them with NULL, and moves `*next` on. NULL if it is empty.
+ */
+const char *const *ost_py_borrow_strings(PyObject *tuple, const char ***next);
 
 #endif

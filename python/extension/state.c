@@ -87,10 +87,11 @@ static PyObject *state_facts(PyObject *self, PyObject *unused) {
         return NULL;
     }
     optstate_layout layout = optstate_state_layout(state);
-    return Py_BuildValue("{szszszsNs{sisisisisisi}}", "format", optstate_state_format(state), "identity",
-                         optstate_state_identity(state), "optimizer", optstate_state_optimizer(state), "warnings",
-                         ost_py_from_value(optstate_state_warnings(state)), "layout", "ranks", layout.ranks, "dp",
-                         layout.dp, "tp", layout.tp, "pp", layout.pp, "ep", layout.ep, "zero_stage", layout.zero_stage);
+    return Py_BuildValue("{szszsNsNs{sisisisisisi}}", "format", optstate_state_format(state), "identity",
+                         optstate_state_identity(state), "optimizer", ost_py_from_name(optstate_state_optimizer(state)),
+                         "warnings", ost_py_from_value(optstate_state_warnings(state)), "layout", "ranks", layout.ranks,
+                         "dp", layout.dp, "tp", layout.tp, "pp", layout.pp, "ep", layout.ep, "zero_stage",
+                         layout.zero_stage);
 }
 
 static PyObject *state_tree(PyObject *self, PyObject *unused) {
@@ -136,17 +137,15 @@ static PyObject *state_put(PyObject *self, PyObject *arguments) {
 }
 
 static PyObject *state_describe(PyObject *self, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"optimizer", "ranks", "dp", "zero_stage", NULL};
-    const char *optimizer = NULL;
+    static char *names[] = {"ranks", "dp", "zero_stage", NULL};
     optstate_layout layout = {-1, -1, -1, -1, -1, -1};
     optstate_state *state = ost_py_state(self);
-    if (!state || !PyArg_ParseTupleAndKeywords(arguments, keywords, "|$ziii", names, &optimizer, &layout.ranks,
-                                               &layout.dp, &layout.zero_stage)) {
+    if (!state || !PyArg_ParseTupleAndKeywords(arguments, keywords, "|$iii", names, &layout.ranks, &layout.dp,
+                                               &layout.zero_stage)) {
         return NULL;
     }
     optstate_state_set_layout(state, layout);
-    optstate_error error;
-    return ost_py_result(optimizer ? optstate_state_set_optimizer(state, optimizer, &error) : OPTSTATE_OK, &error);
+    Py_RETURN_NONE;
 }
 
 static PyObject *state_watch_crcs(PyObject *self, PyObject *unused) {
@@ -216,8 +215,7 @@ static PyObject *parse_torch(PyObject *module, PyObject *arguments) {
     return status == OPTSTATE_OK ? ost_py_state_wrap(state) : ost_py_raise(&error);
 }
 
-/* Copies the addresses of a tuple's strings to `*next`, ends them with NULL, and moves `*next` on. */
-static const char *const *borrow_strings(PyObject *tuple, const char ***next) {
+const char *const *ost_py_borrow_strings(PyObject *tuple, const char ***next) {
     const char **strings = *next;
     Py_ssize_t count = PyTuple_Size(tuple);
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
@@ -229,10 +227,10 @@ static const char *const *borrow_strings(PyObject *tuple, const char ***next) {
 
 static PyObject *open_state(PyObject *module, PyObject *arguments) {
     (void)module;
-    const char *path, *names_file, *plan_file;
+    const char *path, *names_file, *plan_file, *model, *optimizer;
     PyObject *include, *exclude, *set;
-    if (!PyArg_ParseTuple(arguments, "yO!O!O!yy", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
-                          &PyTuple_Type, &set, &names_file, &plan_file)) {
+    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzz", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
+                          &PyTuple_Type, &set, &names_file, &plan_file, &model, &optimizer)) {
         return NULL;
     }
     const char **strings =
@@ -242,10 +240,12 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
     }
     const char **next = strings;
     optstate_open_options options = {.names_file = *names_file ? names_file : NULL,
-                                     .plan_file = *plan_file ? plan_file : NULL};
-    options.include = borrow_strings(include, &next);
-    options.exclude = borrow_strings(exclude, &next);
-    options.set = borrow_strings(set, &next);
+                                     .plan_file = *plan_file ? plan_file : NULL,
+                                     .model = model,
+                                     .optimizer = optimizer};
+    options.include = ost_py_borrow_strings(include, &next);
+    options.exclude = ost_py_borrow_strings(exclude, &next);
+    options.set = ost_py_borrow_strings(set, &next);
     PyObject *handle = NULL;
     if (!PyErr_Occurred()) {
         optstate_state *state;

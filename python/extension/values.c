@@ -1,6 +1,8 @@
 /* Value trees to and from Python objects. */
 #include "pieces.h"
 
+#include <string.h>
+
 /* A class of optstate._values, borrowed: the module keeps it. */
 static PyObject *value_class(const char *name) {
     static PyObject *classes;
@@ -44,6 +46,10 @@ static PyObject *from_text(const char *data, size_t size) {
         text = PyUnicode_DecodeUTF8(data, (Py_ssize_t)size, "surrogateescape");
     }
     return text;
+}
+
+PyObject *ost_py_from_name(const char *name) {
+    return name ? from_text(name, strlen(name)) : Py_NewRef(Py_None);
 }
 
 typedef struct conversion {

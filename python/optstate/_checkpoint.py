@@ -30,12 +30,14 @@ def open_state(
     set: Settings = (),
     names: Path | None = None,
     plan: Path | None = None,
+    model: str | None = None,
+    optimizer: str | None = None,
 ) -> _native.State:
     if isinstance(set, Mapping):
         set = [f"{glob}={json.dumps(value)}" for glob, value in set.items()]
     names_file, plan_file = os.fsencode(names or ""), os.fsencode(plan or "")
     return _native.open_state(
-        os.fsencode(path), _strings(include), _strings(exclude), _strings(set), names_file, plan_file
+        os.fsencode(path), _strings(include), _strings(exclude), _strings(set), names_file, plan_file, model, optimizer
     )
 
 
@@ -191,13 +193,15 @@ def open(
     set: Settings = (),
     names: Path | None = None,
     plan: Path | None = None,
+    model: str | None = None,
+    optimizer: str | None = None,
     check: bool = True,
 ) -> Checkpoint:
     """Opens a checkpoint of any format, read-only. The options are those of the command line.
 
     The first read from a zip entry checks its CRC, which takes all of its bytes. `check=False` skips that.
     """
-    state = open_state(path, include, exclude, set, names, plan)
+    state = open_state(path, include, exclude, set, names, plan, model, optimizer)
     if check:
         state.guard_reads()
     return Checkpoint(state)

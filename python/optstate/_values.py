@@ -74,3 +74,8 @@ def join_name(parent: str, key: object) -> str:
     if "/" in text or "\\" in text:
         text = text.replace("\\", "\\\\").replace("/", "\\/")
     return f"{parent}/{text}" if parent else text
+
+
+def encode_name(name: str) -> bytes:
+    """As the tree keeps it."""
+    return name.encode("utf-8", "surrogatepass")

@@ -167,7 +167,7 @@ class Homemade(optim.Optimizer):
 
 def test_a_class_that_we_do_not_know_resumes_from_its_own_state_only(tmp_path):
     assert_resumes(trained(Homemade, torch.bfloat16), fresh(Homemade, torch.bfloat16), tmp_path)
-    with pytest.raises(optstate.MismatchError, match="the state of homemade"):
+    with pytest.raises(optstate.MismatchError, match="the state of Homemade"):
         ost.load(fresh(), tmp_path)
     ost.save(trained(), tmp_path)
     with pytest.raises(optstate.MismatchError, match="the state of adamw"):

@@ -11,7 +11,7 @@ import optstate
 import optstate.torch as ost
 from support.cli import optstate as command
 from support.paths import ROOT
-from support.released_states import BUILDERS, CONVERTED, ODD_VALUES, build, contents_of
+from support.released_states import BUILDERS, CONVERTED, ODD_VALUES, build, contents_of, modules_of
 
 SAVES = ROOT / "tests/released/0.1.0/saves"
 CASES = [(name, file) for name in BUILDERS if name != "run" for file in ("checkpoint", *CONVERTED)]
@@ -39,6 +39,13 @@ def test_it_verifies_and_loads(name, file):
     report = ost.load(state, SAVES / name / file)
     assert_equal(contents_of(state), answers_of(name)["contents"])
     assert report.warnings == []
+
+
+@pytest.mark.parametrize(("name", "file"), CASES)
+def test_an_fp32_model_takes_its_own_masters(name, file):
+    for key, module in modules_of(build(name, seed=1)).items():
+        ost.load({key: module.float()}, SAVES / name / file)
+        assert_equal(module.state_dict(), {n: weight.float() for n, weight in answers_of(name)["best"][key].items()})
 
 
 @pytest.mark.parametrize(("name", "file"), CASES)

@@ -188,10 +188,10 @@ class Names:
     def _owner(self, parameter: torch.Tensor) -> ModuleView | None:
         return next((view for view in self._views.values() if id(parameter) in view.parameters), None)
 
-    def weight_name(self, parameter: torch.Tensor) -> str | None:
-        """The full name under which the parameter itself is saved."""
-        view = self._owner(parameter)
-        return join_name(view.name, view.parameters[id(parameter)]) if view else self._loose.get(id(parameter))
+    def of_weight(self, tensor: torch.Tensor) -> Iterator[str]:
+        """Its full name in each module that has it as a parameter."""
+        views = (view for view in self._views.values() if id(tensor) in view.parameters)
+        return (join_name(view.name, view.parameters[id(tensor)]) for view in views)
 
     def of_optimizer(self, name: str, optimizer: Any) -> list[str] | None:
         """The name of each parameter, in the groups' order; None if the state has nothing to name them by."""

@@ -23,6 +23,7 @@ from torch.futures import Future
 from optstate._checkpoint import Path, open_state
 from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
 from optstate._values import InertObject, StoredTensor, WithClass, join_name
+from optstate.torch._checkpoint.load.branches import check_optimizer, saved_optimizers
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.masters import Masters
 from optstate.torch._checkpoint.load.reading import Reading, torch_dtype
@@ -103,7 +104,7 @@ class StorageReader(storage.StorageReader):
         background.wait_for_pending()
         self._handle = open_state(self.path, **self._options)
         self._reading, tree = Reading(self._handle, with_classes=True), self._handle.tree_with_classes()
-        self._masters = Masters(self._reading, self._handle.tree())
+        self._masters = Masters(self._reading)
         metadata = Metadata(_Entries(), planner_data={})
         self._leaves, self._paths = {}, metadata.planner_data
         for path, leaf in _flatten((), tree):
@@ -165,8 +166,22 @@ class StorageReader(storage.StorageReader):
                     planner.commit_tensor(*filled)
                 batch = []
 
+    def _check_optimizers(self, plan: LoadPlan) -> None:
+        """A live optimizer shows only its groups' fields here. One that was not saved may mean another kind."""
+        fields: dict[str, list[str]] = {}
+        for item in plan.items:
+            group, _, field = item.storage_index.fqn.rpartition(".")
+            if ".param_groups." in group and f"{group}.params" in self._leaves:
+                fields.setdefault(group, []).append(field)
+        optimizers = saved_optimizers(self._handle)
+        for group, wanted in fields.items():
+            name = functools.reduce(join_name, self._paths[f"{group}.params"][:-3], "")
+            if name in optimizers and any(f"{group}.{field}" not in self._leaves for field in set(wanted) - _SWITCHES):
+                check_optimizer(self._handle, name, None, None, wanted)
+
     def _read_items(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         self._handle.watch_crcs()
+        self._check_optimizers(plan)
         values = []
         for item in plan.items:
             name = item.storage_index.fqn

@@ -41,7 +41,8 @@ def run_load(
         live = as_state(state)
         handles.append(open_state(path, **options))
         handles[0].watch_crcs()
-        load = TreeLoad(handles[0], live, ranks)
+        # What `exclude` left out must not be replaced by its likeness, as a model by its averaged copy.
+        load = TreeLoad(handles[0], live, ranks, searches=not options.get("exclude"))
         loads.append(load)
         load.plan(live, optional, bool(options.get("include") or options.get("exclude")))
         if strict and load.reading.problems:
@@ -88,6 +89,8 @@ def load(
     set: Settings = (),
     names: Path | None = None,
     plan: Path | None = None,
+    model: str | None = None,
+    optimizer: str | None = None,
     group: Group = None,
     collective: bool = True,
 ) -> LoadReport:
@@ -96,5 +99,6 @@ def load(
     A missing or misshapen entry raises before anything is overwritten; with `strict=False` it is reported instead.
     Every rank of `group` makes the call. With `collective=False` this process loads alone.
     """
-    options = {"include": include, "exclude": exclude, "set": set, "names": names, "plan": plan}
+    options: dict[str, Any] = {"include": include, "exclude": exclude, "set": set, "names": names, "plan": plan}
+    options |= {"model": model, "optimizer": optimizer}
     return run_load(state, path, Ranks(group, collective), strict, options, {})

@@ -7,7 +7,8 @@ import torch
 from optstate import _native
 from optstate._errors import ArgumentError, UnsupportedError
 from optstate._values import StoredTensor, join_name
-from optstate.torch._checkpoint.kinds import COUNTING, ELEMENTWISE, is_stock, live_kind, required_states
+from optstate.torch._checkpoint.kinds import Kind, inherited_kind, live_kind
+from optstate.torch._checkpoint.load.branches import OptimizerInfo, check_optimizer
 from optstate.torch._checkpoint.load.reading import ABSENT, Reading, loses_precision, torch_dtype
 from optstate.torch._checkpoint.load.saved_optimizer import SavedOptimizer
 from optstate.torch._checkpoint.objects import Names, parameters_of, unwrap_optimizer
@@ -15,22 +16,44 @@ from optstate.torch._core.placement import held_by, is_dtensor, place_of
 from optstate.torch._core.protocols import SpanOptimizer
 
 _BETA_POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+_ADDED_FIELDS = {"param_names", "initial_lr", "differentiable"}  # to any optimizer's groups, by PyTorch
 
 
 class OptimizerLoad:
     """Binds at once, so that the weights can find their masters; `plan` follows once the weights are planned."""
 
     def __init__(
-        self, reading: Reading, name: str, item: Any, branch: dict[Any, Any], names: Names, recorded_kind: str | None
+        self, reading: Reading, name: str, item: Any, branch: dict[Any, Any], names: Names, info: OptimizerInfo | None
     ) -> None:
         self._reading = reading
         self._optimizer, self.holder = unwrap_optimizer(name, item)
-        self._kind = live_kind(self.holder)
         self._saved = SavedOptimizer(reading, name, branch)
-        self._saved.check_kind(self.holder, recorded_kind)
+        self._live_kind = live_kind(self.holder)
+        if info:
+            fields = {*self.holder.defaults, *(field for group in self.holder.param_groups for field in group)}
+            check_optimizer(reading.handle, name, self._live_kind, type(self.holder).__name__, fields)
+        self._is_own_state = self._live_kind is None and self._saved_by_live_class(info)
+        self._kind = self._live_kind or self._likely_kind(info)  # by whose rules the state is translated
         self._keys = self._saved.bind(self._optimizer, names.of_optimizer(name, self._optimizer))
-        self._settings = self._saved.settings(self._optimizer, self.holder, self._keys)
+        self._settings = self._saved.settings(self._optimizer, self.holder, self._kind, self._keys)
         self.mastered: set[int] = set()  # ids of the parameters whose master this load fills
+
+    def _saved_by_live_class(self, info: OptimizerInfo | None) -> bool:
+        """Whether an optimizer of no known kind gets back its own state, which is then left as it is."""
+        if info is None or info.kind is None:
+            return True
+        if info.class_name:
+            return info.class_name.lower() == type(self.holder).__name__.lower()
+        # A state_dict() does not say who made it, but has all of that one's fields.
+        pairs = zip(self._saved.groups, self.holder.param_groups, strict=False)
+        has_same_fields = all(saved.keys() - _ADDED_FIELDS == live.keys() - _ADDED_FIELDS for saved, live in pairs)
+        return self._saved.is_indexed and has_same_fields and inherited_kind(self.holder) is None
+
+    def _likely_kind(self, info: OptimizerInfo | None) -> Kind | None:
+        """A subclass of PyTorch's with a step of its own takes another's state in the form that its base would."""
+        kind, saved = inherited_kind(self.holder), info.kind if info else None
+        is_alike = kind and saved and (kind is saved or (kind.is_adam and saved.is_adam))
+        return kind if is_alike and not self._is_own_state else None
 
     def keeps_master_of(self, parameter: torch.Tensor) -> bool:
         return isinstance(self.holder, SpanOptimizer) and id(parameter) in self._keys
@@ -67,10 +90,12 @@ class OptimizerLoad:
 
     def _check_step(self, name: str, entries: dict[str, Any], group: dict[str, Any]) -> bool:
         """Whether the count is there, or is not needed. Paddle's beta powers give way to the count that they tell."""
+        if self._is_own_state:
+            return True
         self._reading.used.update(f"{name}/{field}" for field in ("step", *_BETA_POWERS))
         powers = [entries.pop(field) for field in _BETA_POWERS if field in entries]
         why = "not in the checkpoint"
-        if "step" not in entries and len(powers) == 2 and self._kind in ("adam", "adamw"):
+        if "step" not in entries and len(powers) == 2 and self._kind and self._kind.is_adam:
             first, second = (float(self._reading.new(power, now=True)) for power in powers)
             beta1, beta2 = map(float, group["betas"])
             try:
@@ -78,7 +103,7 @@ class OptimizerLoad:
             except (ArgumentError, UnsupportedError) as error:
                 why = str(error)
         step = entries.get("step")
-        if step is None and self._kind in COUNTING:
+        if step is None and self._kind and self._kind.counts_steps:
             hint = f"set={{{join_name(self._saved.name, 'state') + '/*/step'!r}: N}}"
             self._reading.lacks(f"{name}/step", f"{why}; {hint} gives the count")
         elif isinstance(step, StoredTensor) and any(length != 1 for length in step.shape):
@@ -136,18 +161,19 @@ class OptimizerLoad:
     def _plan_stock(self, wanted: list[Any]) -> None:
         states: dict[int, dict[str, Any]] = {}
         for parameter, group, name, entries in wanted:
-            master = entries.pop("master", None)
+            keeps_master = self._is_own_state or (not self._kind and "master" in self.holder.state.get(parameter, {}))
+            master = None if keeps_master else entries.pop("master", None)
             if isinstance(master, StoredTensor) and loses_precision(torch_dtype(master.dtype), parameter.dtype):
                 self._reading.warn(
                     f"{self._saved.name}: {type(self.holder).__name__} keeps no fp32 masters, so the saved ones are "
                     "narrowed to the parameters; optstate's optimizers keep them"
                 )
-            if self._kind in ("sgd", "lion") and entries.pop("step", None) is not None:
+            if self._live_kind and not self._live_kind.counts_steps and entries.pop("step", None) is not None:
                 self._reading.used.add(f"{name}/step")
             state = self._stock_state(parameter, group, name, entries)
             if state is not None:
                 states[id(parameter)] = state
-        rest = {} if is_stock(self.holder) else self._saved.rest
+        rest = {} if type(self.holder).__module__.startswith("torch.optim.") else self._saved.rest
         self._reading.used.update(join_name(self._saved.name, key) for key in rest)
         others = self._reading.new(rest)
         self._reading.assignments.append(lambda: self._hand_over(states, others))
@@ -159,7 +185,8 @@ class OptimizerLoad:
         reading, live = self._reading, self.holder.state.get(parameter, {})
         if not entries:
             return None if "step" in live and live["step"] == 0 else {}  # Adagrad makes its state at once
-        needed = required_states(self._kind, group) or [key for key, item in live.items() if torch.is_tensor(item)]
+        required = self._live_kind.required_states(group) if self._live_kind else []
+        needed = required or [key for key, item in live.items() if torch.is_tensor(item)]
         known_problems = len(reading.problems)
         self._check_step(name, entries, group)
         state, reads = {}, []
@@ -192,12 +219,12 @@ class OptimizerLoad:
             return None
         if is_dtensor(live):
             return live  # type: ignore[no-any-return]
-        if saved.shape != place_of(parameter).shape and not (self._kind in ELEMENTWISE and saved.shape):
+        if saved.shape != place_of(parameter).shape and not (self._kind and self._kind.is_like_weight(field)):
             return None
         if torch.is_tensor(live) and live.shape == parameter.shape:
             return live
         dtype = torch_dtype(saved.dtype)
-        if dtype.is_floating_point and (is_stock(self.holder) or needed):
+        if dtype.is_floating_point and (self._kind or (needed and not self._is_own_state)):
             dtype = parameter.dtype
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
 
@@ -209,7 +236,7 @@ class OptimizerLoad:
         indices = {id(parameter): i for i, parameter in enumerate(parameters)}
         by_index = {i: states.get(id(p), holder.state.get(p)) for i, p in enumerate(parameters)}
         for state in states.values():
-            if "step" in state and is_stock(holder) and self._kind in COUNTING:
+            if "step" in state and self._kind and self._kind.counts_steps:
                 state["step"] = torch.as_tensor(state["step"]).reshape(())
                 state["step"] = state["step"] if state["step"].is_floating_point() else state["step"].float()
             elif "step" in state and type(holder).__module__.startswith("deepspeed."):

@@ -7,7 +7,7 @@ import torch
 
 from optstate._errors import MismatchError
 from optstate._values import InertObject, join_name
-from optstate.torch._checkpoint.kinds import clashing_kind, is_stock, live_kind
+from optstate.torch._checkpoint.kinds import Kind
 from optstate.torch._checkpoint.load.reading import Reading, children
 from optstate.torch._checkpoint.objects import parameters_of, plain_name
 from optstate.torch._core.protocols import SpanOptimizer
@@ -33,7 +33,7 @@ class SavedOptimizer:
         self._members = [list(children(group.get("params")).values()) for group in self.groups]
         self._group_of = {str(key): i for i, members in enumerate(self._members) for key in members}
         keys = [key for members in self._members for key in members] or list(_as_dict(branch.get("state")))
-        self._indexed = bool(keys) and all(isinstance(key, int) for key in keys)
+        self.is_indexed = bool(keys) and all(isinstance(key, int) for key in keys)
 
     def state_name(self, key: object) -> str:
         return join_name(join_name(self.name, "state"), key)
@@ -42,47 +42,42 @@ class SavedOptimizer:
         """Whether a saved group has this parameter, which need not have had state."""
         return key in self._group_of
 
-    def check_kind(self, holder: Any, recorded: str | None) -> None:
-        live = live_kind(holder)
-        states = {field for entries in self.states.values() for field in entries}
-        if recorded != live and (saved := clashing_kind(live, recorded, self.groups, states)):
-            raise MismatchError(
-                f"{self.name}: the checkpoint has the state of {saved}, and the optimizer is {type(holder).__name__} "
-                f"({live}). Make an optimizer of the saved kind, or leave it out of the state to load only the weights."
-            )
-
     def bind(self, optimizer: Any, names: list[str] | None) -> dict[int, str]:
         """Maps the id of each live parameter to its key in the checkpoint, which need not be there."""
         parameters = parameters_of(optimizer)
-        if self._indexed:
+        if self.is_indexed:
             given = [key for group in self.groups for key in children(group.get("param_names")).values()]
             known = dict(zip(given, self._group_of, strict=False))
         else:
             known = {key: key for key in (*self.states, *self._group_of)}
         known = {plain_name(None, str(name)): key for name, key in known.items()} | known
-        if names is None or (self._indexed and not all(name in known for name in names)):
+        if names is None or (self.is_indexed and not all(name in known for name in names)):
             return self._bind_by_position(optimizer)
         return {id(parameter): known.get(name, name) for parameter, name in zip(parameters, names, strict=True)}
 
     def _bind_by_position(self, optimizer: Any) -> dict[int, str]:
         saved = [members for members in self._members if members]
         live = [group["params"] for group in optimizer.param_groups if group["params"]]
-        if not saved and self._indexed:
+        if not saved and self.is_indexed:
             return {id(parameter): str(i) for i, parameter in enumerate(parameters_of(optimizer))}
         trained = [kept for group in live if (kept := [parameter for parameter in group if parameter.requires_grad])]
         for candidate in (live, trained):
             if list(map(len, candidate)) == list(map(len, saved)):
-                if not self._indexed:
+                if not self.is_indexed:
                     self._reading.warn(f"{self.name}: bound by position, since no module in the state names it")
                 pairs = (zip(ours, theirs, strict=True) for ours, theirs in zip(candidate, saved, strict=True))
                 return {id(parameter): str(key) for group in pairs for parameter, key in group}
         raise MismatchError(
             f"{self.name}: its state can only be bound by position, and the saved groups have {list(map(len, saved))} "
             f"parameters where the optimizer's have {list(map(len, live))}. Build the groups as the saved run did, or "
-            + ("pass names=FILE, a JSON list of each index's name." if self._indexed else "put the model in the state.")
+            + (
+                "pass names=FILE, a JSON list of each index's name."
+                if self.is_indexed
+                else "put the model in the state."
+            )
         )
 
-    def settings(self, optimizer: Any, holder: Any, keys: dict[int, str]) -> list[dict[str, Any]]:
+    def settings(self, optimizer: Any, holder: Any, kind: Kind | None, keys: dict[int, str]) -> list[dict[str, Any]]:
         """For each live group, the fields that the checkpoint sets."""
         self._reading.used.add(join_name(self.name, "param_groups"))
         settings = []
@@ -93,15 +88,14 @@ class SavedOptimizer:
                 sources = [0]
             elif not sources and len(self.groups) == len(optimizer.param_groups) and not self._members[i]:
                 sources = [i]
-            settings.append(self._group_settings(i, group, holder, (self.groups[source] for source in sources)))
+            settings.append(self._group_settings(i, group, holder, kind, (self.groups[source] for source in sources)))
         return settings
 
     def _group_settings(
-        self, index: int, live: dict[str, Any], holder: Any, sources: Iterable[dict[str, Any]]
+        self, index: int, live: dict[str, Any], holder: Any, kind: Kind | None, sources: Iterable[dict[str, Any]]
     ) -> dict[str, Any]:
-        familiar = is_stock(holder) or isinstance(holder, SpanOptimizer)
-        ignored = _LIVE_FIELDS | ({"step"} if familiar else set())
-        if live_kind(holder) in ("adam", "adamw"):
+        ignored = _LIVE_FIELDS | ({"step"} if kind else set())
+        if kind and kind.is_adam:
             ignored.add("decoupled_weight_decay")  # it tells the kind, which has been compared
         choices: dict[str, list[Any]] = {}
         for group in sources:

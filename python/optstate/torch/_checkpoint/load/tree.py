@@ -11,6 +11,7 @@ from optstate import _native
 from optstate._checkpoint import Path
 from optstate._errors import ArgumentError, MismatchError, escaped
 from optstate._values import RankMap, StoredTensor, join_name
+from optstate.torch._checkpoint.load import branches
 from optstate.torch._checkpoint.load.optimizer import OptimizerLoad
 from optstate.torch._checkpoint.load.reading import ABSENT, Reading, children, is_branch
 from optstate.torch._checkpoint.load.values import refilled, sequence_like, typed_like
@@ -42,17 +43,31 @@ def _loads_in_place(item: Any) -> bool:
 class TreeLoad:
     """Plans a load. Each method takes a live item and what was saved for it, and returns what it will have become."""
 
-    def __init__(self, handle: _native.State, state: Mapping[Any, Any], ranks: Ranks) -> None:
-        self.reading = Reading(handle)
+    def __init__(self, handle: _native.State, state: Mapping[Any, Any], ranks: Ranks, searches: bool) -> None:
+        """With `searches`, a `model` or an `optimizer` that the checkpoint lacks is looked for under other keys."""
         self.subtrees: list[tuple[str, SubtreeModule]] = []
-        self._root = handle.tree()
-        self._facts = handle.facts()
         self._ranks = ranks
         self._names = Names(state)
+        branches.nest_flattened(handle, state)
+        self._root = handle.tree()
+        self._top_keys = list(children(self._root))
+        if searches:
+            self._take_branches(handle, state)
+        self.reading = Reading(handle)
+        self._facts = handle.facts()
+        self._saved_optimizers = branches.saved_optimizers(handle)
         self._modules: list[tuple[str, ModuleView, Any]] = []
         self._optimizers: list[OptimizerLoad] = []
-        self._weights = Weights(self.reading, self._root, self._optimizers)
+        self._weights = Weights(self.reading, self._names, self._optimizers)
         self._later: list[Any] = []  # assignments that follow the modules' and the optimizers'
+
+    def _take_branches(self, handle: _native.State, state: Mapping[Any, Any]) -> None:
+        for key, suits, take in (
+            ("optimizer", is_optimizer, branches.take_optimizer),
+            ("model", _is_plain_module, branches.take_model),
+        ):
+            if suits(state.get(key)) and self._top_level(state, key)[1] is ABSENT and take(handle, state):
+                self._root = handle.tree()
 
     def plan(self, state: Mapping[Any, Any], optional: Mapping[str, Any], filtered: bool) -> None:
         for key, item in state.items():
@@ -73,7 +88,7 @@ class TreeLoad:
         return [name for name in self.reading.report.unexpected if name.startswith(prefixes)]
 
     def misfit(self, path: Path) -> MismatchError:
-        tops = escaped(", ".join(list(children(self._root))[:12])) or "nothing"
+        tops = escaped(", ".join(self._top_keys[:12])) or "nothing"
         notes = f"\nIts reader warns:{listed(self._facts['warnings'], 5)}" if self._facts["warnings"] else ""
         return MismatchError(
             f"{os.fspath(path)} does not fit the state:{listed(self.reading.problems)}{notes}\n"
@@ -156,7 +171,10 @@ class TreeLoad:
         if isinstance(saved, (int, float)) and tensor.dim() == 0:
             self.reading.used.add(name)
             self._later.append(lambda: tensor.detach().fill_(saved))
-        elif self.reading.into_tensor(name, saved, tensor):
+            return
+        if isinstance(saved, StoredTensor):
+            saved = self._weights.masters.source_of([name], saved, tensor.dtype)
+        if self.reading.into_tensor(name, saved, tensor):
             self._weights.sources[id(tensor)] = saved
 
     def _through(self, name: str, saved: Any, live: Any, restore: Any) -> None:
@@ -219,7 +237,9 @@ class TreeLoad:
         if not isinstance(saved, dict) or "state" not in saved:
             self.reading.lacks(join_name(name, "state"))
             return
-        self._optimizers.append(OptimizerLoad(self.reading, name, item, saved, self._names, self._facts["optimizer"]))
+        self._optimizers.append(
+            OptimizerLoad(self.reading, name, item, saved, self._names, self._saved_optimizers.get(name))
+        )
 
     def _module(self, name: str, view: ModuleView, branch: Any) -> None:
         found = children(branch)

@@ -1,6 +1,7 @@
 """Loads a module's weights, and keeps live masters in step with them."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -9,16 +10,17 @@ from optstate._values import StoredTensor
 from optstate.torch._checkpoint.load.masters import Master, Masters
 from optstate.torch._checkpoint.load.optimizer import OptimizerLoad
 from optstate.torch._checkpoint.load.reading import ABSENT, Reading
-from optstate.torch._checkpoint.objects import parameters_of
+from optstate.torch._checkpoint.objects import Names, parameters_of
 from optstate.torch._core.protocols import SpanOptimizer
 
 
 class Weights:
-    def __init__(self, reading: Reading, root: dict[Any, Any], optimizers: list[OptimizerLoad]) -> None:
+    def __init__(self, reading: Reading, names: Names, optimizers: list[OptimizerLoad]) -> None:
         """`optimizers` must be complete before the first weight is planned."""
         self.sources: dict[int, StoredTensor] = {}  # what each parameter is read from, by its id
         self._reading = reading
-        self._masters = Masters(reading, root)
+        self._names = names
+        self.masters = Masters(reading)
         self._optimizers = optimizers
 
     @functools.cached_property
@@ -31,7 +33,8 @@ class Weights:
         self._reading.used.update(names)
         name, saved = next((entry for entry in entries if entry[1] is not ABSENT), entries[0])
         if isinstance(saved, StoredTensor):
-            saved = self._masters.source_of(names, saved, tensor.dtype, self._bound_masters.get(id(tensor)))
+            every_name = itertools.chain(names, self._names.of_weight(tensor))  # two modules may share it
+            saved = self.masters.source_of(every_name, saved, tensor.dtype, self._bound_masters.get(id(tensor)))
         keeps_master = any(load.keeps_master_of(tensor) for load in self._optimizers)
         if self._reading.into_tensor(name, saved, tensor, narrows_quietly=keeps_master):
             self.sources[id(tensor)] = saved

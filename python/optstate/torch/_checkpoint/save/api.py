@@ -56,9 +56,7 @@ class _Save:
         if len(set(folders)) > 1:
             raise ArgumentError(f"the ranks name different folders ({sorted(set(folders))}); all must pass one path")
         _check_partitions(facts)
-        kinds = set().union(*(each.kinds for each in facts))
         self.handle.describe(
-            optimizer=kinds.pop() if len(kinds) == 1 else None,
             ranks=self.ranks.count,
             dp=-1 if any(each.sharded_tensors for each in facts) else self.ranks.count,
             zero_stage=1 if any(each.sharded_optimizer for each in facts) else -1,
@@ -87,6 +85,7 @@ class _Save:
                 self.handle.put(key, item)
             except Error as error:
                 raise type(error)(f"{key}: {error}") from None
+        self.description.record.write(self.handle)
         return digests
 
     def _add_subtrees(self) -> None:

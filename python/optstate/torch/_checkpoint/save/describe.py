@@ -9,7 +9,6 @@ import torch
 
 from optstate._errors import UnsupportedError
 from optstate._values import InertObject, NewTensor, Piece, RankMap, Shape, join_name
-from optstate.torch._checkpoint.kinds import live_kind
 from optstate.torch._checkpoint.objects import (
     SCALARS,
     Names,
@@ -20,12 +19,12 @@ from optstate.torch._checkpoint.objects import (
     refusal,
     unwrap_optimizer,
 )
+from optstate.torch._checkpoint.save.record import Record
 from optstate.torch._checkpoint.save.replicas import Claim
 from optstate.torch._core import staging
 from optstate.torch._core.placement import Place, dtype_name, held_by, is_dtensor, place_of, span_pieces, tensor_pieces
 from optstate.torch._core.protocols import SpanOptimizer, SubtreeModule
 
-MASTER_OF = "master_of"  # the attribute that names a master's weight, where that is not model/<its key>
 NUMPY = "numpy"  # the attribute of a tensor that was a NumPy array
 
 
@@ -43,7 +42,6 @@ class _OrderedSet(frozenset[Any]):
 class Facts:
     """What every rank must know about each one's part."""
 
-    kinds: set[str] = dataclasses.field(default_factory=set)  # of the optimizers
     # The name, rank and rank count of each ZeroRedundancyOptimizer.
     partitions: set[tuple[str, int, int]] = dataclasses.field(default_factory=set)
     sharded_optimizer: bool = False
@@ -59,6 +57,7 @@ class Description:
         self.borrowed: list[tuple[str, torch.Tensor, list[Piece]]] = []  # lazy tensors, which must not change yet
         self.borrows_spans = False
         self.facts = Facts()
+        self.record = Record()
         self._rank = rank
         self._lazy = snapshot == "lazy"
         self._trust_versions = snapshot is not None
@@ -74,6 +73,7 @@ class Description:
         if isinstance(item, SCALARS):
             return self._value(name, item)
         if isinstance(item, torch.Tensor):
+            self.record.add_tensor(name, item)
             return self._tensor(name, item, lazy=isinstance(item, torch.nn.Parameter))
         if isinstance(item, SubtreeModule):
             self.subtrees.append((name, item))
@@ -85,6 +85,7 @@ class Description:
         if isinstance(item, PerRank):
             return RankMap({self._rank: self._item(join_name(name, self._rank), item.value)})
         if is_stateful(item):
+            self.record.add_stateful(name, item)
             return self._item(name, item.state_dict())
         if isinstance(item, Mapping):
             return self._mapping(name, item)
@@ -171,6 +172,7 @@ class Description:
 
     def _module(self, name: str, module: torch.nn.Module) -> dict[str, Any]:
         view = self._names.view(name, module)
+        self.record.add_model(name, view)
         entries: dict[str, Any] = {}
         first_names: dict[int, str] = {}
         for plain, key in view.keys.items():
@@ -193,7 +195,7 @@ class Description:
         parameters = parameters_of(optimizer)
         names = self._names.of_optimizer(name, optimizer)
         keys: dict[int, Any] = dict(zip(map(id, parameters), names or range(len(parameters)), strict=True))
-        self.facts.kinds.add(live_kind(holder))
+        self.record.add_optimizer(name, (item, optimizer), holder, keys)
         if holder is not optimizer:
             self.facts.sharded_optimizer = True
             self.facts.partitions.add((name, optimizer.rank, optimizer.world_size))
@@ -257,8 +259,6 @@ class Description:
             step = [Piece((), (), "float32", steps_address + i * steps.itemsize, steps)]
             states[key] = {"step": self._new_tensor(f"{branch}/step", torch.float32, (), step, whole=True)}
             for field, span in state[1].items():
-                weight = self._names.weight_name(parameter) if field == "master" else None
-                usual = weight is None or (name, weight) == ("optimizer/state", join_name("model", key))
                 self.borrows_spans |= self._lazy or not isinstance(span.data, torch.Tensor)
                 states[key][field] = self._new_tensor(
                     f"{branch}/{field}",
@@ -267,6 +267,5 @@ class Description:
                     span_pieces(span, place),
                     whole=False,
                     lazy=self._lazy,
-                    attributes=None if usual else {MASTER_OF: weight},
                 )
         return states
