@@ -33,11 +33,11 @@ def least_mib(tmp_path_factory):
 @pytest.mark.parametrize(
     ("target", "written_bytes", "read_bytes"),
     [
-        ("native", 1300, 1300),
-        ("safetensors", 1600, 1500),
-        ("torch", 1600, 1600),
-        ("dcp", 2600, 3300),
-        ("deepspeed --stage 3 --dp 2", 1800, 1700),
+        ("native", 800, 800),
+        ("safetensors", 950, 1200),
+        ("torch", 950, 1150),
+        ("dcp", 2600, 2900),
+        ("deepspeed --stage 3 --dp 2", 800, 1150),
     ],
 )
 def test_memory_for_each_tensor(many, least_mib, tmp_path, target, written_bytes, read_bytes):
