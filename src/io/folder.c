@@ -11,16 +11,24 @@
 
 #include "io/system.h"
 
-optstate_status ost_path_info(const char *path, ost_file_info *info, optstate_error *error) {
+static optstate_status examine(const char *path, int flags, ost_file_info *info, optstate_error *error) {
     ost_io_call call = {OST_IO_STAT, path};
     struct stat facts = {0};
     int result;
-    OST_SYSTEM_CALL(result, &call, stat(path, &facts));
+    OST_SYSTEM_CALL(result, &call, fstatat(AT_FDCWD, path, &facts, flags));
     *info = result < 0 ? (ost_file_info){0} : ost_file_info_of(&facts);
     if (result < 0 && errno != ENOENT && errno != ENOTDIR) {
         return OST_FAIL_ERRNO(error, errno, "%s: cannot examine it", path);
     }
     return OPTSTATE_OK;
+}
+
+optstate_status ost_path_info(const char *path, ost_file_info *info, optstate_error *error) {
+    return examine(path, 0, info, error);
+}
+
+optstate_status ost_link_info(const char *path, ost_file_info *info, optstate_error *error) {
+    return examine(path, AT_SYMLINK_NOFOLLOW, info, error);
 }
 
 optstate_status ost_path_rename(const char *from, const char *to, optstate_error *error) {

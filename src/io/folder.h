@@ -20,6 +20,8 @@ OST_FALLIBLE ost_path_absolute(ost_arena *arena, const char *path, const char **
 OST_FALLIBLE ost_path_resolve(ost_arena *arena, const char *path, const char **resolved, optstate_error *error);
 /* Follows symbolic links. A missing path is no error. */
 OST_FALLIBLE ost_path_info(const char *path, ost_file_info *info, optstate_error *error);
+/* The same of a symbolic link itself, which is neither a folder nor regular. */
+OST_FALLIBLE ost_link_info(const char *path, ost_file_info *info, optstate_error *error);
 OST_FALLIBLE ost_path_rename(const char *from, const char *to, optstate_error *error);
 /* Swaps two paths in one step. OPTSTATE_UNSUPPORTED where the file system cannot. */
 OST_FALLIBLE ost_path_exchange(const char *a, const char *b, optstate_error *error);

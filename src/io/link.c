@@ -5,18 +5,6 @@
 
 #include "io/system.h"
 
-optstate_status ost_link_info(const char *path, ost_file_info *info, optstate_error *error) {
-    ost_io_call call = {OST_IO_STAT, path};
-    struct stat facts = {0};
-    int result;
-    OST_SYSTEM_CALL(result, &call, lstat(path, &facts));
-    *info = result < 0 ? (ost_file_info){0} : ost_file_info_of(&facts);
-    if (result < 0 && errno != ENOENT && errno != ENOTDIR) {
-        return OST_FAIL_ERRNO(error, errno, "%s: cannot examine it", path);
-    }
-    return OPTSTATE_OK;
-}
-
 optstate_status ost_link_create(const char *existing, const char *path, optstate_error *error) {
     ost_io_call call = {OST_IO_LINK, existing, path};
     int result;

@@ -8,7 +8,7 @@
 #include "training/rounding.h"
 #include "training/training.h"
 
-#define MOST_SAMPLED_WEIGHTS 4096
+#define MOST_SAMPLED_WEIGHTS 2048
 #define SMALLEST_SAMPLE_ELEMS 512
 
 static void compare_chunk(const void *context, const ost_span *span, const void *const data[2], int64_t first,

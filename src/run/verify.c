@@ -14,7 +14,7 @@
 #include "training/placeholders.h"
 
 #define BYTES_A_CHECK (2 * OST_MIB)
-#define SAMPLED_MASTER_ELEMS (2 * OST_MIB)
+#define SAMPLED_MASTER_ELEMS (512 * OST_KIB)
 #define SAMPLED_REPLICAS_A_RANK 32
 #define REPLICA_SAMPLE_ELEMS 1024
 

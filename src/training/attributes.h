@@ -15,14 +15,6 @@
 #define OST_ATTR_EXPERT "expert"               /* the global expert number */
 #define OST_ATTR_TABLE "table"                 /* it belongs to a key-value table, and this is its part ("weight_id") */
 #define OST_ATTR_LEAVES_MASTER "leaves_master" /* true where training itself keeps the weight from its master */
-#define OST_ATTR_ROLE "role"               /* "parameter", "frozen" or "buffer" */
-#define OST_ATTR_ALIAS_OF "alias_of"       /* of a tied weight: the full name of the first, "model/embed.weight" */
-#define OST_ATTR_SPLIT_AXIS "split_axis"   /* the axis that tensor parallelism cuts; None if it is replicated */
-#define OST_ATTR_SPLIT_SIZES "split_sizes" /* each rank's length on that axis, where they are unequal */
-#define OST_ATTR_FUSED_SIZES "fused_sizes" /* the parts on that axis that are each cut over the ranks alone */
-#define OST_ATTR_STAGE "stage"             /* the pipeline stage */
-#define OST_ATTR_EXPERT "expert"           /* the global expert number */
-#define OST_ATTR_TABLE "table"             /* it belongs to a key-value table, and this is its part ("weight_id") */
 /* Of a master, in saves of release 0.1.0: its weight's full name, where that is not model/<its key>. */
 #define OST_ATTR_MASTER_OF "master_of"
 
