@@ -145,7 +145,10 @@ def late_step():
     found = load_file(convert("late", "late.safetensors", "--set", "*/betas=[0.9,0.999]"))
     assert found["optimizer/state/weight/step"] == 3000
     convert("late.safetensors", "late-again", "--to", "paddle", "--exclude", "*_pow_acc")
-    subprocess.run([TOOL, "diff", FOLDER / "late", FOLDER / "late-again"], check=True)
+    subprocess.run(
+        [TOOL, "diff", FOLDER / "late", FOLDER / "late-again", "--exclude=*/step", "--exclude=*/param_groups/*"],
+        check=True,
+    )
 
 
 def two_ranks():

@@ -9,7 +9,6 @@
 #include "state/omissions.h"
 #include "state/transfer.h"
 #include "state/view.h"
-#include "training/attributes.h"
 #include "training/build.h"
 
 #define MASTER "master"
@@ -290,21 +289,6 @@ static optstate_status read_stage(joiner *at, ost_value *const *names, ost_value
     return OPTSTATE_OK;
 }
 
-static optstate_status mark_frozen(ost_state *state, const ost_value *trained, optstate_error *error) {
-    const ost_value *model = ost_state_model(state);
-    for (size_t i = 0; i < ost_value_count(model); i++) {
-        ost_tensor *weight = ost_value_as_tensor(model->items[i]);
-        const char *first = ost_value_as_string(ost_attribute(weight, OST_ATTR_ALIAS_OF));
-        const bool is_trained =
-            first ? ost_map_get(trained, first + strlen("model/")) : ost_map_find(trained, model->keys[i]);
-        if (!is_trained && ost_value_is_string(ost_attribute(weight, OST_ATTR_ROLE), "parameter")) {
-            OST_NEED(ost_attribute_set(&state->arena, weight, OST_ATTR_ROLE, ost_value_string(&state->arena, "frozen")),
-                     error);
-        }
-    }
-    return OPTSTATE_OK;
-}
-
 /* Without its state the groups would pass for an optimizer that has not stepped, so they are kept out of its way. */
 static optstate_status keep_groups_aside(joiner *at) {
     ost_value *groups = ost_map_get(at->stage->optimizers[0], "param_groups");
@@ -391,7 +375,7 @@ optstate_status ost_neuron_read_optimizer(ost_state *state, const ost_input *inp
         state->layout.dp = folder->dp;
         state->layout.ranks = folder->dp * folder->tp * folder->pp;
     }
-    ost_value *optimizer = ost_map_branch(arena, state->root, "optimizer");
+    ost_value *optimizer = ost_state_optimizer(state);
     OST_NEED(ost_map_branch(arena, optimizer, "state") && ost_map_set(arena, optimizer, "param_groups", at.groups),
              error);
     size_t used = 0;
@@ -400,5 +384,5 @@ optstate_status ost_neuron_read_optimizer(ost_state *state, const ost_input *inp
         OST_TRY(read_stage(&at, used ? names->items + used : names->items, trained));
         used += index_count(at.stage);
     }
-    return mark_frozen(state, trained, error);
+    return OPTSTATE_OK;
 }

@@ -136,7 +136,7 @@ static optstate_status describe(joiner *at, const ost_neuron_stored *stored, con
     const char *role = stored->is_parameter || first ? "parameter" : "buffer";
     OST_NEED(ost_attribute_set(arena, weight, OST_ATTR_ROLE, ost_value_string(arena, role)), at->error);
     if (first) {
-        const char *name = ost_name_join(arena, "model", first->members[0].name);
+        const char *name = ost_name_join(arena, OST_MODEL, first->members[0].name);
         OST_NEED(name && ost_attribute_set(arena, weight, OST_ATTR_ALIAS_OF, ost_value_string(arena, name)), at->error);
     }
     OST_NEED(at->folder->pp == 1 ||

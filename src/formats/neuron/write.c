@@ -40,12 +40,12 @@ static int stage_of(const ost_neuron_writer *at, const ost_tensor *weight) {
 
 /* The weight that this one is tied to, if it is written too. */
 static const ost_tensor *first_of(const ost_neuron_writer *at, const ost_tensor *weight) {
-    const char *name = ost_value_as_string(ost_attribute(weight, OST_ATTR_ALIAS_OF));
-    return name ? ost_value_as_tensor(ost_tree_find(at->state->root, name)) : NULL;
+    const ost_tensor *first = ost_weight_first(at->training, (ost_tensor *)weight);
+    return first != weight ? first : NULL;
 }
 
 static bool is_buffer(const ost_tensor *weight) {
-    return ost_value_is_string(ost_attribute(weight, OST_ATTR_ROLE), "buffer");
+    return ost_role_of(weight) == OST_ROLE_BUFFER;
 }
 
 static ost_split split_of(const ost_neuron_writer *at, const ost_tensor *weight) {
@@ -61,8 +61,7 @@ static optstate_status check_splits(ost_neuron_writer *at) {
     OST_NEED(unknown, at->error);
     for (size_t i = 0; i < at->model->count; i++) {
         const ost_tensor *weight = ost_value_as_tensor(at->model->items[i]);
-        if (weight && at->model->keys[i]->kind == OPTSTATE_STRING && !split_of(at, weight).known &&
-            !first_of(at, weight)) {
+        if (weight && !split_of(at, weight).known && !first_of(at, weight)) {
             OST_NEED(ost_map_put(at->arena, unknown, at->model->keys[i], at->model->items[i]), at->error);
         }
     }
@@ -187,7 +186,7 @@ static optstate_status write_stage(ost_neuron_writer *at) {
     OST_NEED(weights && models, at->error);
     for (size_t i = 0; i < at->model->count; i++) {
         ost_value *item = at->model->items[i];
-        if (at->model->keys[i]->kind == OPTSTATE_STRING && stage_of(at, ost_value_as_tensor(item)) == at->stage) {
+        if (stage_of(at, ost_value_as_tensor(item)) == at->stage) {
             OST_NEED(ost_map_put(arena, weights, at->model->keys[i], item), at->error);
         }
     }
@@ -293,9 +292,7 @@ static optstate_status write_side_files(ost_neuron_writer *at, const char *confi
         OST_TRY(ost_output_copy(file, config_path, at->error));
     }
     OST_TRY(write_scheduler(at));
-    if (at->model != at->state->root) {
-        OST_TRY(ost_remainder_write(at->state, "optimum-neuron", take_out_written, at, at->output, at->error));
-    }
+    OST_TRY(ost_remainder_write(at->state, "optimum-neuron", take_out_written, at, at->output, at->error));
     OST_TRY(write_bytes(at, OST_NEURON_SHARDS "/checkpoint", "1", 1, false));
     return write_bytes(at, OST_NEURON_SHARDS "/done", "1", 1, true);
 }
@@ -318,12 +315,11 @@ optstate_status ost_neuron_write(ost_state *state, const optstate_convert_option
                                  optstate_error *error) {
     ost_neuron_writer at = {.state = state, .arena = &state->arena, .output = output, .error = error};
     OST_TRY(ost_training_optimizer(state, &at.optimizer, error));
-    at.model = ost_map_get(state->root, "model");
-    if (!ost_value_is(at.model, OPTSTATE_MAP)) {
-        if (at.optimizer->count) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the neuron format needs the weights, under model/");
-        }
-        at.model = state->root; /* a bare state dict */
+    OST_TRY(ost_training_of(state, &at.training, error));
+    OST_TRY(ost_training_weights(state, "optimum-neuron", &at.model, error));
+    if (!at.model) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "the neuron format needs weights. Name their branch with --model");
     }
     OST_TRY(choose_layout(&at, options));
     OST_TRY(check_splits(&at));

@@ -52,7 +52,7 @@ static optstate_status put_state(builder *at, int rank, ost_value *index, ost_va
 }
 
 static ost_value *states_of(const builder *at, const ost_neuron_member *member) {
-    return ost_map_get(ost_tree_find(at->writer->state->root, "optimizer/state"), member->name);
+    return ost_map_get(at->writer->optimizer->states, member->name);
 }
 
 static optstate_status differs(const builder *at, const ost_neuron_stored *stored, size_t member, const char *what) {

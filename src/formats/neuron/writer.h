@@ -3,7 +3,7 @@
 #define OST_FORMATS_NEURON_WRITER_H
 
 #include "formats/neuron/neuron.h"
-#include "training/training.h"
+#include "training/roles.h"
 
 typedef struct ost_neuron_writer {
     ost_state *state;
@@ -17,6 +17,7 @@ typedef struct ost_neuron_writer {
     bool xser;
     const ost_value *model;
     ost_value *config;
+    ost_training *training;
     const ost_optimizer *optimizer;
     /* The stage at hand. */
     int stage;

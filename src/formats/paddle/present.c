@@ -214,7 +214,7 @@ static optstate_status add_weight(presenter *at, const ost_paddle_entry *entry) 
                  at->error);
         return OPTSTATE_OK;
     }
-    const char *first = ost_name_join(at->arena, "model", earlier->text);
+    const char *first = ost_name_join(at->arena, OST_MODEL, earlier->text);
     OST_NEED(first && ost_attribute_set(at->arena, weight, OST_ATTR_ALIAS_OF, ost_value_string(at->arena, first)) &&
                  ost_map_put(at->arena, at->firsts, key, earlier),
              at->error);
@@ -225,7 +225,7 @@ static optstate_status add_state(presenter *at, const ost_paddle_entry *entry, c
     const char *other =
         ost_value_as_string(ost_map_get(meaning->by_generated_name ? at->owners : at->firsts, meaning->owner));
     const char *owner = other ? other : meaning->owner;
-    ost_tensor *weight = ost_value_as_tensor(ost_map_get(ost_map_get(at->state->root, "model"), owner));
+    ost_tensor *weight = ost_value_as_tensor(ost_map_get(ost_map_get(at->state->root, OST_MODEL), owner));
     const ost_tensor *state = entry->value->tensor;
     at->orphans += meaning->by_generated_name && !weight;
     if (weight && state->elems != 1 && !ost_tensor_has_shape(state, weight->ndim, weight->shape)) {

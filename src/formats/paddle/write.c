@@ -9,8 +9,9 @@
 #include "formats/paddle/paddle.h"
 #include "state/transfer.h"
 #include "training/attributes.h"
+#include "training/kinds.h"
 #include "training/remainder.h"
-#include "training/training.h"
+#include "training/roles.h"
 
 #define FLEX_MODULE "paddle.distributed.flex_checkpoint.dcp.metadata"
 #define MODULE_SETTING "trainer/framework/metadata_module"
@@ -30,7 +31,7 @@ typedef struct writer {
     ost_output *output;
     optstate_error *error;
     const char *module;
-    const char *kind;
+    const ost_optimizer *optimizer;
     uint64_t file_limit;
     bool keeps_keys;      /* that the tensors had in a Paddle source */
     ost_value *flex_keys; /* of tied weights: Paddle files their optimizer state under the name that sorts first */
@@ -111,12 +112,12 @@ static optstate_status add_tensor(writer *at, ost_value *path, ost_tensor *tenso
     OST_NEED(key && ost_list_append(arena, shards, make_record(at, tensor, NULL)), at->error);
     if (!is_supported(tensor->dtype)) {
         return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
-                        "Paddle's files cannot hold %s, which is %s; use --dtype or --exclude", key->text,
+                        "Paddle's files cannot hold %.200s, which is %s; use --dtype or --exclude", key->text,
                         optstate_dtype_torch_name(tensor->dtype));
     }
     if (ost_map_find(ost_map_get(at->fields, "flat_mapping"), key)) {
         return OST_FAIL(at->error, OPTSTATE_BAD_ARGUMENT,
-                        "two tensors would have the Paddle key %s; leave one out with --exclude", key->text);
+                        "two tensors would have the Paddle key %.200s; leave one out with --exclude", key->text);
     }
     OST_TRY(make_room(at, ost_tensor_bytes(tensor)));
     OST_NEED(ost_map_put(arena, at->arrays, key, ost_value_tensor(arena, tensor)) &&
@@ -154,7 +155,7 @@ static bool note_written(writer *at, const char *branch, const char *key) {
 }
 
 static bool is_weight(const ost_value *model, size_t index) {
-    return model->keys[index]->kind == OPTSTATE_STRING && model->items[index]->kind == OPTSTATE_TENSOR;
+    return model->items[index]->kind == OPTSTATE_TENSOR;
 }
 
 /* Once a plan has renamed weights, the keys of the source no longer belong together. */
@@ -169,23 +170,26 @@ static bool has_paddle_keys(const ost_value *model) {
 }
 
 /* Tied weights share a generated name, which is how a reader knows them. */
-static optstate_status add_weight(writer *at, ost_value *key, ost_tensor *weight) {
-    if (strlen(key->text) != key->size || ost_paddle_is_state_key(key->text)) {
+static optstate_status add_weight(writer *at, const ost_value *model, size_t index) {
+    ost_value *key = model->keys[index];
+    ost_tensor *weight = model->items[index]->tensor;
+    if (ost_paddle_is_state_key(key->text)) {
         return OST_FAIL(at->error, OPTSTATE_UNSUPPORTED,
-                        "in Paddle's files, the weight %s would not be read as one; rename it with --plan", key->text);
+                        "in Paddle's files, the weight %.200s would be read as optimizer state; rename it with --plan",
+                        key->text);
     }
-    const char *tied_to = ost_value_as_string(ost_attribute(weight, OST_ATTR_ALIAS_OF));
     ost_value *name = at->keeps_keys ? ost_attribute(weight, OST_ATTR_PADDLE_NAME) : NULL;
-    if (tied_to && ost_starts_with(tied_to, "model/")) {
-        const char *first = tied_to + strlen("model/");
-        const char *earliest = ost_value_as_string(ost_map_get(at->flex_keys, first));
-        OST_NEED(
-            strcmp(key->text, earliest ? earliest : first) > 0 || ost_map_set(at->arena, at->flex_keys, first, key),
-            at->error);
-        name = name ? name : ost_value_string(at->arena, first);
-        OST_NEED(name, at->error);
+    size_t first_index = index;
+    OST_TRY(ost_weights_first(at->state, model, index, &first_index, at->error));
+    if (first_index != index) {
+        ost_value *first = model->keys[first_index];
+        const ost_value *earliest = ost_map_find(at->flex_keys, first);
+        OST_NEED(strcmp(key->text, (earliest ? earliest : first)->text) > 0 ||
+                     ost_map_put(at->arena, at->flex_keys, first, key),
+                 at->error);
+        name = name ? name : first;
     }
-    OST_NEED(note_written(at, "model", key->text), at->error);
+    OST_NEED(note_written(at, OST_MODEL, key->text), at->error);
     return add_tensor(at, choose_path(at, weight, key->text), weight, name);
 }
 
@@ -226,14 +230,13 @@ static optstate_status add_power(writer *at, const ost_parameter *entry, const o
                       NULL);
 }
 
-/* How many powers of the betas Paddle's optimizer keeps in place of a step count; -1 if it has no use for the source's.
- */
-static int count_powers(const char *kind, const ost_value *states) {
-    if (!ost_map_get(states, "step") && !ost_map_get(states, OST_PADDLE_BETA1_POWER) &&
-        (ost_map_get(states, "beta1_pow") || ost_map_get(states, "beta2_pow"))) {
-        return 0; /* its own NAdam or RAdam */
+/* How many powers of the betas Paddle's optimizer keeps in place of a step count. -1 for PyTorch's NAdam and RAdam,
+ * whose Paddle twins keep theirs in forms that we do not compute. */
+static int count_powers(const optstate_optimizer_kind *kind, const ost_value *states) {
+    if (ost_map_get(states, "beta2_pow")) {
+        return 0; /* those twins */
     }
-    if (ost_map_get(states, "mu_product") || (kind && strcmp(kind, "radam") == 0)) {
+    if (ost_kind_is(kind, "nadam") || ost_kind_is(kind, "radam")) {
         return -1;
     }
     return !ost_map_get(states, "exp_avg")     ? 0
@@ -253,7 +256,7 @@ static optstate_status add_states(writer *at, const ost_parameter *entry, const 
     const char *alias = ost_value_as_string(ost_map_get(at->flex_keys, entry->name));
     const char *owner = alias ? alias : entry->name;
     const char *branch = ost_name_join(at->arena, "optimizer/state", entry->name);
-    const int powers = count_powers(at->kind, states);
+    const int powers = count_powers(at->optimizer->kind, states);
     if (powers < 0) {
         return refuse_state(at, entry, "step");
     }
@@ -282,15 +285,9 @@ static optstate_status add_states(writer *at, const ost_parameter *entry, const 
 }
 
 static optstate_status add_optimizer(writer *at) {
-    const ost_optimizer *optimizer = NULL;
-    OST_TRY(ost_training_optimizer(at->state, &optimizer, at->error));
-    for (size_t group = 0; group < optimizer->group_count; group++) {
-        for (size_t i = 0; i < optimizer->groups[group].count; i++) {
-            const ost_parameter *entry = &optimizer->groups[group].parameters[i];
-            OST_TRY(entry->name && ost_value_has_keys(entry->states)
-                        ? add_states(at, entry, optimizer->groups[group].fields)
-                        : OPTSTATE_OK);
-        }
+    for (size_t i = 0; i < at->optimizer->count; i++) {
+        const ost_parameter *entry = &at->optimizer->parameters[i];
+        OST_TRY(entry->states ? add_states(at, entry, entry->group->fields) : OPTSTATE_OK);
     }
     return OPTSTATE_OK;
 }
@@ -325,8 +322,8 @@ optstate_status ost_paddle_write(ost_state *state, const optstate_convert_option
                                  optstate_error *error) {
     ost_arena *arena = &state->arena;
     const char *module = ost_value_as_string(ost_tree_find(state->root, MODULE_SETTING));
-    const ost_value *model = ost_map_get(state->root, "model");
-    model = ost_value_is(model, OPTSTATE_MAP) ? model : NULL;
+    const ost_value *model = NULL;
+    OST_TRY(ost_training_weights(state, "Paddle", &model, error));
     const ost_optimizer *optimizer = NULL;
     OST_TRY(ost_training_optimizer(state, &optimizer, error));
     writer at = {
@@ -335,7 +332,7 @@ optstate_status ost_paddle_write(ost_state *state, const optstate_convert_option
         .output = output,
         .error = error,
         .module = module ? module : FLEX_MODULE,
-        .kind = optimizer->kind ? optimizer->kind->name : NULL,
+        .optimizer = optimizer,
         .file_limit = options->max_shard_bytes ? options->max_shard_bytes : DEFAULT_FILE_BYTES,
         .keeps_keys = has_paddle_keys(model),
         .flex_keys = ost_value_new(arena, OPTSTATE_MAP),
@@ -347,7 +344,7 @@ optstate_status ost_paddle_write(ost_state *state, const optstate_convert_option
                  ost_map_branch(arena, at.fields, "flat_mapping"),
              error);
     for (size_t i = 0; i < ost_value_count(model); i++) {
-        OST_TRY(is_weight(model, i) ? add_weight(&at, model->keys[i], model->items[i]->tensor) : OPTSTATE_OK);
+        OST_TRY(is_weight(model, i) ? add_weight(&at, model, i) : OPTSTATE_OK);
     }
     OST_TRY(add_optimizer(&at));
     OST_TRY(ost_remainder_write(state, "Paddle", take_out_written, &at, output, error));

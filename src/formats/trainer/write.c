@@ -8,6 +8,7 @@
 #include "formats/hf/hf.h"
 #include "formats/trainer/trainer.h"
 #include "io/folder.h"
+#include "training/training.h"
 
 static bool is_replaced(const char *name, const char *old_tag) {
     static const char *const globs[] = {"latest",       "latest_universal", "global_step*",
@@ -24,7 +25,7 @@ static bool is_replaced(const char *name, const char *old_tag) {
 /* An adapter's file does not have the live model's names, and the Trainer lets DeepSpeed skip names that it cannot
  * find. */
 static OST_FALLIBLE refuse_adapter_names(const ost_state *state, const ost_value *entries, optstate_error *error) {
-    const ost_value *model = ost_map_get(state->root, "model");
+    const ost_value *model = ost_map_get(state->root, OST_MODEL);
     for (size_t i = 0; ost_map_get(entries, "adapter_config.json") && i < ost_value_count(model); i++) {
         const char *name = ost_value_as_string(optstate_value_key(model, i));
         if (name && ost_glob_match("*.lora_?.weight", name)) {

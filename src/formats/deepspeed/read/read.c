@@ -6,6 +6,7 @@
 #include "formats/deepspeed/read/names.h"
 #include "state/omissions.h"
 #include "training/attributes.h"
+#include "training/training.h"
 
 static int count_in(const ost_value *map, const char *key) {
     const int64_t count = ost_value_int_or(ost_map_get(map, key), 0);
@@ -188,7 +189,7 @@ static optstate_status note_lost_optimizer(ost_dsr_reader *reader, optstate_erro
 }
 
 static optstate_status mark_weights_that_leave_masters(ost_dsr_reader *reader, optstate_error *error) {
-    const ost_value *model = ost_map_get(reader->state->root, "model");
+    const ost_value *model = ost_map_get(reader->state->root, OST_MODEL);
     for (size_t i = 0; reader->config.precision.weights_leave_masters && i < ost_value_count(model); i++) {
         ost_tensor *weight = ost_value_as_tensor(model->items[i]);
         OST_NEED(!weight || ost_attribute_set(reader->arena, weight, OST_ATTR_LEAVES_MASTER,

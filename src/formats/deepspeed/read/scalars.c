@@ -265,7 +265,7 @@ static optstate_status name_optimizer(ost_dsr_reader *reader, optstate_error *er
     const ost_optimizer_choice *configured = &reader->config.optimizer;
     const char *recorded =
         ost_value_as_string(ost_map_get(ost_map_get(reader->config.engine, OST_DS_OWN), OST_DS_OWN_KIND));
-    if (!ost_map_get(reader->state->root, OST_OPTIMIZER)) {
+    if (!ost_map_get(reader->state->root, OST_OPTIMIZER) || reader->state->optimizer) {
         return OPTSTATE_OK;
     }
     if (!recorded) {

@@ -69,7 +69,7 @@ static optstate_status list_entries(ost_dsr_reader *reader, const ost_torch_file
 
 static optstate_status build_indexed(const shaped *optimizer, ost_value *root, optstate_error *error) {
     ost_arena *arena = optimizer->reader->arena;
-    ost_value *branch = ost_map_branch(arena, root, "optimizer");
+    ost_value *branch = ost_map_branch(arena, root, OST_OPTIMIZER);
     ost_value *state = branch ? ost_map_branch(arena, branch, "state") : NULL;
     ost_value *groups = ost_value_copy(arena, optimizer->groups);
     OST_NEED(state && ost_map_set(arena, branch, "param_groups", groups), error);
@@ -91,7 +91,7 @@ static optstate_status name_in_tree(const shaped *optimizer, ost_value *tensors,
     ost_state *state = optimizer->reader->state;
     ost_value *real_root = state->root;
     ost_value *root = ost_value_new(&state->arena, OPTSTATE_MAP);
-    OST_NEED(root && ost_map_set(&state->arena, root, "model", tensors), error);
+    OST_NEED(root && ost_map_set(&state->arena, root, OST_MODEL, tensors), error);
     OST_TRY(build_indexed(optimizer, root, error));
     state->root = root;
     optstate_status status =

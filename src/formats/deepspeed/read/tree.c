@@ -47,7 +47,7 @@ static optstate_status resolve(ost_dsr_reader *reader, const ost_dsr_part *part,
     if (!first || !tensor) {
         return OPTSTATE_OK;
     }
-    const char *full_name = ost_name_join(arena, "model", first->text);
+    const char *full_name = ost_name_join(arena, OST_MODEL, first->text);
     OST_TRY(ost_dsr_cast(arena, tensor, tensor->dtype, &tensor, error));
     *item = ost_value_tensor(arena, tensor);
     OST_NEED(
@@ -98,7 +98,7 @@ static optstate_status build_optimizer(ost_dsr_reader *reader, const ost_dsr_par
     if (part->groups->count == 0) {
         return OPTSTATE_OK;
     }
-    ost_value *optimizer = ost_map_branch(arena, reader->state->root, "optimizer");
+    ost_value *optimizer = ost_state_optimizer(reader->state);
     ost_value *states = optimizer ? ost_map_branch(arena, optimizer, "state") : NULL;
     OST_NEED(states && ost_map_set(arena, optimizer, "param_groups", part->groups), error);
     for (size_t i = 0; i < part->moments->count; i++) {
@@ -106,6 +106,7 @@ static optstate_status build_optimizer(ost_dsr_reader *reader, const ost_dsr_par
         if (is_cpu_adagrad(part->groups->items[0], own)) {
             OST_NEED(ost_map_set(arena, own, "sum", ost_map_get(own, "exp_avg_sq")), error);
             ost_map_remove(own, "exp_avg_sq");
+            reader->state->optimizer = "adagrad";
         }
         OST_NEED(own->count == 0 || ost_map_put(arena, states, part->moments->keys[i], own), error);
     }

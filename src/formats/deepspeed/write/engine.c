@@ -30,6 +30,9 @@ static const char *const engine_keys[] = {"module",
                                           "ds_version",
                                           "universal_checkpoint_info",
                                           "num_experts",
+                                          "autoep_layers",
+                                          "ds_autoep_layers",
+                                          "csr_tensor_module_names",
                                           NULL};
 
 static const char *key_text(const ost_value *key) {
@@ -144,16 +147,34 @@ static OST_FALLIBLE take_client_keys(ost_ds_writer *writer, const char *branch, 
     return OPTSTATE_OK;
 }
 
+static OST_FALLIBLE refuse_optimizer_extras(const ost_optimizer *optimizer, optstate_error *error) {
+    for (size_t i = 0; i < ost_value_count(optimizer->branch); i++) {
+        const ost_value *item = optimizer->branch->items[i];
+        if (item != optimizer->states && item != optimizer->group_list) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "DeepSpeed keeps an optimizer's states and groups, so optimizer/%s would be lost. Leave it "
+                            "out with --exclude",
+                            key_text(optimizer->branch->keys[i]));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
 static OST_FALLIBLE take_client_state(ost_ds_writer *writer, optstate_error *error) {
     static const char *const none[] = {NULL};
     const bool has_framework = ost_value_is(ost_map_get(writer->trainer, "framework"), OPTSTATE_MAP);
     const char *const in_trainer[] = {"loss_scale", has_framework ? "framework" : NULL, NULL};
-    const char *const in_root[] = {"model", "optimizer", ost_value_is(writer->trainer, OPTSTATE_MAP) ? "trainer" : NULL,
-                                   NULL};
+    const char *const in_root[] = {OST_MODEL, OST_OPTIMIZER,
+                                   ost_value_is(writer->trainer, OPTSTATE_MAP) ? OST_TRAINER : NULL, NULL};
     ost_name_list lost = {0};
     OST_TRY(take_client_keys(writer, "trainer", in_trainer, &lost, error));
     OST_TRY(take_client_keys(writer, "trainer/framework/" OST_DS_CLIENT_STATE, none, &lost, error));
     OST_TRY(take_client_keys(writer, "", in_root, &lost, error));
+    const ost_value *optimizer = ost_map_get(writer->state->root, OST_OPTIMIZER);
+    if (optimizer && optimizer != writer->optimizer->branch && optimizer->kind != OPTSTATE_NONE) {
+        ost_name_list_add(&lost, OST_OPTIMIZER);
+    }
+    OST_TRY(refuse_optimizer_extras(writer->optimizer, error));
     if (lost.count > 0) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "DeepSpeed's model file uses these keys itself, so %s would be lost. Leave them out with "

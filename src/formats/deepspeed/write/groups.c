@@ -8,7 +8,6 @@
 #include "formats/deepspeed/write/writer.h"
 #include "state/transfer.h"
 #include "state/view.h"
-#include "training/attributes.h"
 
 typedef struct group_sorter {
     ost_ds_writer *writer;
@@ -35,9 +34,9 @@ static bool is_trained(group_sorter *sorter, const ost_parameter *entry) {
     if (ost_ds_target_is_bare(&sorter->writer->target)) {
         return false;
     }
-    const char *role = ost_value_as_string(ost_attribute(entry->weight, OST_ATTR_ROLE));
-    const bool trained = role ? strcmp(role, "parameter") == 0 : !sorter->has_state;
-    if (sorter->has_state && (trained || !role)) {
+    const ost_role role = ost_role_of(entry->weight);
+    const bool trained = role == OST_ROLE_UNKNOWN ? !sorter->has_state : role == OST_ROLE_PARAMETER;
+    if (sorter->has_state && (trained || role == OST_ROLE_UNKNOWN)) {
         ost_name_list_add(trained ? &sorter->never_stepped : &sorter->undecided, entry->name);
     }
     return trained;

@@ -3,41 +3,45 @@
 
 #include "base/name_list.h"
 #include "base/text.h"
-#include "base/words.h"
 #include "formats/deepspeed/write/writer.h"
+#include "training/kinds.h"
 
-static bool is_adam(const ost_ds_out_group *group) {
-    return ost_map_get(group->moments, "exp_avg") && ost_map_get(group->moments, "exp_avg_sq");
+static const char *const *settings_of(const optstate_optimizer_kind *kind) {
+    static const char *const of_any[] = {"lr", NULL};
+    return kind && *kind->run_settings ? kind->run_settings : of_any;
 }
 
-static const char *const *settings_of(const ost_ds_out_group *group) {
-    static const char *const adam[] = {"lr", "betas", "eps", "weight_decay", NULL};
-    static const char *const any[] = {"lr", NULL};
-    return is_adam(group) ? adam : any;
+static bool has_stepped(const ost_ds_out_group *group) {
+    return group->moments->count + group->scalars->count > 0;
 }
 
-static OST_FALLIBLE refuse_partial_adam(const ost_ds_writer *writer, const ost_ds_out_group *group,
-                                        optstate_error *error) {
-    static const char *const adams[] = {"adam", "adamw", NULL};
-    if (!ost_is_among(writer->state->optimizer, adams) || is_adam(group) ||
-        group->moments->count + group->scalars->count == 0) {
+static OST_FALLIBLE refuse_partial_state(const ost_optimizer *optimizer, const ost_ds_out_group *group,
+                                         optstate_error *error) {
+    if (!optimizer->is_certain || !has_stepped(group)) {
         return OPTSTATE_OK;
     }
-    return OST_FAIL(
-        error, OPTSTATE_BAD_ARGUMENT,
-        "Adam's state lacks %s, so DeepSpeed could not step. Keep it, or resume with load_optimizer_states=False",
-        ost_map_get(group->moments, "exp_avg") ? "exp_avg_sq" : "exp_avg");
+    for (const optstate_kind_state *state = optimizer->kind->states; state->name; state++) {
+        if (!state->optional && !state->enabled_by && !ost_map_get(group->moments, state->name) &&
+            !ost_map_get(group->scalars, state->name)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "the state of %s lacks %s, so DeepSpeed could not step. Keep it, or resume with "
+                            "load_optimizer_states=False",
+                            optimizer->kind->name, state->name);
+        }
+    }
+    return OPTSTATE_OK;
 }
 
 static OST_FALLIBLE complete_step(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
-    if (!is_adam(group) || ost_map_get(group->scalars, "step")) {
+    const optstate_optimizer_kind *kind = writer->optimizer->kind;
+    if (!kind || !kind->counts_steps || !has_stepped(group) || ost_map_get(group->scalars, "step")) {
         return OPTSTATE_OK;
     }
     ost_value *step = ost_map_get(group->fields, "step");
     if (!ost_value_is(step, OPTSTATE_INT)) {
         return ost_state_warn(writer->state, error,
-                              "the source lacks Adam's step count, and DeepSpeed cannot step without it. Supply it "
-                              "with --set 'optimizer/state/*/step=N'");
+                              "the source lacks the optimizer's step count, and DeepSpeed cannot step without it. "
+                              "Supply it with --set 'optimizer/state/*/step=N'");
     }
     OST_NEED(ost_map_set(writer->arena, group->scalars, "step", step), error);
     return OPTSTATE_OK;
@@ -106,20 +110,18 @@ static OST_FALLIBLE suit_adagrad(ost_ds_writer *writer, ost_ds_out_group *group,
 
 static OST_FALLIBLE suit_every_class(ost_ds_writer *writer, ost_ds_out_group *group, optstate_error *error) {
     ost_arena *arena = writer->arena;
-    const char *kind = writer->optimizer->kind ? writer->optimizer->kind->name : writer->optimizer->class_name;
-    static const char *const adams[] = {"adam", "adamw", "lamb", "muon", NULL};
-    if ((!kind || ost_is_among(kind, adams)) && ost_map_get(group->fields, "betas") &&
-        (is_adam(group) || (kind && group->moments->count == 0))) {
+    const optstate_optimizer_kind *kind = writer->optimizer->kind;
+    if (ost_kind_is_adam(kind) && ost_map_get(group->fields, "betas")) {
         return suit_adam(writer, group, error);
     }
-    if (kind && strcmp(kind, "adagrad") == 0) {
+    if (ost_kind_is(kind, "adagrad")) {
         return suit_adagrad(writer, group, error);
     }
-    if (kind && strcmp(kind, "lion") == 0 && group->moments->count > 0) {
+    if (ost_kind_is(kind, "lion") && has_stepped(group)) {
         /* DeepSpeed's Lions count steps, and nothing depends on the count. */
         OST_NEED(set_default(arena, group->scalars, "step", ost_value_int(arena, 0)), error);
     }
-    if (kind && strcmp(kind, "sgd") == 0) {
+    if (ost_kind_is(kind, "sgd")) {
         OST_NEED(set_default(arena, group->fields, "dampening", ost_value_int(arena, 0)), error);
     }
     return OPTSTATE_OK;
@@ -143,10 +145,11 @@ static OST_FALLIBLE configured_setting(const ost_ds_writer *writer, const ost_ds
         return OPTSTATE_OK;
     }
     const ost_optimizer_choice *optimizer = &given->optimizer;
-    *value = strcmp(key, "lr") == 0      ? optimizer->lr
-             : strcmp(key, "betas") == 0 ? optimizer->betas
-             : strcmp(key, "eps") == 0   ? optimizer->eps
-                                         : optimizer->weight_decay;
+    *value = strcmp(key, "lr") == 0             ? optimizer->lr
+             : strcmp(key, "betas") == 0        ? optimizer->betas
+             : strcmp(key, "eps") == 0          ? optimizer->eps
+             : strcmp(key, "weight_decay") == 0 ? optimizer->weight_decay
+                                                : ost_map_get(optimizer->options, key);
     if (strcmp(key, "weight_decay") == 0 && is_exempt_from_decay(optimizer, group)) {
         OST_NEED(*value = ost_value_float(writer->arena, 0), error);
     }
@@ -195,7 +198,7 @@ optstate_status ost_ds_complete_settings(ost_ds_writer *writer, optstate_error *
     OST_NEED(lacking, error);
     for (size_t g = 0; g < writer->group_count; g++) {
         ost_ds_out_group *group = &writer->groups[g];
-        for (const char *const *key = settings_of(group); *key; key++) {
+        for (const char *const *key = settings_of(writer->optimizer->kind); *key; key++) {
             if (ost_map_get(group->fields, *key)) {
                 continue;
             }
@@ -205,11 +208,12 @@ optstate_status ost_ds_complete_settings(ost_ds_writer *writer, optstate_error *
                          (!configured || ost_map_set(arena, group->fields, *key, configured)),
                      error);
         }
-        OST_TRY(refuse_partial_adam(writer, group, error));
+        OST_TRY(refuse_partial_state(writer->optimizer, group, error));
         OST_TRY(complete_step(writer, group, error));
         OST_TRY(suit_every_class(writer, group, error));
     }
-    const char *kind = writer->group_count > 0 ? writer->state->optimizer : NULL;
+    const char *kind = NULL;
+    OST_TRY(ost_optimizer_label(arena, writer->optimizer, &kind, error));
     OST_NEED(!kind || ost_map_set(arena, ost_map_branch(arena, writer->target.config, OST_DS_OWN), OST_DS_OWN_KIND,
                                   ost_value_string(arena, kind)),
              error);

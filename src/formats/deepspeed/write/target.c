@@ -179,9 +179,8 @@ static OST_FALLIBLE choose_dtype(ost_ds_writer *writer, const optstate_convert_o
 }
 
 static bool has_muon(const ost_ds_writer *writer) {
-    const ost_value *groups = ost_map_get(ost_map_get(writer->state->root, "optimizer"), "param_groups");
-    for (size_t i = 0; i < ost_value_count(groups); i++) {
-        if (ost_value_int_or(ost_map_get(groups->items[i], "use_muon"), false)) {
+    for (size_t i = 0; i < writer->optimizer->group_count; i++) {
+        if (ost_value_int_or(ost_map_get(writer->optimizer->groups[i].fields, "use_muon"), false)) {
             return true;
         }
     }

@@ -3,7 +3,6 @@
 
 #include "base/checked.h"
 #include "base/name_list.h"
-#include "base/names.h"
 #include "base/text.h"
 #include "formats/deepspeed/write/writer.h"
 #include "state/view.h"
@@ -12,21 +11,6 @@
 ost_ds_weight *ost_ds_weight_named(const ost_ds_writer *writer, const ost_value *name) {
     const int64_t index = name ? ost_map_index(writer->model, name) : -1;
     return index < 0 ? NULL : &writer->weights[index];
-}
-
-static OST_FALLIBLE link_tie(ost_ds_writer *writer, ost_ds_weight *weight, optstate_error *error) {
-    const char *alias_of = ost_value_as_string(ost_attribute(weight->source, OST_ATTR_ALIAS_OF));
-    if (!alias_of) {
-        return OPTSTATE_OK;
-    }
-    const ost_value *path = ost_name_split(writer->arena, alias_of);
-    OST_NEED(path, error);
-    ost_ds_weight *first = ost_value_count(path) == 2 ? ost_ds_weight_named(writer, ost_value_item(path, 1)) : NULL;
-    if (first && first->source && !ost_attribute(first->source, OST_ATTR_ALIAS_OF) &&
-        ost_tensor_has_shape(first->source, weight->source->ndim, weight->source->shape)) {
-        weight->first = first;
-    }
-    return OPTSTATE_OK;
 }
 
 /* A layer has as many experts as its highest number says. Each pipeline stage counts its layers from 0. */
@@ -53,11 +37,12 @@ static OST_FALLIBLE count_experts(ost_ds_writer *writer, optstate_error *error) 
 }
 
 optstate_status ost_ds_list_weights(ost_ds_writer *writer, optstate_error *error) {
-    writer->weight_count = ost_value_is(writer->model, OPTSTATE_MAP) ? writer->model->count : 0;
+    writer->weight_count = ost_value_count(writer->model);
     if (writer->weight_count == 0) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "the source has no weights under model/, which a DeepSpeed checkpoint needs. "
-                        "`optstate inspect` shows its names");
+        return OST_FAIL(
+            error, OPTSTATE_BAD_ARGUMENT,
+            "the source has no weights under model/ or any other key, and a DeepSpeed checkpoint needs them. "
+            "Name their branch with --model");
     }
     writer->weights = OST_NEW(writer->arena, ost_ds_weight, writer->weight_count);
     OST_NEED(writer->weights, error);
@@ -67,13 +52,16 @@ optstate_status ost_ds_list_weights(ost_ds_writer *writer, optstate_error *error
         weight->value = writer->model->items[i];
         weight->source = ost_value_as_tensor(weight->value);
         weight->role = weight->source ? OST_DS_FROZEN : OST_DS_EXTRA_STATE;
-        weight->first = weight;
-        if (!ost_value_is(weight->key, OPTSTATE_STRING)) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "model/ is no state dict: not all of its keys are strings");
+        size_t first = i;
+        OST_TRY(ost_weights_first(writer->state, writer->model, i, &first, error));
+        weight->first = &writer->weights[first];
+        /* Our reader takes a dictionary for a submodule's, as Megatron has them. */
+        if (weight->value->kind == OPTSTATE_MAP && !ost_ends_with(weight->key->text, "_extra_state")) {
+            return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                            "model/%s is a dictionary, which a module's state_dict has only as extra state. Choose one "
+                            "module with --model, or leave it out with --exclude",
+                            weight->key->text);
         }
-    }
-    for (size_t i = 0; i < writer->weight_count; i++) {
-        OST_TRY(link_tie(writer, &writer->weights[i], error));
     }
     return count_experts(writer, error);
 }
@@ -95,10 +83,10 @@ static bool can_be_trained(const ost_tensor *tensor) {
 
 /* Only stage 3 stores buffers and frozen parameters differently, and its loader refuses one in the other's form. */
 static void settle_role(ost_ds_weight *weight) {
-    const char *role = ost_value_as_string(ost_attribute(weight->source, OST_ATTR_ROLE));
-    if (role) {
-        weight->role = strcmp(role, "buffer") == 0 ? OST_DS_BUFFER : OST_DS_FROZEN;
-        weight->may_be_trainable = strcmp(role, "parameter") == 0 && can_be_trained(weight->source);
+    const ost_role role = ost_role_of(weight->source);
+    if (role != OST_ROLE_UNKNOWN) {
+        weight->role = role == OST_ROLE_BUFFER ? OST_DS_BUFFER : OST_DS_FROZEN;
+        weight->may_be_trainable = role == OST_ROLE_PARAMETER && can_be_trained(weight->source);
         return;
     }
     if (weight->group) {

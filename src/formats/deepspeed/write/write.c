@@ -71,12 +71,10 @@ optstate_status ost_deepspeed_write(ost_state *state, const optstate_convert_opt
                                     optstate_error *error) {
     ost_ds_writer *writer = OST_NEW(&state->arena, ost_ds_writer, 1);
     OST_NEED(writer, error);
-    *writer = (ost_ds_writer){.state = state,
-                              .arena = &state->arena,
-                              .output = output,
-                              .model = ost_map_get(state->root, "model"),
-                              .trainer = ost_map_get(state->root, "trainer")};
+    *writer = (ost_ds_writer){
+        .state = state, .arena = &state->arena, .output = output, .trainer = ost_map_get(state->root, OST_TRAINER)};
     writer->framework = deepspeed_record(writer->trainer);
+    OST_TRY(ost_training_weights(state, "DeepSpeed", &writer->model, error));
     OST_TRY(ost_ds_list_weights(writer, error));
     OST_TRY(ost_training_optimizer(state, &writer->optimizer, error));
     OST_TRY(ost_ds_choose_target(writer, options, error));

@@ -5,7 +5,7 @@
 
 #include "config/config.h"
 #include "formats/deepspeed/deepspeed.h"
-#include "training/training.h"
+#include "training/roles.h"
 
 /* The release whose layout is written. */
 #define OST_DS_WRITTEN_VERSION "0.19.6"
