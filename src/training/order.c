@@ -67,16 +67,12 @@ static optstate_status fit_groups(fit *at, bool *fits, optstate_error *error) {
     return OPTSTATE_OK;
 }
 
-/* Stochastic rounding leaves about three elements in four at the nearest; another weight has hardly any. */
-static optstate_status compare_masters(ost_state *state, const fit *at, bool *has_compared, bool *agree,
-                                       optstate_error *error) {
-    for (size_t i = 0; *agree && i < at->optimizer->count; i++) {
+static optstate_status sample_masters(ost_state *state, const fit *at, ost_master_sample *sample,
+                                      optstate_error *error) {
+    for (size_t i = 0; !sample->disagrees && i < at->optimizer->count; i++) {
         ost_tensor *master = at->optimizer->parameters[i].master;
-        size_t compared = 0, equal = 0;
-        OST_TRY(master ? ost_sample_master(&state->arena, master, weight_at(at, at->keys[i]), &compared, &equal, error)
+        OST_TRY(master ? ost_sample_master(&state->arena, master, weight_at(at, at->keys[i]), sample, error)
                        : OPTSTATE_OK);
-        *has_compared |= compared > 0;
-        *agree = compared < 16 || 4 * equal >= compared;
     }
     return OPTSTATE_OK;
 }
@@ -132,10 +128,12 @@ static optstate_status fits_swapped(fit *at, const ost_group *group, bool *fits,
 }
 
 static optstate_status try_fit(ost_state *state, fit *at, ost_order order, bool *fits, optstate_error *error) {
-    bool has_compared = false, has_rival = false;
+    ost_master_sample sample = {0};
+    bool has_rival = false;
     OST_TRY(fit_groups(at, fits, error));
-    OST_TRY(compare_masters(state, at, &has_compared, fits, error));
-    if (!*fits || has_compared || order == OST_ORDER_OF_MODEL) {
+    OST_TRY(*fits ? sample_masters(state, at, &sample, error) : OPTSTATE_OK);
+    *fits &= !sample.disagrees;
+    if (!*fits || sample.compared || order == OST_ORDER_OF_MODEL) {
         return OPTSTATE_OK;
     }
     OST_TRY(fits_sorted(at, &has_rival, error));

@@ -7,6 +7,7 @@
 #include "state/transfer.h"
 #include "training/attributes.h"
 #include "training/record.h"
+#include "training/rounding.h"
 #include "training/steps.h"
 #include "training/wrappers.h"
 
@@ -21,8 +22,8 @@ typedef struct finder {
     const char *last_branch;
 } finder;
 
-optstate_status ost_sample_master(ost_arena *arena, ost_tensor *master, ost_tensor *weight, size_t *compared,
-                                  size_t *equal, optstate_error *error) {
+optstate_status ost_sample_master(ost_arena *arena, ost_tensor *master, ost_tensor *weight, ost_master_sample *sample,
+                                  optstate_error *error) {
     if (!ost_tensor_has_shape(master, weight->ndim, weight->shape) || !optstate_dtype_is_float(weight->dtype) ||
         !ost_cast_supported(weight->dtype, master->dtype)) {
         return OPTSTATE_OK;
@@ -34,9 +35,10 @@ optstate_status ost_sample_master(ost_arena *arena, ost_tensor *master, ost_tens
     OST_TRY(ost_tensor_peek(arena, master, begin, begin + count, weight->dtype, rounded, error));
     OST_TRY(ost_tensor_peek(arena, weight, begin, begin + count, weight->dtype, stored, error));
     for (size_t at = 0; at < (size_t)count * elem_bytes; at += elem_bytes) {
-        *equal += memcmp((char *)rounded + at, (char *)stored + at, elem_bytes) == 0;
+        sample->equal += memcmp((char *)rounded + at, (char *)stored + at, elem_bytes) == 0;
     }
-    *compared += (size_t)count;
+    sample->compared += (size_t)count;
+    sample->disagrees |= ost_count_off_master(stored, rounded, weight->dtype, (size_t)count) > 0;
     return OPTSTATE_OK;
 }
 
@@ -149,7 +151,8 @@ enum {
 static optstate_status count_clues(finder *at, const ost_optimizer *optimizer, const ost_model *model, bool samples,
                                    size_t *clues, optstate_error *error) {
     memset(clues, 0, CLUES * sizeof *clues);
-    size_t masters = 0, compared = 0;
+    size_t masters = 0;
+    ost_master_sample sample = {0};
     for (size_t i = 0; samples && i < optimizer->count; i++) {
         masters += optimizer->parameters[i].master != NULL;
     }
@@ -166,11 +169,10 @@ static optstate_status count_clues(finder *at, const ost_optimizer *optimizer, c
         clues[FOUND]++;
         clues[FITTING] += ost_parameter_fits(parameter, weight);
         clues[TRAINABLE] += !role || ost_value_is_string(role, "parameter");
-        if (is_sampled) {
-            OST_TRY(
-                ost_sample_master(&at->state->arena, parameter->master, weight, &compared, &clues[ROUNDINGS], error));
-        }
+        OST_TRY(is_sampled ? ost_sample_master(&at->state->arena, parameter->master, weight, &sample, error)
+                           : OPTSTATE_OK);
     }
+    clues[ROUNDINGS] = sample.equal;
     return OPTSTATE_OK;
 }
 

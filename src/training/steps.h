@@ -33,8 +33,14 @@ OST_FALLIBLE ost_number_like(ost_arena *arena, const ost_value *number, const os
 
 /* owners.c: finds each parameter's weight. */
 OST_FALLIBLE ost_find_owners(ost_state *state, ost_training *training, optstate_error *error);
-/* Compares a few elements of the master, rounded, with the weight's. Adds to `compared` and to `equal`. */
-OST_FALLIBLE ost_sample_master(ost_arena *arena, ost_tensor *master, ost_tensor *weight, size_t *compared,
-                               size_t *equal, optstate_error *error);
+/* A few elements of a master, rounded, against its weight's. */
+typedef struct ost_master_sample {
+    size_t compared;
+    size_t equal;
+    bool disagrees; /* by more than rounding can */
+} ost_master_sample;
+/* Adds to `sample`. */
+OST_FALLIBLE ost_sample_master(ost_arena *arena, ost_tensor *master, ost_tensor *weight, ost_master_sample *sample,
+                               optstate_error *error);
 
 #endif

@@ -42,7 +42,7 @@ def plain_snapshot(trainer):
     return state | {"names": [names[p] for group in trainer.optimizer.param_groups for p in group["params"]]}
 
 
-def _train(folder, stage, resume_from=None, lora=False, bf16=True):
+def _train(folder, stage, resume_from=None, lora=False, bf16=True, steps=4, callbacks=()):
     """Trains to step 4, saving at step 3. Returns the state after step 3, or after the resume, and after step 4."""
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -58,7 +58,7 @@ def _train(folder, stage, resume_from=None, lora=False, bf16=True):
     arguments = TrainingArguments(
         str(folder),
         per_device_train_batch_size=GLOBAL_BATCH // ranks,
-        max_steps=4,
+        max_steps=steps,
         save_steps=3,
         learning_rate=0.01,
         weight_decay=0.1,
@@ -83,7 +83,7 @@ def _train(folder, stage, resume_from=None, lora=False, bf16=True):
     # A frozen base model is not in the checkpoint, so it must be the same one.
     torch.manual_seed(1 if lora or not resume_from else 2)
     rows = [{"input_ids": row, "labels": row} for step in range(8) for row in batch(step, 0, 1)]
-    trainer = Trainer(llama(lora), arguments, train_dataset=rows, callbacks=[Watcher()])
+    trainer = Trainer(llama(lora), arguments, train_dataset=rows, callbacks=[Watcher(), *callbacks])
     trainer.train(resume_from_checkpoint=resume_from and str(resume_from))
     return states
 
@@ -101,6 +101,27 @@ def test_the_trainer_resumes_at_another_size(zero_2, dp, stage, tmp_path):
     loaded, after = run_ranks(dp, _train, tmp_path / "run", stage, tmp_path / "checkpoint-3")[0]
     assert_restored(loaded, saved)
     assert_same_update(after, stepped, saved, 0.05)
+
+
+def _rates_after_resume(folder, resume_from):
+    from transformers import TrainerCallback
+
+    rates = []
+
+    class Rates(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            rates.append([group["lr"] for group in optimizer.param_groups])
+
+    _train(folder, 2, resume_from, steps=5, callbacks=[Rates()])
+    return rates
+
+
+def test_a_learning_rate_that_is_set_lasts_under_the_trainers_scheduler(zero_2, tmp_path):
+    # The source is at a quarter of its full rate, and this run's step 4 of 5 at a fifth.
+    setting = "optimizer/param_groups/*/lr=1e-4"
+    optstate("convert", zero_2[0], tmp_path / "checkpoint-3", "--to", "deepspeed", "--dp", 1, "--set", setting)
+    rates = run_ranks(1, _rates_after_resume, tmp_path / "run", tmp_path / "checkpoint-3")[0]
+    assert rates == [pytest.approx([1e-4] * 2), pytest.approx([4e-4 / 5] * 2)]
 
 
 def test_a_run_without_deepspeed_resumes_under_it(tmp_path):
