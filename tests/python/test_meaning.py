@@ -104,6 +104,12 @@ def test_a_container_keeps_its_names_unless_a_branch_is_chosen(tmp_path):
     assert "app/optim" in refusal(tmp_path / "in", tmp_path, "--optimizer", "app/net")
 
 
+def test_an_optimizer_under_any_key_keeps_its_indices_through_dcp(run, tmp_path):
+    dcp.save({"optimizers": [run[1].state_dict()]}, checkpoint_id=tmp_path / "in")
+    optstate("convert", tmp_path / "in", tmp_path / "out.pt")
+    assert list(torch.load(tmp_path / "out.pt")["optimizers"][0]["state"]) == list(range(9))
+
+
 @pytest.mark.parametrize("other", ["state_dict_ema", "teacher"])
 def test_several_models_are_listed_and_chosen_among(other, tmp_path):
     one, two = {"w": torch.ones(2)}, {"module.w": torch.zeros(2)}

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "formats/dcp/dcp.h"
 #include "training/attributes.h"
+#include "training/training.h"
 
 typedef struct tree {
     ost_dcp_index *index;
@@ -147,7 +148,12 @@ static optstate_status build(tree *t, optstate_error *error) {
         OST_TRY(make_list(t->arena, t->lists->items[i], error));
     }
     OST_NEED(ost_classes_restore(t->arena, &index->state->root, index->classes), error);
-    return restore_indices(t->arena, ost_map_get(index->state->root, "optimizer"), error);
+    ost_training training;
+    OST_TRY(ost_training_survey(&index->scratch, index->state, &training, error));
+    for (size_t i = 0; i < training.optimizer_count; i++) {
+        OST_TRY(restore_indices(t->arena, training.optimizers[i].branch, error));
+    }
+    return OPTSTATE_OK;
 }
 
 optstate_status ost_dcp_build_tree(ost_dcp_index *index, optstate_error *error) {
