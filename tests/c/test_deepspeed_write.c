@@ -1,4 +1,4 @@
-/* The DeepSpeed and Hugging Face writers under the sanitizers: real conversions, failing allocations, and records that
+/* Writers under the sanitizers: real conversions, failing allocations, and records that
  * no reader would leave but that a native checkpoint can hold. */
 #include <stdatomic.h>
 #include <string.h>
@@ -24,6 +24,8 @@ static const conversion conversions[] = {
     {CASE("deepspeed-zero0-fp32-dp2"), {.format = "deepspeed", .dp = 3}},
     {CASE("deepspeed-autotp-tp2-dp2"), {.format = "deepspeed", .dp = 1}},
     {CASE("deepspeed-pipe-pp2-dp2"), {.format = "deepspeed", .dp = 1}},
+    {CASE("deepspeed-zero2-bf16-dp3"), {.format = "neuron", .dp = 1}},
+    {CASE("torch-save-adamw") "/state.pt", {.format = "torch"}},
     {CASE("hf-sharded"), {.format = "hf", .max_shard_bytes = 6000}},
 };
 

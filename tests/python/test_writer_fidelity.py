@@ -103,6 +103,12 @@ def test_neurons_trainer_gets_the_step_count_and_the_scheduler(tmp_path):
     assert json.loads((tmp_path / "later/trainer_state.json").read_text()) == {"global_step": 9}
 
 
+def test_paddles_powers_survive_neuron(tmp_path):
+    source = case_path("paddle-pdparams-adamw")
+    optstate("convert", source, tmp_path / "neuron", "--to", "neuron")
+    optstate("diff", source, tmp_path / "neuron", "--include", "optimizer/state/*")
+
+
 def test_a_later_save_of_paddles_own_does_not_get_our_remainder(tmp_path):
     ost.save(trained() | {"epoch": 3}, tmp_path / "source")
     convert(tmp_path / "source", "paddle")

@@ -266,7 +266,7 @@ static optstate_status take_out_written(void *context, const char *name, ost_val
     const ost_neuron_writer *at = context;
     const bool is_written =
         ost_starts_with(name, "model/") ||
-        (at->optimizer->group_count > 0 &&
+        (at->optimizer->group_count > 0 && !ost_neuron_has_no_place_for(name) &&
          (ost_starts_with(name, "optimizer/state/") || ost_starts_with(name, "optimizer/param_groups/"))) ||
         (ost_starts_with(name, "trainer/framework/") && ost_is_among(strrchr(name, '/') + 1, ost_neuron_side_files)) ||
         (strcmp(name, "trainer/global_steps") == 0 && (*leaf)->kind == OPTSTATE_INT) ||

@@ -124,7 +124,8 @@ static optstate_status add_states(builder *at, const ost_neuron_stored *stored, 
                             "weights alone",
                             stored->members[0].name);
         }
-        OST_TRY(add_state(at, stored, index, states->keys[i]));
+        OST_TRY(ost_neuron_has_no_place_for(states->keys[i]->text) ? OPTSTATE_OK
+                                                                   : add_state(at, stored, index, states->keys[i]));
     }
     return OPTSTATE_OK;
 }

@@ -2,6 +2,7 @@
 #ifndef OST_FORMATS_NEURON_WRITER_H
 #define OST_FORMATS_NEURON_WRITER_H
 
+#include "base/text.h"
 #include "formats/neuron/neuron.h"
 #include "training/roles.h"
 
@@ -26,6 +27,11 @@ typedef struct ost_neuron_writer {
     ost_value *parameters; /* rank 0's stored parameters, in order */
     ost_value *metadata;
 } ost_neuron_writer;
+
+/* Paddle's powers of the betas restate the step count, and go into the remainder. */
+static inline bool ost_neuron_has_no_place_for(const char *state) {
+    return ost_ends_with(state, "_pow_acc");
+}
 
 /* Describes the stage's optimizer files, and may add to its metadata. */
 OST_FALLIBLE ost_neuron_write_optimizer(ost_neuron_writer *writer);
