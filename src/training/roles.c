@@ -46,8 +46,9 @@ optstate_status ost_weights_first(ost_state *state, const ost_value *weights, si
     OST_NEED(path, error);
     const int64_t at = ost_map_index(weights, path->items[path->count - 1]);
     const ost_tensor *other = ost_weight_first(training, weight);
-    if (at >= 0 && ost_value_as_tensor(weights->items[at]) == other && !ost_attribute(other, OST_ATTR_ALIAS_OF) &&
-        other->dtype == weight->dtype && ost_tensor_has_shape(other, weight->ndim, weight->shape)) {
+    if (at >= 0 && other && ost_value_as_tensor(weights->items[at]) == other &&
+        !ost_attribute(other, OST_ATTR_ALIAS_OF) && other->dtype == weight->dtype &&
+        ost_tensor_has_shape(other, weight->ndim, weight->shape)) {
         *first = (size_t)at;
     }
     return OPTSTATE_OK;

@@ -121,7 +121,7 @@ static ost_model *usual_among_siblings(const ost_training *training) {
 
 optstate_status ost_training_choose_model(const ost_training *training, ost_model **model, optstate_error *error) {
     *model = ost_model_named(training, OST_MODEL);
-    if (*model || !training->model_count) {
+    if (*model || !training->models) {
         return OPTSTATE_OK;
     }
     *model = training->model_count == 1 ? training->models : usual_among_siblings(training);

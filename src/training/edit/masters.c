@@ -19,7 +19,7 @@ static optstate_status promote(void *context, const char *name, ost_value **leaf
     ost_tensor *dropped = weight ? ost_value_as_tensor(ost_map_get(job->state->left_out, name)) : NULL;
     ost_tensor *master = parameter && parameter->master ? parameter->master : dropped, *view = NULL;
     job->restored += dropped != NULL;
-    if (!master) {
+    if (!weight || !master) {
         return OPTSTATE_OK;
     }
     if (!ost_tensor_has_shape(master, weight->ndim, weight->shape)) {

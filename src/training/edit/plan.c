@@ -131,7 +131,7 @@ static optstate_status apply_transpose(applier *at, const char *name, ost_tensor
     const ost_value *rule = NULL;
     OST_TRY(take_rule(at, "transpose", name, &rule));
     const ost_tensor *before = *tensor;
-    if (!rule || before->ndim < 2) {
+    if (!rule || !before || before->ndim < 2) {
         return OPTSTATE_OK;
     }
     if (before->ndim > 2) {

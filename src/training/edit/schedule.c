@@ -72,8 +72,9 @@ static optstate_status scale(const rescaler *at, ost_value **value, double ratio
     }
     ost_value *scaled = ost_value_float(&at->state->arena, rate * ratio);
     OST_NEED(scaled, error);
-    if ((*value)->kind == OPTSTATE_TENSOR) {
-        return ost_number_like(&at->state->arena, scaled, (*value)->tensor, value, error);
+    const ost_tensor *like = ost_value_as_tensor(*value);
+    if (like) {
+        return ost_number_like(&at->state->arena, scaled, like, value, error);
     }
     *value = scaled;
     return OPTSTATE_OK;
@@ -219,7 +220,7 @@ static optstate_status scale_entry(const rescaler *at, const change *by, const c
     if (ost_is_among(key, rate_lists) && ost_value_is_sequence(*entry) && !is_set(at, name)) {
         return scale_list(at, by, entry, error);
     }
-    if (!ost_is_among(key, shared_rates) || ost_value_number_or(*entry, 0) == 0 || is_set(at, name)) {
+    if (!*entry || !ost_is_among(key, shared_rates) || ost_value_number_or(*entry, 0) == 0 || is_set(at, name)) {
         return OPTSTATE_OK;
     }
     if (!by->is_even) {
