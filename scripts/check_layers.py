@@ -16,6 +16,7 @@ PYTHON_FOLDERS = {
     "_core": set(),
     "_optim": {"_core"},
     "_table": {"_core"},
+    "_data": {"_core"},
     "_checkpoint": {"_core"},
     "_plugins": {"_core", "_optim", "_table", "_checkpoint"},
 }

@@ -18,6 +18,7 @@ from optstate.torch._checkpoint.objects import PerRank
 from optstate.torch._checkpoint.save.api import async_save, save
 from optstate.torch._checkpoint.save.background import PendingSave
 from optstate.torch._core.placement import mark_shard
+from optstate.torch._data.loader import ElasticLoader
 from optstate.torch._optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion
 from optstate.torch._optim.config import ConfigWarning, optimizer_from_config
 from optstate.torch._pickles import name_publicly
@@ -32,6 +33,7 @@ __all__ = [
     "AdamW",
     "CheckpointManager",
     "ConfigWarning",
+    "ElasticLoader",
     "KVEmbedding",
     "KVEmbeddingBag",
     "KVTables",

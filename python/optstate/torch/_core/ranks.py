@@ -82,14 +82,22 @@ class Ranks:
             raise ArgumentError("this process is not in `group`; only the group's members may make the call")
 
     @staticmethod
+    def of(option: str, given: Any) -> "Ranks":
+        """Takes an option that is a process group or a mesh of one dimension."""
+        group = given.get_group() if hasattr(given, "get_group") and given.ndim == 1 else given
+        if not isinstance(group, dist.ProcessGroup):
+            raise ArgumentError(
+                f"{option} must be a process group that this rank is in, or a mesh of one dimension, not {given!r}"
+            )
+        return Ranks(group)
+
+    @staticmethod
     def to_shard_over(shard: Any) -> "Ranks | None":
         """Takes the option `shard`. None where there is nobody to share with."""
         if shard is None or shard is False or (shard is True and not is_distributed()):
             return None
-        group = dist.group.WORLD if shard is True else shard.get_group() if hasattr(shard, "get_group") else shard
-        if not isinstance(group, dist.ProcessGroup):
-            raise ArgumentError(f"shard must be True, False or a process group that this rank is in, not {shard!r}")
-        return Ranks(group) if group.size() > 1 else None
+        ranks = Ranks() if shard is True else Ranks.of("shard, unless True or False,", shard)
+        return ranks if ranks.count > 1 else None
 
     @functools.cached_property
     def members(self) -> list[int]:

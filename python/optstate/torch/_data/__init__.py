@@ -1,0 +1,1 @@
+"""The data loader, whose position does not depend on the number of ranks."""
