@@ -15,7 +15,7 @@ import optstate as package
 from support.cli import TOOL, inspect, optstate
 from support.paths import CORPUS, case_facts, case_names, case_path
 from support.tensors import assert_same_bits
-from support.zero_files import assert_scalars, copy_case, edit, json_file, write_zero, wrong_tensors
+from support.zero_files import assert_scalars, copy_case, edit, json_file, load, write_zero, wrong_tensors
 
 ZERO2 = "deepspeed-zero2-bf16-dp3"
 ZERO3 = "deepspeed-zero3-bf16-dp4"
@@ -277,15 +277,22 @@ def test_affine_maps_that_no_category_describes(tmp_path):
     assert weight in optstate("inspect", tag, status=2).stderr
 
 
-def test_a_nested_module_is_flattened(tmp_path):
+def test_a_nested_module_is_flattened_and_written_nested(tmp_path):
     def nest(content):
         flat, content["module"] = content["module"], {}
         for name, tensor in flat.items():
             first, _, rest = name.partition(".")
             (content["module"].setdefault(first, {}) if rest else content["module"])[rest or first] = tensor
 
-    edit(copy_case(ZERO2, tmp_path), "mp_rank_*", nest)
+    def keys_in(folder):
+        module = load(next(folder.rglob("mp_rank_*")))["module"]
+        return {key: list(item) if isinstance(item, dict) else None for key, item in module.items()}
+
+    tag = copy_case(ZERO2, tmp_path)
+    edit(tag, "mp_rank_*", nest)
     assert wrong_tensors(tmp_path / ZERO2) == []
+    optstate("convert", tag, tmp_path / "out", "--to", "deepspeed", "--dp", 2)
+    assert keys_in(tmp_path / "out") == keys_in(tag)
 
 
 def test_nvme_files_may_not_lie_outside_the_checkpoint(tmp_path):

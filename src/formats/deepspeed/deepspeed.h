@@ -44,6 +44,8 @@ OST_FALLIBLE ost_deepspeed_write(ost_state *state, const optstate_convert_option
 /* True where the files show that they were saved with exclude_frozen_parameters: a frozen weight's second name is in
  * the module, and its first is not. */
 #define OST_DS_FROZEN_EXCLUDED "frozen_excluded"
+/* Where the module's state dict has a dictionary for each submodule, as Megatron's does: those, without the rest. */
+#define OST_DS_SUBMODULES "submodules"
 /* The names of the parameters that stage 3 saved no values for. */
 #define OST_DS_UNSAVED "unsaved"
 /* For a PipelineModule: [stage][that stage's group] is a list of names, in the optimizer's own order. A tied module's

@@ -124,11 +124,28 @@ static optstate_status note_shared(ost_dsr_reader *reader, ost_dsr_part *part, o
     return OPTSTATE_OK;
 }
 
+/* The keys have been checked. NULL when memory runs out. */
+static ost_value *submodules_of(ost_arena *arena, const ost_value *module) {
+    ost_value *submodules = ost_value_new(arena, OPTSTATE_MAP);
+    for (size_t i = 0; i < module->count; i++) {
+        if (module->items[i]->kind == OPTSTATE_MAP && !ost_dsr_is_extra_state(module->keys[i]->text) &&
+            !ost_map_put(arena, submodules, module->keys[i], submodules_of(arena, module->items[i]))) {
+            return NULL;
+        }
+    }
+    return submodules;
+}
+
 static optstate_status read_module(ost_dsr_reader *reader, ost_dsr_part *part, optstate_error *error) {
     const ost_dsr_files *files = &reader->files;
     const ost_torch_file *model = ost_dsr_model_of(reader, part, 0);
     if (!reader->is_pipeline) {
-        OST_TRY(ost_dsr_add_module(reader, part, model, ost_map_get(model->root, "module"), "", error));
+        const ost_value *module = ost_map_get(model->root, "module");
+        OST_TRY(ost_dsr_add_module(reader, part, model, module, "", error));
+        ost_value *submodules = submodules_of(reader->arena, module);
+        OST_NEED(submodules && (!submodules->count ||
+                                ost_map_set(reader->arena, reader->framework, OST_DS_SUBMODULES, submodules)),
+                 error);
     } else if (files->has_layers || !files->universal) {
         OST_TRY(ost_dsr_read_layers(reader, part, error));
     }

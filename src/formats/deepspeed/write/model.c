@@ -48,11 +48,29 @@ static OST_FALLIBLE placeholder(ost_arena *arena, optstate_dtype dtype, ost_valu
     return OPTSTATE_OK;
 }
 
+/* Puts an entry where the source had it: in the dictionary of the submodule that its name starts with. */
+static bool put_in_module(ost_arena *arena, ost_value *module, const ost_value *submodules, ost_value *key,
+                          ost_value *value) {
+    for (const char *dot = submodules ? strchr(key->text, '.') : NULL; dot; dot = strchr(dot + 1, '.')) {
+        const ost_value prefix = {.kind = OPTSTATE_STRING, .text = key->text, .size = (size_t)(dot - key->text)};
+        const ost_value *inner = ost_map_find(submodules, &prefix);
+        if (ost_value_is(inner, OPTSTATE_MAP) && ost_value_is(ost_map_find(module, &prefix), OPTSTATE_MAP)) {
+            ost_value *rest = ost_value_string(arena, dot + 1);
+            return rest && put_in_module(arena, ost_map_find(module, &prefix), inner, rest, value);
+        }
+    }
+    return ost_map_put(arena, module, key, value);
+}
+
 static OST_FALLIBLE add_module(ost_ds_out_rank *rank, ost_value *root, optstate_error *error) {
     const ost_ds_writer *writer = rank->writer;
     ost_arena *arena = writer->arena;
     const bool in_layers = uses_layer_files(&writer->target);
-    ost_value *module = ost_value_new(arena, in_layers ? OPTSTATE_NONE : OPTSTATE_MAP), *empty = NULL;
+    const ost_value *submodules = ost_map_get(writer->framework, OST_DS_SUBMODULES);
+    ost_value *module = ost_value_is(submodules, OPTSTATE_MAP)
+                            ? ost_value_copy(arena, submodules)
+                            : ost_value_new(arena, in_layers ? OPTSTATE_NONE : OPTSTATE_MAP);
+    ost_value *empty = NULL;
     ost_value *buffers = ost_value_new(arena, OPTSTATE_LIST), *shared = ost_value_new(arena, OPTSTATE_MAP);
     OST_NEED(ost_map_set(arena, root, "module", module) && ost_map_set(arena, root, "buffer_names", buffers) &&
                  ost_map_set(arena, root, "shared_params", shared),
@@ -72,14 +90,15 @@ static OST_FALLIBLE add_module(ost_ds_out_rank *rank, ost_value *root, optstate_
             value = empty;
         }
         const bool is_tied = weight->first != weight && is_parameter(weight);
-        OST_NEED(ost_map_put(arena, module, weight->key, value) &&
+        OST_NEED(put_in_module(arena, module, submodules, weight->key, value) &&
                      (!is_tied || ost_map_put(arena, shared, weight->key, weight->first->key)),
                  error);
     }
     const ost_value *unsaved = writer->target.stage == 3 ? ost_map_get(writer->framework, OST_DS_UNSAVED) : NULL;
     for (size_t i = 0; i < ost_value_count(unsaved); i++) {
         OST_TRY(placeholder(arena, writer->target.dtype, &empty, error));
-        OST_NEED(ost_map_find(module, unsaved->items[i]) || ost_map_put(arena, module, unsaved->items[i], empty),
+        OST_NEED(!ost_value_as_string(unsaved->items[i]) || ost_ds_weight_named(writer, unsaved->items[i]) ||
+                     put_in_module(arena, module, submodules, unsaved->items[i], empty),
                  error);
     }
     return OPTSTATE_OK;
