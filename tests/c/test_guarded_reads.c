@@ -85,22 +85,23 @@ static bool refuse_nth(void) {
     return --allocations_left == 0;
 }
 
+static optstate_status read_guarded_and_close(optstate_state *state, const char *name) {
+    optstate_status status = optstate_state_guard_reads(state, &test_error);
+    status = status == OPTSTATE_OK ? read_last(state, name, &test_error) : status;
+    optstate_state_close(state);
+    return status;
+}
+
 static optstate_status parse_and_read(const char *data, size_t size) {
     optstate_state *state;
     OST_TRY(optstate_torch_parse(data, size, &state, &test_error));
-    optstate_status status = optstate_state_guard_reads(state, &test_error);
-    status = status == OPTSTATE_OK ? read_last(state, "value/numbers", &test_error) : status;
-    optstate_state_close(state);
-    return status;
+    return read_guarded_and_close(state, "value/numbers");
 }
 
 static optstate_status open_and_read(const char *path) {
     optstate_state *state;
     OST_TRY(optstate_state_open(path, NULL, &state, &test_error));
-    optstate_status status = optstate_state_guard_reads(state, &test_error);
-    status = status == OPTSTATE_OK ? read_last(state, "numbers", &test_error) : status;
-    optstate_state_close(state);
-    return status;
+    return read_guarded_and_close(state, "numbers");
 }
 
 static void each_allocation_may_fail(UNUSED void **unused) {

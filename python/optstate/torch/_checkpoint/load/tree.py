@@ -93,7 +93,7 @@ class TreeLoad:
         return MismatchError(
             f"{os.fspath(path)} does not fit the state:{listed(self.reading.problems)}{notes}\n"
             f"At its top level it has {tops}; `optstate inspect` lists every name. Nothing was loaded. "
-            "Pass strict=False to load the rest."
+            "model= and optimizer= take a branch of another name; strict=False loads the rest."
         )
 
     def _top_level(self, state: Mapping[Any, Any], key: Any) -> tuple[str, Any]:
