@@ -43,6 +43,14 @@ OPTSTATE_API optstate_layout optstate_state_layout(const optstate_state *state);
 /* The optimizer's kind ("adamw") or, if it is of none, its class in lower case; NULL if the files do not prove it.
  * optstate/training.h tells of each of several. */
 OPTSTATE_API const char *optstate_state_optimizer(const optstate_state *state);
+/* What the save noted of its weights and optimizer state. Other formats, and saves of release 0.1.0, have no note. */
+typedef enum optstate_health {
+    OPTSTATE_HEALTH_UNKNOWN = 0,
+    OPTSTATE_HEALTH_FINITE = 1,
+    OPTSTATE_HEALTH_NOT_FINITE = 2,
+} optstate_health;
+/* `name` may be NULL. It gets the name of a tensor that is not finite, or NULL. */
+OPTSTATE_API optstate_health optstate_state_health(const optstate_state *state, const char **name);
 /* A list of strings. */
 OPTSTATE_API const optstate_value *optstate_state_warnings(const optstate_state *state);
 /* A map. */

@@ -3,6 +3,8 @@
 #ifndef OST_STATE_OUTPUT_H
 #define OST_STATE_OUTPUT_H
 
+#include <stdatomic.h>
+
 #include "state/tensor.h"
 
 typedef struct ost_extent ost_extent;
@@ -55,6 +57,8 @@ struct ost_extent {
     uint32_t crc32;
     uint64_t first_digest; /* the place of its first block among the file's digests, if `is_digested` */
     bool is_digested;
+    uint8_t refused;         /* an ost_refused_numbers: what to look for in the tensor on its way through */
+    atomic_bool has_refused; /* the answer */
     ost_extent *next;
 };
 

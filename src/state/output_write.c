@@ -8,6 +8,7 @@
 #include "base/pool.h"
 #include "io/folder.h"
 #include "io/new_file.h"
+#include "kernels/finite.h"
 #include "state/output.h"
 #include "state/progress.h"
 #include "state/transfer.h"
@@ -94,6 +95,9 @@ static optstate_status write_extent(writing *work, write_worker *worker, write_t
         }
         const char *data = gathered ? room : memory + at;
         checksum(task, extent, at, data, size);
+        if (tensor && ost_has_refused_number(data, size, tensor->dtype, extent->refused)) {
+            extent->has_refused = true;
+        }
         OST_TRY(in_place ? OPTSTATE_OK : ost_range_append(&worker->range, data, size, error));
         OST_TRY(ost_progress_add(&work->progress, size, error));
     }

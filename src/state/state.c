@@ -110,6 +110,13 @@ const char *optstate_state_format(const optstate_state *state) {
     return state->format;
 }
 
+optstate_health optstate_state_health(const optstate_state *state, const char **name) {
+    if (name) {
+        *name = state ? state->not_finite : NULL;
+    }
+    return state ? state->health : OPTSTATE_HEALTH_UNKNOWN;
+}
+
 const char *optstate_state_identity(const optstate_state *state) {
     return state->identity ? state->identity : "";
 }

@@ -43,6 +43,8 @@ typedef struct optstate_state {
     ost_value *metadata;                   /* a map of strings (state/metadata.h), or NULL */
     const struct ost_open_log *files_read; /* by its reader; NULL unless it was opened from a folder */
     optstate_layout layout;
+    optstate_health health;
+    const char *not_finite; /* the tensor that `health` blames, or NULL */
     ost_check *checks;
     struct ost_crc_watch *crc_watch;
     struct ost_training *training; /* the tables of a finished state, once they have been asked for */

@@ -63,6 +63,8 @@ typedef struct ost_manifest {
     ost_value *warnings; /* of the checkpoint that this one was converted from; a list, or NULL */
     ost_value *metadata; /* the state's, or NULL */
     ost_value *record;   /* the state's, or NULL */
+    optstate_health health;
+    const char *not_finite; /* the tensor that `health` blames, or NULL */
     /* Of a manifest that was read. */
     const char *path;
     ost_sections sections;

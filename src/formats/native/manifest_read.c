@@ -50,6 +50,11 @@ static optstate_status read_info(ost_arena *arena, ost_manifest *manifest, optst
     manifest->warnings = ost_map_get(info, "warnings");
     manifest->metadata = ost_map_get(info, "metadata");
     manifest->record = ost_map_get(info, "training");
+    const ost_value *finite = ost_map_get(info, "finite");
+    if (ost_value_is(finite, OPTSTATE_BOOLEAN)) {
+        manifest->health = finite->integer ? OPTSTATE_HEALTH_FINITE : OPTSTATE_HEALTH_NOT_FINITE;
+        manifest->not_finite = finite->integer ? NULL : ost_value_as_string(ost_map_get(info, "not_finite"));
+    }
     OST_NEED(ost_classes_restore(arena, &manifest->root, ost_map_get(info, "classes")), error);
     return OPTSTATE_OK;
 }

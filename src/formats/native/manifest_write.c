@@ -118,6 +118,12 @@ static optstate_status encode_info(ost_arena *arena, const ost_manifest *manifes
     OST_NEED(!ost_value_count(manifest->warnings) || ost_map_set(arena, info, "warnings", manifest->warnings), error);
     OST_NEED(!manifest->metadata || ost_map_set(arena, info, "metadata", manifest->metadata), error);
     OST_NEED(!manifest->record || ost_map_set(arena, info, "training", manifest->record), error);
+    OST_NEED(!manifest->health ||
+                 ost_map_set(arena, info, "finite", ost_value_bool(arena, manifest->health == OPTSTATE_HEALTH_FINITE)),
+             error);
+    OST_NEED(
+        !manifest->not_finite || ost_map_set(arena, info, "not_finite", ost_value_string(arena, manifest->not_finite)),
+        error);
     ost_value *classes = NULL;
     OST_NEED(
         ost_classes_of(arena, manifest->root, &classes) && (!classes || ost_map_set(arena, info, "classes", classes)),

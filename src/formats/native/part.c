@@ -91,6 +91,7 @@ static optstate_status plan_shard(ost_part *part, ost_arena *scratch, ost_output
         members[i]->extent = extents[i];
         members[i]->digests_offset = extents[count]->offset + blocks * sizeof(uint64_t);
         extents[i]->is_digested = true;
+        extents[i]->refused = members[i]->refused;
         extents[i]->first_digest = blocks;
         blocks += blocks_of(members[i]);
     }
@@ -160,13 +161,23 @@ static ost_records *records_of(void *context, uint32_t tensor_number) {
     return &walk->records;
 }
 
-static optstate_status encode_record(ost_part *part, const ost_manifest *manifest, const ost_buffer *tree,
-                                     optstate_error *error) {
-    share_walk walk = {part};
-    const optstate_status status =
-        ost_manifest_encode(&part->arena, manifest, tree, records_of, &walk, &part->record, error);
-    ost_free(walk.records.numbers);
-    return status;
+static optstate_status note_health(ost_part *part, optstate_error *error) {
+    const ost_share *share = part->shares, *end = part->shares + part->share_count;
+    while (share < end && !(share->extent && share->extent->has_refused)) {
+        share++;
+    }
+    part->manifest.health = share == end ? OPTSTATE_HEALTH_FINITE : OPTSTATE_HEALTH_NOT_FINITE;
+    if (share == end) {
+        return OPTSTATE_OK;
+    }
+    ost_value *leaves;
+    OST_TRY(ost_tree_leaves(&part->arena, part->manifest.root, &leaves, error));
+    for (uint32_t i = 0, number = 0; i < leaves->count; i++) {
+        if (ost_value_as_tensor(leaves->items[i]) && number++ == share->tensor_number) {
+            part->manifest.not_finite = leaves->keys[i]->text;
+        }
+    }
+    return OPTSTATE_OK;
 }
 
 /* A guess or a loss that the source's reader warned of is in the converted checkpoint too. */
@@ -187,27 +198,22 @@ optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *fold
     ost_arena *arena = &part->arena;
     part->folder = ost_arena_strdup(arena, folder);
     part->unstable.arena = part->stable.arena = arena;
-    ost_manifest manifest = {part->options.id,
-                             state->layout,
-                             state->optimizer,
-                             .tensors = ost_value_new(arena, OPTSTATE_LIST),
-                             .metadata = state->metadata,
-                             .record = state->record,
-                             .root = state->root};
+    ost_manifest *manifest = &part->manifest;
+    *manifest = (ost_manifest){part->options.id,
+                               state->layout,
+                               state->optimizer,
+                               .tensors = ost_value_new(arena, OPTSTATE_LIST),
+                               .metadata = state->metadata,
+                               .record = state->record,
+                               .root = state->root};
     /* A converted state goes on saying how many ranks trained it. */
-    manifest.layout.ranks = state->path ? state->layout.ranks : part->options.ranks;
-    OST_NEED(part->folder && manifest.tensors, error);
-    OST_TRY(inherit_warnings(arena, state, &manifest.warnings, error));
-    optstate_status status = OPTSTATE_OK;
-    ost_buffer tree = {0};
-    OST_TRY_CLEANUP(ost_tree_encode(arena, state->root, &tree, manifest.tensors, error));
-    OST_TRY_CLEANUP(ost_part_choose_shares(part, state, error));
-    OST_TRY_CLEANUP(plan_shards(part, &manifest, true, error));
-    OST_TRY_CLEANUP(plan_shards(part, &manifest, false, error));
-    status = encode_record(part, &manifest, &tree, error);
-cleanup:
-    ost_buffer_release(&tree);
-    return status;
+    manifest->layout.ranks = state->path ? state->layout.ranks : part->options.ranks;
+    OST_NEED(part->folder && manifest->tensors, error);
+    OST_TRY(inherit_warnings(arena, state, &manifest->warnings, error));
+    OST_TRY(ost_tree_encode(arena, state->root, &part->tree, manifest->tensors, error));
+    OST_TRY(ost_part_choose_shares(part, state, error));
+    OST_TRY(plan_shards(part, manifest, true, error));
+    return plan_shards(part, manifest, false, error);
 }
 
 optstate_status ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error) {
@@ -216,13 +222,23 @@ optstate_status ost_part_write_shards(const ost_part *part, const ost_output *sh
 }
 
 optstate_status ost_part_publish(ost_part *part, optstate_error *error) {
-    const char *name = ost_part_name(&part->arena, &part->options.id, part->options.rank);
-    return ost_publish_file(&part->arena, part->folder, &part->options, name, &part->record, error);
+    optstate_status status = OPTSTATE_OK;
+    ost_arena *arena = &part->arena;
+    share_walk walk = {part};
+    ost_buffer record = {0};
+    OST_TRY_CLEANUP(note_health(part, error));
+    OST_TRY_CLEANUP(ost_manifest_encode(arena, &part->manifest, &part->tree, records_of, &walk, &record, error));
+    const char *name = ost_part_name(arena, &part->options.id, part->options.rank);
+    status = ost_publish_file(arena, part->folder, &part->options, name, &record, error);
+cleanup:
+    ost_buffer_release(&record);
+    ost_free(walk.records.numbers);
+    return status;
 }
 
 void ost_part_release(ost_part *part) {
     ost_arena_release(&part->arena);
-    ost_buffer_release(&part->record);
+    ost_buffer_release(&part->tree);
     ost_free(part->shares);
     *part = (ost_part){0};
 }

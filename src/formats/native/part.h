@@ -10,6 +10,7 @@
 typedef struct ost_share {
     uint32_t tensor_number;
     bool lazy;
+    uint8_t refused;       /* an ost_refused_numbers */
     const int64_t *offset; /* of the box, whose extents are the view's; NULL for zeros */
     ost_tensor *view;
     int64_t twin;       /* an earlier share with the very same bytes, as of a tied weight, or -1 */
@@ -29,13 +30,14 @@ typedef struct ost_part {
     size_t shard_capacity;
     ost_output unstable; /* the shards that are read from streams which may change; they are written first */
     ost_output stable;
-    ost_buffer record;
+    ost_manifest manifest;
+    ost_buffer tree; /* the encoded root */
 } ost_part;
 
 /* Checks the options and fills in their defaults. A lone process gets a fresh id if `may_draw_id`. */
 OST_FALLIBLE ost_save_options_settle(const char *path, const optstate_save_options *options, bool may_draw_id,
                                      optstate_save_options *settled, optstate_error *error);
-/* Decides what this rank writes where, and encodes its record. It does no I/O but to look up stored pieces. The options
+/* Decides what this rank writes where. It does no I/O but to look up stored pieces. The options
  * of `part` are set. */
 OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error);
 /* Refuses a folder that holds a checkpoint of another format. Only rank 0 looks: no save commits without it. */
@@ -43,7 +45,7 @@ OST_FALLIBLE ost_part_check_folder(const ost_part *part, optstate_error *error);
 /* Picks this rank's shares of the state's tensors. */
 OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error);
 OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error);
-/* Says that this rank is done. */
+/* Says that this rank is done, and whether what it wrote was finite. */
 OST_FALLIBLE ost_part_publish(ost_part *part, optstate_error *error);
 void ost_part_release(ost_part *part);
 

@@ -9,6 +9,7 @@
 #include "state/storage.h"
 #include "state/view.h"
 #include "training/attributes.h"
+#include "training/health.h"
 
 /* A replica is cut among its holders into slabs of no less than this. */
 #define SMALLEST_SLAB_BYTES OST_MIB
@@ -18,6 +19,8 @@ typedef struct choosing {
     ost_arena *scratch;
     ost_value *tied; /* the names that others are tied to, as keys */
     ost_value *seen; /* from where a share's bytes are to its number */
+    ost_health_rules health;
+    ost_refused_numbers refused;
     bool may_have_twins;
     uint32_t tensor_number;
     const char *name; /* of the tensor, or of the one that it is tied to */
@@ -52,7 +55,8 @@ static optstate_status take_slab(const choosing *work, ost_tensor *whole, const 
         return OPTSTATE_OK;
     }
     ost_part *part = work->part;
-    ost_share share = {work->tensor_number, lazy, .view = whole, .twin = -1, .shard = UINT64_MAX};
+    ost_share share = {work->tensor_number, lazy,       (uint8_t)work->refused,
+                       .view = whole,       .twin = -1, .shard = UINT64_MAX};
     ost_box box = *held;
     if (slabs > 1) {
         const int64_t begin = length / slabs * slab + OST_MIN(slab, length % slabs);
@@ -103,6 +107,7 @@ static optstate_status take_leaves(choosing *work, const ost_value *leaves, opts
             const char *tied_to = ost_value_as_string(ost_attribute(tensor, OST_ATTR_ALIAS_OF));
             work->name = tied_to ? tied_to : leaves->keys[i]->text;
             work->may_have_twins = ost_map_get(work->tied, work->name) || (tensor->held && tensor->held->next);
+            work->refused = ost_health_refuses(&work->health, tensor);
             OST_TRY(take_tensor(work, tensor, error));
             work->tensor_number++;
         }
@@ -116,6 +121,7 @@ optstate_status ost_part_choose_shares(ost_part *part, const ost_state *state, o
     choosing work = {part, &scratch, ost_value_new(&scratch, OPTSTATE_MAP), ost_value_new(&scratch, OPTSTATE_MAP)};
     ost_value *leaves;
     OST_TRY_CLEANUP(ost_tree_leaves_again(&scratch, state->root, state->leaves, &leaves, error));
+    OST_TRY_CLEANUP(ost_health_rules_of(&scratch, state, &work.health, error));
     status = take_leaves(&work, leaves, error);
 cleanup:
     ost_arena_release(&scratch);

@@ -181,6 +181,11 @@ static optstate_status add_part(uniting *work, const ost_manifest *part, optstat
     }
     whole->optimizer = whole->optimizer ? whole->optimizer : ost_arena_strdup(arena, part->optimizer);
     OST_NEED(whole->optimizer || !part->optimizer, error);
+    if (work->rank == 0 || (whole->health != OPTSTATE_HEALTH_NOT_FINITE && part->health != OPTSTATE_HEALTH_FINITE)) {
+        whole->health = part->health;
+        whole->not_finite = ost_arena_strdup(arena, part->not_finite);
+        OST_NEED(whole->not_finite || !part->not_finite, error);
+    }
     OST_TRY(merge(work, &whole->root, part->root, 0, error));
     OST_TRY(part->record ? merge(work, &whole->record, part->record, 0, error) : OPTSTATE_OK);
     for (uint32_t i = 0; i < part->tensors->count; i++) {
