@@ -74,7 +74,7 @@ static const struct {
     [STATS] = {"stats", NULL, TAKES_INSPECT, "read every tensor: range, norm, NaN, infinity, impossible state"},
     [LAYOUT] = {"layout", "NAME", TAKES_INSPECT, "draw which rank holds which part of that tensor"},
     [QUICK] = {"quick", NULL, TAKES_LATEST, "check only the metadata and the files' sizes"},
-    [VERIFY] = {"verify", NULL, TAKES_LATEST, "read and check every byte (the default; overrides --quick)"},
+    [VERIFY] = {"verify", NULL, TAKES_LATEST | TAKES_LS, "read and check every byte, as latest does by default"},
     [INCLUDE] = {"include", "GLOB", TAKES_READING, "keep only these names; * also matches / (repeatable)"},
     [EXCLUDE] = {"exclude", "GLOB", TAKES_READING, "leave out these names (repeatable)"},
     [SET] = {"set", "GLOB=VALUE", TAKES_READING, "replace or supply values, given in JSON (repeatable)"},

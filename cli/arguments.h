@@ -18,6 +18,7 @@ enum {
     TAKES_DIFF = 8,
     TAKES_CONVERT = 16,
     TAKES_LATEST = 32,
+    TAKES_LS = 64,
 };
 
 typedef struct arguments {
@@ -57,6 +58,7 @@ int run_diff(const arguments *given);
 int run_convert(const arguments *given);
 int run_config(const arguments *given);
 int run_latest(const arguments *given);
+int run_ls(const arguments *given);
 int run_info(const arguments *given);
 
 #endif

@@ -11,7 +11,7 @@ _optstate() {
     fi
 
     if ((COMP_CWORD == 1)) || [[ $previous == help ]]; then
-        choices='inspect verify diff convert config latest info help --help --version'
+        choices='inspect verify diff convert config latest ls info help --help --version'
     elif [[ $word == -* ]]; then
         case ${COMP_WORDS[1]} in
         inspect) choices="--json --stats --layout $reading" ;;
@@ -20,6 +20,7 @@ _optstate() {
         convert) choices="--to --dp --tp --stage --config --dtype --weights --max-shard-size --force --dry-run --ignore-crcs --ignore-checks --trust-objects $reading" ;;
         config) choices=--json ;;
         latest) choices="--quick --verify" ;;
+        ls) choices="--json --verify" ;;
         esac
         choices+=' --help'
     else

@@ -1,8 +1,12 @@
-/* A run's folder: one checkpoint for each saved step, of which the newest whole one is resumed and old ones go. */
+/* A run's folder: one checkpoint for each saved step.
+ *
+ * A save records the one that it continues, so the saves form lines. The line that was saved last is the one that is
+ * resumed and pruned. Loading an earlier step and saving on starts a new line, and abandons the steps left behind.
+ */
 #ifndef OPTSTATE_RUN_H
 #define OPTSTATE_RUN_H
 
-#include "optstate/base.h"
+#include "optstate/value.h"
 
 typedef struct optstate_run_step {
     int64_t step;  /* -1 where there is none */
@@ -11,9 +15,8 @@ typedef struct optstate_run_step {
 
 /* Where the checkpoint of `step` goes: "step-00001200". */
 OPTSTATE_API optstate_run_step optstate_run_step_of(int64_t step);
-/* Makes that folder, and marks it as one that optstate_run_prune may remove. Call it before saving there, on one rank
- * or on all. */
-OPTSTATE_FALLIBLE optstate_run_begin(const char *folder, int64_t step, optstate_error *error);
+/* The step that a name such as step-00001200, checkpoint-500 or step_500.pt stands for, or -1. */
+OPTSTATE_API int64_t optstate_run_step_number(const char *name);
 
 typedef struct optstate_latest_options {
     bool verify; /* read and check every byte; by default, the metadata and that each file is there at its size */
@@ -23,20 +26,61 @@ typedef struct optstate_latest_options {
     optstate_work_options work;
 } optstate_latest_options;
 
-/* Finds the whole checkpoint of the highest step, in any format. Other trainers' names count too (checkpoint-500,
- * global_step500, step_500.pt). Where the folder is missing or no save was ever finished, the step is -1. Where there
- * are checkpoints and all are damaged, it fails with OPTSTATE_CORRUPT, so that no run starts afresh by mistake. */
+/* Finds the highest step of the last line that is whole and finite. In a folder without saves of this header's, any
+ * format and other trainers' names count (checkpoint-500, global_step500, step_500.pt). Where the folder is missing or
+ * no save was ever finished, the step is -1. So that no run starts afresh by mistake, it fails with OPTSTATE_CORRUPT
+ * where no step can be used, and with OPTSTATE_IO where a link to one leads nowhere. */
 OPTSTATE_FALLIBLE optstate_run_latest(const char *folder, const optstate_latest_options *options,
                                       optstate_run_step *latest, optstate_error *error);
+/* Finds the step of that number on any line, and does not check it. If there is none, the error lists the steps. */
+OPTSTATE_FALLIBLE optstate_run_find(const char *folder, int64_t step, optstate_run_step *found, optstate_error *error);
+/* A list in the order of the steps, which lives in `owner`. Each item is a map of "step", "path", "status" ("whole",
+ * "unfinished", "damaged" or "abandoned"), "bytes", "time" (seconds since 1970) and "metrics". Where weights or
+ * optimizer state are not finite, it also has "finite", which is false. Of `options`, `verify` and `work` count. */
+OPTSTATE_FALLIBLE optstate_run_list(const char *folder, const optstate_latest_options *options, optstate_state *owner,
+                                    optstate_value **steps, optstate_error *error);
 
+/* Whatever these say, the newest step that is whole and finite stays. A damaged step counts toward nothing. */
 typedef struct optstate_prune_options {
-    int keep;            /* this many of the newest whole checkpoints stay; all of them by default */
-    int64_t keep_every;  /* and so does each step that is a multiple of this */
-    double idle_seconds; /* after which an unfinished save of a later step is abandoned; 3600 by default */
+    int keep;                /* this many of the newest whole checkpoints stay; all of them by default */
+    int64_t keep_every;      /* and so does each step that is a multiple of this */
+    double idle_seconds;     /* after which an unfinished save of a later step is given up; 3600 by default */
+    int keep_best;           /* and so do this many with the lowest `best_metric`; of equals, the earlier */
+    const char *best_metric; /* a step without it, or with NaN, is not among the best */
+    bool best_is_highest;
 } optstate_prune_options;
 
+typedef struct optstate_metric {
+    const char *name;
+    double value;
+} optstate_metric;
+
+/* One job's use of a run's folder, on one of its ranks and one thread at a time. It holds no lock between calls. */
+typedef struct optstate_job optstate_job;
+
+/* Looks at the folder, which need not exist, and writes nothing. Call it before loading. */
+OPTSTATE_FALLIBLE optstate_job_open(const char *folder, optstate_job **job, optstate_error *error);
+OPTSTATE_API void optstate_job_close(optstate_job *job);
+/* Says that the job has loaded the folder's entry `name`, which its next save continues. */
+OPTSTATE_FALLIBLE optstate_job_continue(optstate_job *job, const char *name, optstate_error *error);
+/* Makes and marks the folder of `step`; call it before any rank saves there. It fails with OPTSTATE_BAD_ARGUMENT if
+ * another job has saved into the run since this one looked, or if this one has loaded nothing and the run has reached
+ * `step`. Saving the last step again without metrics keeps those that it had. */
+OPTSTATE_FALLIBLE optstate_job_begin_save(optstate_job *job, int64_t step, const optstate_metric *metrics,
+                                          size_t metric_count, optstate_error *error);
+/* Call it once that save is committed. It removes the old steps of the job's own line, and unfinished saves. The save
+ * counts whether or not this call succeeds. */
+OPTSTATE_FALLIBLE optstate_job_end_save(optstate_job *job, const optstate_prune_options *options,
+                                        optstate_error *error);
+
+/* Without a job, saves have no record: they are one line in the order of their numbers, and nothing keeps a second
+ * writer out.
+ *
+ * Makes the folder of `step`, and marks it as one that may be pruned. Call it before saving there, on one rank or on
+ * all. */
+OPTSTATE_FALLIBLE optstate_run_begin(const char *folder, int64_t step, optstate_error *error);
 /* Call it on one rank once `saved_step` is committed. It removes old checkpoints, and the unfinished saves up to that
- * step, but only what saves wrote in folders that optstate_run_begin marked. Later checkpoints neither count nor go. */
+ * step, but only what saves wrote in marked folders. Later checkpoints neither count nor go. */
 OPTSTATE_FALLIBLE optstate_run_prune(const char *folder, int64_t saved_step, const optstate_prune_options *options,
                                      optstate_error *error);
 

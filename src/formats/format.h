@@ -54,6 +54,8 @@ typedef struct ost_format {
     bool is_one_file;
     /* If set, it is written by optstate_save, which commits in place by publishing this file. */
     const char *commit_file;
+    /* With it: what tells the save that is committed in `folder` from any other, or "" if there is none. */
+    optstate_status (*commit_id)(ost_arena *arena, const char *folder, const char **id, optstate_error *error);
     const char *data_files; /* what --dry-run calls the files of such a save, whose names are not known before it */
 
     const char *const *endings;         /* of a file that opens as this format */

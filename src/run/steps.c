@@ -6,13 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/checked.h"
+#include "base/text.h"
 #include "base/words.h"
 #include "formats/registry.h"
 #include "io/folder.h"
-#include "optstate/check.h"
-#include "run/verify.h"
-#include "state/planner.h"
-#include "state/state.h"
+#include "io/link.h"
+
+#define UNREADABLE "?"
 
 optstate_run_step optstate_run_step_of(int64_t step) {
     optstate_run_step named = {.step = step};
@@ -25,8 +26,7 @@ static bool is_step_ending(const char *ending) {
     return !*ending || (format && format->step_endings && ost_is_among(ending, format->step_endings));
 }
 
-/* The step that a name such as checkpoint-500 or step_500.pt stands for, or -1. */
-static int64_t step_in_name(const char *name) {
+int64_t optstate_run_step_number(const char *name) {
     static const char *const prefixes[] = {"", "step", "global_step", "checkpoint", "ckpt", "iter", NULL};
     const size_t start = strcspn(name, "0123456789");
     const bool has_separator = start > 1 && strchr("-_", name[start - 1]);
@@ -47,84 +47,267 @@ int ost_steps_order(const optstate_run_step *a, const optstate_run_step *b) {
 }
 
 static int compare_steps(const void *a, const void *b) {
-    return ost_steps_order(a, b);
+    return ost_steps_order(&((const ost_step *)a)->id, &((const ost_step *)b)->id);
 }
 
-optstate_status ost_steps_list(ost_arena *arena, const char *folder, ost_steps *steps, optstate_error *error) {
+optstate_status ost_step_locate(ost_arena *arena, const char *folder, const optstate_run_step *step,
+                                ost_step_paths *paths, optstate_error *error) {
+    paths->folder = ost_path_join(arena, folder, step->name);
+    paths->commit = ost_path_join(arena, paths->folder, ost_format_default()->commit_file);
+    paths->mark = ost_path_join(arena, paths->folder, ost_arena_printf(arena, ".managed-%s", step->name));
+    paths->begun = ost_path_join(arena, paths->folder, ost_arena_printf(arena, ".begun-%s", step->name));
+    paths->token = ost_path_join(arena, paths->folder, ".last-save");
+    OST_NEED(paths->commit && paths->mark && paths->begun && paths->token, error);
+    return OPTSTATE_OK;
+}
+
+/* Damage is an answer. Any other failure says nothing about the file. */
+static optstate_status unless_damage(optstate_status status, const optstate_error *cause, optstate_error *error) {
+    const bool is_answer = status == OPTSTATE_OK || status == OPTSTATE_CORRUPT || status == OPTSTATE_UNSUPPORTED;
+    return is_answer ? OPTSTATE_OK : OST_FAIL(error, status, "%s", cause->message);
+}
+
+optstate_status ost_step_commit(ost_arena *arena, const ost_step_paths *paths, const char **commit,
+                                optstate_error *error) {
+    optstate_error cause;
+    const optstate_status status = ost_format_default()->commit_id(arena, paths->folder, commit, &cause);
+    *commit = status == OPTSTATE_OK ? *commit : UNREADABLE;
+    return unless_damage(status, &cause, error);
+}
+
+optstate_status ost_step_has_landed(ost_arena *arena, const ost_step_paths *paths, const ost_save_record *record,
+                                    bool *landed, optstate_error *error) {
+    const char *commit = NULL;
+    OST_TRY(ost_step_commit(arena, paths, &commit, error));
+    const bool may_be_the_old_one = *record->replaces && strcmp(commit, UNREADABLE) == 0;
+    *landed = *commit && strcmp(commit, record->replaces) != 0 && !may_be_the_old_one;
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_begun(ost_steps *steps, ost_arena *scratch, const ost_step_paths *paths, ost_step *step,
+                                  optstate_error *error) {
+    ost_file_info info;
+    OST_TRY(ost_path_info(paths->begun, &info, error));
+    step->has_begun = info.is_regular;
+    if (!step->has_begun) {
+        return OPTSTATE_OK;
+    }
+    /* One that is cut short was being written when its job died, before any of the save. */
+    ost_save_record begun = {.continues = -1};
+    optstate_error cause;
+    OST_TRY(unless_damage(ost_save_record_read(&steps->arena, paths->begun, &begun, &cause), &cause, error));
+    OST_TRY(begun.order ? ost_step_has_landed(scratch, paths, &begun, &step->has_landed, error) : OPTSTATE_OK);
+    step->last_order = begun.order;
+    if (step->has_landed) {
+        step->record = begun;
+    }
+    steps->has_held_a_step |= begun.continues >= 0;
+    return OPTSTATE_OK;
+}
+
+/* `begun` is read first, since a job that ends its save meanwhile renames it to `mark`. */
+static optstate_status read_marks(ost_steps *steps, ost_arena *scratch, const ost_step_paths *paths, ost_step *step,
+                                  optstate_error *error) {
+    ost_file_info mark;
+    ost_file_info commit;
+    OST_TRY(read_begun(steps, scratch, paths, step, error));
+    OST_TRY(ost_path_info(paths->mark, &mark, error));
+    OST_TRY(ost_path_info(paths->commit, &commit, error));
+    if (mark.is_regular && mark.size && !step->has_landed) {
+        optstate_error cause;
+        OST_TRY(unless_damage(ost_save_record_read(&steps->arena, paths->mark, &step->record, &cause), &cause, error));
+        step->has_bad_record = !step->record.order;
+    }
+    step->is_marked = mark.is_regular || step->has_begun;
+    step->was_committed = commit.exists || step->record.order || step->has_bad_record;
+    step->last_order = OST_MAX(step->last_order, step->record.order);
+    if (step->record.order) {
+        step->branch = ost_line_branch_at(step->record.line, step->id.step);
+    } else if (step->has_bad_record || (step->has_begun && !mark.is_regular && !commit.exists)) {
+        step->branch = OST_BRANCH_NONE;
+    } else if (mark.is_regular) {
+        step->branch = OST_BRANCH_UNRECORDED;
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status read_step(ost_steps *steps, ost_arena *scratch, ost_step *step, optstate_error *error) {
+    ost_step_paths paths;
+    ost_file_info info;
+    OST_TRY(ost_step_locate(scratch, steps->folder, &step->id, &paths, error));
+    OST_TRY(ost_link_info(paths.folder, &info, error));
+    step->is_link = info.exists && !info.is_folder && !info.is_regular;
+    OST_TRY(step->is_link ? ost_path_info(paths.folder, &info, error) : OPTSTATE_OK);
+    step->is_unreachable = step->is_link && !info.exists;
+    step->has_own_name = strcmp(step->id.name, optstate_run_step_of(step->id.step).name) == 0;
+    step->branch = OST_BRANCH_FOREIGN;
+    return step->has_own_name && info.is_folder ? read_marks(steps, scratch, &paths, step, error) : OPTSTATE_OK;
+}
+
+/* Whether it looks like a checkpoint without its manifest, or one that a purge of old files has emptied. */
+static optstate_status looks_committed(ost_steps *steps, const ost_step *step, bool *looks, optstate_error *error) {
+    ost_value *names = NULL;
+    const char *path = ost_path_join(&steps->arena, steps->folder, step->id.name);
+    ost_file_info info;
+    OST_NEED(path, error);
+    OST_TRY(ost_path_info(path, &info, error));
+    OST_TRY(info.is_folder ? ost_folder_list(&steps->arena, path, &names, error) : OPTSTATE_OK);
+    const ost_format *native = ost_format_default();
+    size_t shards = 0;
+    size_t others = 0;
+    for (size_t i = 0; i < ost_value_count(names); i++) {
+        const char *name = names->keys[i]->text;
+        *(ost_glob_match(native->data_files, name) ? &shards : &others) += native->owns(name);
+    }
+    *looks = names && !others && (shards || !names->count);
+    return OPTSTATE_OK;
+}
+
+/* Without a record, one such folder may be a first save that was killed. Several are a run that lost its manifests. */
+static optstate_status presume_commits(ost_steps *steps, optstate_error *error) {
+    size_t count = 0;
+    for (size_t i = 0; i < steps->count; i++) {
+        ost_step *step = &steps->items[i];
+        if (step->has_own_name && !step->has_begun) {
+            OST_TRY(looks_committed(steps, step, &step->was_committed, error));
+            count += step->was_committed;
+        }
+    }
+    for (size_t i = 0; i < steps->count; i++) {
+        steps->items[i].was_committed &= count > 1 || steps->items[i].is_link;
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status find_last_line(ost_steps *steps, optstate_error *error) {
+    const ost_step *head = NULL;
+    bool has_own = false;
+    for (size_t i = 0; i < steps->count; i++) {
+        const ost_step *step = &steps->items[i];
+        head = step->record.order > steps->head_order ? step : head;
+        steps->head_order = OST_MAX(steps->head_order, step->record.order);
+        steps->last_order = OST_MAX(steps->last_order, step->last_order);
+        steps->has_held_a_step |= step->was_committed;
+        has_own |= step->was_committed && step->branch != OST_BRANCH_FOREIGN;
+    }
+    if (!head) {
+        const int64_t branch = has_own ? OST_BRANCH_UNRECORDED : OST_BRANCH_FOREIGN;
+        return ost_line_fork(&steps->arena, (ost_line){0}, 0, branch, &steps->line, error);
+    }
+    /* A step without a record that is higher than all that the head knew of was saved after it. */
+    const int64_t known = OST_MIN(OST_MAX(head->id.step, head->record.last_unrecorded), INT64_MAX - 1);
+    return ost_line_fork(&steps->arena, head->record.line, known + 1, OST_BRANCH_UNRECORDED, &steps->line, error);
+}
+
+/* A folder that is missing behind a link is on a disk that is not mounted, and no new run. */
+static optstate_status refuse_dead_link(ost_arena *arena, const char *folder, optstate_error *error) {
+    char *path = ost_arena_strdup(arena, folder);
+    OST_NEED(path, error);
+    for (size_t end = strlen(path); end > 0; end--) {
+        if (path[end] == '/' || !path[end]) {
+            ost_file_info link;
+            ost_file_info target;
+            path[end] = '\0';
+            OST_TRY(ost_link_info(path, &link, error));
+            OST_TRY(ost_path_info(path, &target, error));
+            if (link.exists && !target.exists) {
+                return OST_FAIL(error, OPTSTATE_IO,
+                                "%s is a link that leads nowhere, so the run is out of reach; mount or restore what it "
+                                "points to, or remove the link to start afresh",
+                                path);
+            }
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status list_names(ost_steps *steps, ost_arena *scratch, optstate_error *error) {
     ost_file_info info;
     ost_value *names = NULL;
-    *steps = (ost_steps){0};
-    if (!folder || !*folder) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the path of the run's folder is empty");
-    }
-    OST_TRY(ost_path_info(folder, &info, error));
+    OST_TRY(ost_path_info(steps->folder, &info, error));
     if (!info.exists) {
-        return OPTSTATE_OK;
+        return refuse_dead_link(scratch, steps->folder, error);
     }
     if (!info.is_folder) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a folder; pass the one that holds the numbered steps",
-                        folder);
+                        steps->folder);
     }
-    OST_TRY(ost_folder_list(arena, folder, &names, error));
-    OST_NEED(steps->items = OST_NEW(arena, optstate_run_step, names->count + 1), error);
+    OST_TRY(ost_folder_list(scratch, steps->folder, &names, error));
+    OST_NEED(OST_GROW(&steps->arena, steps->items, steps->capacity, (size_t)names->count + 1), error);
     for (size_t i = 0; i < names->count; i++) {
-        optstate_run_step *next = &steps->items[steps->count];
-        next->step = step_in_name(names->keys[i]->text);
-        if (next->step >= 0 && names->keys[i]->size < sizeof next->name) {
-            memcpy(next->name, names->keys[i]->text, names->keys[i]->size + 1);
-            steps->count++;
+        optstate_run_step id = {.step = optstate_run_step_number(names->keys[i]->text)};
+        if (id.step >= 0 && names->keys[i]->size < sizeof id.name) {
+            memcpy(id.name, names->keys[i]->text, names->keys[i]->size + 1);
+            steps->items[steps->count++] = (ost_step){.id = id};
         }
     }
     qsort(steps->items, steps->count, sizeof *steps->items, compare_steps);
     return OPTSTATE_OK;
 }
 
-typedef struct file_probe {
-    ost_arena *arena;
-    ost_value *seen; /* the sources, by address */
-    ost_source_reader reader;
-} file_probe;
-
-/* A file's last byte can be read only if it is there, is the one that the metadata means, and is not cut short. */
-static optstate_status probe_source(void *context, const ost_piece *piece, optstate_error *error) {
-    file_probe *probe = context;
-    const ost_source *source = piece->source;
-    if (source->kind != OST_SOURCE_FILE || !source->size || ost_map_get_int(probe->seen, (intptr_t)source)) {
-        return OPTSTATE_OK;
+optstate_status ost_steps_read(const char *folder, ost_steps *steps, optstate_error *error) {
+    if (!folder || !*folder) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the path of the run's folder is empty");
     }
-    ost_value *key = ost_value_int(probe->arena, (intptr_t)source);
-    OST_NEED(ost_map_put(probe->arena, probe->seen, key, key), error);
-    char last = 0;
-    return ost_source_read(&probe->reader, source, source->size - 1, &last, 1, error);
+    OST_NEED(steps->folder = ost_arena_strdup(&steps->arena, folder), error);
+    ost_arena scratch = {0};
+    optstate_status status = list_names(steps, &scratch, error);
+    bool has_commit = false;
+    for (size_t i = 0; i < steps->count && status == OPTSTATE_OK; i++) {
+        ost_arena_release(&scratch);
+        status = read_step(steps, &scratch, &steps->items[i], error);
+        has_commit |= steps->items[i].was_committed;
+    }
+    ost_arena_release(&scratch);
+    OST_TRY(status);
+    OST_TRY(has_commit ? OPTSTATE_OK : presume_commits(steps, error));
+    return find_last_line(steps, error);
 }
 
-static optstate_status probe_files(ost_state *state, optstate_error *error) {
-    OST_TRY(ost_verify_not_hollow(state, error));
-    file_probe probe = {.arena = &state->arena, .seen = ost_value_new(&state->arena, OPTSTATE_MAP)};
-    OST_NEED(probe.seen, error);
-    optstate_status status = OPTSTATE_OK;
-    for (size_t i = 0; i < state->leaves->count && status == OPTSTATE_OK; i++) {
-        const ost_tensor *tensor = ost_value_as_tensor(state->leaves->items[i]);
-        if (tensor) {
-            const ost_box whole = ost_tensor_box(tensor);
-            status = ost_plan_overlaps(tensor, &whole, probe_source, &probe, error);
+const ost_step *ost_steps_begun_last(const ost_steps *steps) {
+    const ost_step *last = NULL;
+    for (size_t i = 0; i < steps->count; i++) {
+        last = steps->items[i].last_order > (last ? last->last_order : 0) ? &steps->items[i] : last;
+    }
+    return last;
+}
+
+ost_step *ost_steps_find(const ost_steps *steps, const char *name) {
+    for (size_t i = 0; i < steps->count; i++) {
+        if (strcmp(steps->items[i].id.name, name) == 0) {
+            return &steps->items[i];
         }
     }
-    ost_source_reader_close(&probe.reader);
-    return status;
+    return NULL;
 }
 
-static optstate_status read_all(ost_state *state, const optstate_work_options *work, optstate_error *error) {
-    optstate_verify_report report;
-    OST_TRY(optstate_verify(state, work, &report, error));
-    return report.damage->count ? OST_FAIL(error, OPTSTATE_CORRUPT, "%s", report.damage->items[0]->text) : OPTSTATE_OK;
+ost_step *ost_steps_add(ost_steps *steps, const optstate_run_step *id) {
+    size_t at = 0;
+    while (at < steps->count && ost_steps_order(&steps->items[at].id, id) < 0) {
+        at++;
+    }
+    if (at == steps->count || ost_steps_order(&steps->items[at].id, id) != 0) {
+        if (!OST_GROW(&steps->arena, steps->items, steps->capacity, steps->count + 1)) {
+            return NULL;
+        }
+        memmove(&steps->items[at + 1], &steps->items[at], (steps->count++ - at) * sizeof *steps->items);
+        steps->items[at] = (ost_step){.id = *id, .branch = OST_BRANCH_NONE, .has_own_name = true};
+    }
+    return &steps->items[at];
 }
 
-optstate_status ost_step_check(const char *path, bool verify, const optstate_work_options *work,
-                               optstate_error *error) {
-    ost_state *state = NULL;
-    OST_TRY(optstate_state_open(path, NULL, &state, error));
-    const optstate_status status = verify ? read_all(state, work, error) : probe_files(state, error);
-    optstate_state_close(state);
-    return status;
+/* "None yet" would start the run afresh. A model folder is let through: a run may begin beside its first weights. */
+optstate_status ost_steps_refuse_lone_checkpoint(const char *folder, optstate_error *error) {
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    ost_file_info info;
+    OST_TRY(ost_path_info(folder, &info, error));
+    OST_TRY(info.exists ? ost_format_of_path(folder, &format, &bid, error) : OPTSTATE_OK);
+    if (bid < OST_BID_YES || format->holds == OST_HOLDS_MODEL) {
+        return OPTSTATE_OK;
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "%s is itself a checkpoint (%s), with no numbered steps in it; load it by this path, or pass the "
+                    "run's folder, which holds the steps",
+                    folder, format->name);
 }

@@ -194,6 +194,8 @@ static optstate_status read_native(ost_state *state, const ost_input *input, opt
     state->layout = manifest->layout;
     state->optimizer = manifest->optimizer;
     state->record = manifest->record;
+    state->health = manifest->health;
+    state->not_finite = manifest->not_finite;
     state->identity = ost_arena_strdup(arena, ost_save_id_text(&manifest->id).text);
     OST_NEED(state->identity, error);
     return ost_state_add_check(state, &(ost_check){verify_manifest, manifest}, error);
@@ -225,14 +227,24 @@ static bool is_save_file(const char *path) {
     return ost_parse_save_name(path, &id, &rank);
 }
 
+static optstate_status read_commit_id(ost_arena *arena, const char *folder, const char **text, optstate_error *error) {
+    optstate_save_id id;
+    OST_TRY(ost_committed_id(arena, folder, &id, error));
+    OST_NEED(*text =
+                 ost_same_id(&id, &(optstate_save_id){0}) ? "" : ost_arena_strdup(arena, ost_save_id_text(&id).text),
+             error);
+    return OPTSTATE_OK;
+}
+
 const ost_format ost_format_native = {
     .name = "native",
     .has_checksums = true,
     .keeps_metadata = true,
     .commit_file = OST_MANIFEST_NAME,
+    .commit_id = read_commit_id,
     .data_files = "*.safetensors",
-    .files = OST_WORDS(OST_MANIFEST_NAME, OST_LOCK_NAME, ".managed-step-#"),
-    .marks = OST_WORDS(OST_LOCK_NAME, ".managed-step-#"),
+    .files = OST_WORDS(OST_MANIFEST_NAME, OST_LOCK_NAME, ".managed-step-#", ".begun-step-#", ".last-save"),
+    .marks = OST_WORDS(OST_LOCK_NAME, ".managed-step-#", ".begun-step-#", ".last-save"),
     .owns = is_save_file,
     .part_names = OST_WORDS("*-rank0*.safetensors"),
     .lone_hint = "its " OST_MANIFEST_NAME,

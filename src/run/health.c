@@ -1,0 +1,101 @@
+#include "run/health.h"
+
+#include "formats/registry.h"
+#include "io/folder.h"
+#include "optstate/check.h"
+#include "run/verify.h"
+#include "state/planner.h"
+#include "state/state.h"
+
+typedef struct file_probe {
+    ost_arena *arena;
+    ost_value *seen; /* the sources, by address */
+    ost_source_reader reader;
+} file_probe;
+
+/* A file's last byte can be read only if it is there, is the one that the metadata means, and is not cut short. */
+static optstate_status probe_source(void *context, const ost_piece *piece, optstate_error *error) {
+    file_probe *probe = context;
+    const ost_source *source = piece->source;
+    if (source->kind != OST_SOURCE_FILE || !source->size || ost_map_get_int(probe->seen, (intptr_t)source)) {
+        return OPTSTATE_OK;
+    }
+    ost_value *key = ost_value_int(probe->arena, (intptr_t)source);
+    OST_NEED(ost_map_put(probe->arena, probe->seen, key, key), error);
+    char last = 0;
+    return ost_source_read(&probe->reader, source, source->size - 1, &last, 1, error);
+}
+
+static optstate_status probe_files(ost_state *state, optstate_error *error) {
+    OST_TRY(ost_verify_not_hollow(state, error));
+    file_probe probe = {.arena = &state->arena, .seen = ost_value_new(&state->arena, OPTSTATE_MAP)};
+    OST_NEED(probe.seen, error);
+    optstate_status status = OPTSTATE_OK;
+    for (size_t i = 0; i < state->leaves->count && status == OPTSTATE_OK; i++) {
+        const ost_tensor *tensor = ost_value_as_tensor(state->leaves->items[i]);
+        if (tensor) {
+            const ost_box whole = ost_tensor_box(tensor);
+            status = ost_plan_overlaps(tensor, &whole, probe_source, &probe, error);
+        }
+    }
+    ost_source_reader_close(&probe.reader);
+    return status;
+}
+
+static optstate_status read_all(ost_state *state, const optstate_work_options *work, optstate_error *error) {
+    optstate_verify_report report;
+    OST_TRY(optstate_verify(state, work, &report, error));
+    return report.damage->count ? OST_FAIL(error, OPTSTATE_CORRUPT, "%s", report.damage->items[0]->text) : OPTSTATE_OK;
+}
+
+/* Whether a save was ever finished there, whatever has become of its files since. */
+static optstate_status is_finished(ost_arena *arena, const char *path, bool *finished, optstate_error *error) {
+    const ost_format *format = NULL;
+    ost_bid bid = OST_BID_NO;
+    OST_TRY(ost_format_of_path(path, &format, &bid, error));
+    *finished = bid >= OST_BID_YES;
+    if (format && format->commit_file) {
+        const char *commit = ost_path_join(arena, path, format->commit_file);
+        ost_file_info info;
+        OST_NEED(commit, error);
+        OST_TRY(ost_path_info(commit, &info, error));
+        *finished = info.exists;
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status check(const char *path, const optstate_latest_options *options, ost_health *health) {
+    ost_state *state = NULL;
+    OST_TRY(optstate_state_open(path, NULL, &state, &health->cause));
+    const optstate_status status =
+        options->verify ? read_all(state, &options->work, &health->cause) : probe_files(state, &health->cause);
+    const char *name = NULL;
+    if (optstate_state_health(state, &name) == OPTSTATE_HEALTH_NOT_FINITE && status == OPTSTATE_OK) {
+        health->condition = OST_STEP_NOT_FINITE;
+        ost_error_set(&health->cause, OPTSTATE_CORRUPT, "%s held NaN or infinity when it was saved",
+                      name ? name : "a weight or an optimizer's state");
+    }
+    optstate_state_close(state);
+    return status;
+}
+
+optstate_status ost_health_check(const char *path, const optstate_latest_options *options, ost_health *health,
+                                 optstate_error *error) {
+    health->condition = OST_STEP_WHOLE;
+    const optstate_status status = check(path, options, health);
+    if (status == OPTSTATE_OK) {
+        return OPTSTATE_OK;
+    }
+    /* These say nothing about the checkpoint, and going back a step for them would throw training away. */
+    if (status == OPTSTATE_IO || status == OPTSTATE_NO_MEMORY || status == OPTSTATE_CANCELLED) {
+        return OST_FAIL(error, status, "%s", health->cause.message);
+    }
+    ost_arena scratch = {0};
+    bool finished = false;
+    const optstate_status looked = is_finished(&scratch, path, &finished, error);
+    ost_arena_release(&scratch);
+    health->condition = !finished                         ? OST_STEP_UNFINISHED
+                        : status == OPTSTATE_BAD_ARGUMENT ? OST_STEP_UNCHECKED
+                                                          : OST_STEP_DAMAGED;
+    return looked;
+}
