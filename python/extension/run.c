@@ -3,24 +3,18 @@
 
 #include "optstate/run.h"
 
+#define JOB_CAPSULE "optstate.job"
+
 static PyObject *run_step_name(PyObject *module, PyObject *number) {
     (void)module;
     long long step = PyLong_AsLongLong(number);
     return PyErr_Occurred() ? NULL : PyUnicode_FromString(optstate_run_step_of(step).name);
 }
 
-static PyObject *run_begin(PyObject *module, PyObject *arguments) {
+static PyObject *run_step_number(PyObject *module, PyObject *name) {
     (void)module;
-    const char *folder;
-    long long step;
-    if (!PyArg_ParseTuple(arguments, "yL", &folder, &step)) {
-        return NULL;
-    }
-    optstate_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    optstate_status status = optstate_run_begin(folder, step, &error);
-    PyEval_RestoreThread(thread);
-    return ost_py_result(status, &error);
+    const char *text = PyBytes_AsString(name);
+    return text ? PyLong_FromLongLong(optstate_run_step_number(text)) : NULL;
 }
 
 static void collect_warning(void *list, const char *text) {
@@ -60,27 +54,114 @@ static PyObject *run_latest(PyObject *module, PyObject *arguments) {
     return Py_BuildValue("LsN", (long long)latest.step, latest.step < 0 ? "" : latest.name, options.warn_context);
 }
 
-static PyObject *run_prune(PyObject *module, PyObject *arguments) {
+static PyObject *run_find(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *folder;
-    long long step, keep_every;
+    long long step;
+    if (!PyArg_ParseTuple(arguments, "yL", &folder, &step)) {
+        return NULL;
+    }
+    optstate_run_step found;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_run_find(folder, step, &found, &error);
+    PyEval_RestoreThread(thread);
+    return status == OPTSTATE_OK ? Py_BuildValue("Ls", step, found.name) : ost_py_raise(&error);
+}
+
+static void close_job(PyObject *capsule) {
+    optstate_job_close(PyCapsule_GetPointer(capsule, JOB_CAPSULE));
+}
+
+/* An "O&" converter. */
+static int parse_job(PyObject *capsule, void *job) {
+    return (*(optstate_job **)job = PyCapsule_GetPointer(capsule, JOB_CAPSULE)) != NULL;
+}
+
+static PyObject *job_open(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *folder;
+    if (!PyArg_ParseTuple(arguments, "y", &folder)) {
+        return NULL;
+    }
+    optstate_job *job = NULL;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_job_open(folder, &job, &error);
+    PyEval_RestoreThread(thread);
+    PyObject *capsule = status == OPTSTATE_OK ? PyCapsule_New(job, JOB_CAPSULE, close_job) : ost_py_raise(&error);
+    if (!capsule) {
+        optstate_job_close(job);
+    }
+    return capsule;
+}
+
+static PyObject *job_continue(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "O&y", parse_job, &job, &name)) {
+        return NULL;
+    }
+    optstate_error error;
+    return ost_py_result(optstate_job_continue(job, name, &error), &error);
+}
+
+static PyObject *job_begin_save(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    long long step;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(arguments, "O&LO!", parse_job, &job, &step, &PyTuple_Type, &pairs)) {
+        return NULL;
+    }
+    const Py_ssize_t count = PyTuple_Size(pairs);
+    optstate_metric *metrics = PyMem_Calloc((size_t)count + 1, sizeof *metrics);
+    if (!metrics) {
+        return PyErr_NoMemory();
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, i), "sd", &metrics[i].name, &metrics[i].value)) {
+            PyMem_Free(metrics);
+            return NULL;
+        }
+    }
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_job_begin_save(job, step, metrics, (size_t)count, &error);
+    PyEval_RestoreThread(thread);
+    PyMem_Free(metrics);
+    return ost_py_result(status, &error);
+}
+
+static PyObject *job_end_save(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    long long keep_every;
+    int best_is_highest;
     optstate_prune_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "yLiL", &folder, &step, &options.keep, &keep_every)) {
+    if (!PyArg_ParseTuple(arguments, "O&iLsip", parse_job, &job, &options.keep, &keep_every, &options.best_metric,
+                          &options.keep_best, &best_is_highest)) {
         return NULL;
     }
     options.keep_every = keep_every;
+    options.best_is_highest = best_is_highest;
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    optstate_status status = optstate_run_prune(folder, step, &options, &error);
+    optstate_status status = optstate_job_end_save(job, &options, &error);
     PyEval_RestoreThread(thread);
     return ost_py_result(status, &error);
 }
 
 static PyMethodDef functions[] = {
     {"run_step_name", run_step_name, METH_O, NULL},
-    {"run_begin", run_begin, METH_VARARGS, NULL},
+    {"run_step_number", run_step_number, METH_O, NULL},
     {"run_latest", run_latest, METH_VARARGS, NULL},
-    {"run_prune", run_prune, METH_VARARGS, NULL},
+    {"run_find", run_find, METH_VARARGS, NULL},
+    {"job_open", job_open, METH_VARARGS, NULL},
+    {"job_continue", job_continue, METH_VARARGS, NULL},
+    {"job_begin_save", job_begin_save, METH_VARARGS, NULL},
+    {"job_end_save", job_end_save, METH_VARARGS, NULL},
     {NULL},
 };
 

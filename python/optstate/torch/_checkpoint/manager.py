@@ -1,13 +1,14 @@
 """ost.CheckpointManager: a run's numbered checkpoints."""
 
+import math
+import operator
 import os
 import random
 import signal
-import threading
 import warnings
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -15,15 +16,19 @@ import torch
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, CorruptError, Error
 from optstate._paths import folder_to_write
+from optstate.torch._checkpoint import origins
 from optstate.torch._checkpoint.load.api import run_load
 from optstate.torch._checkpoint.load.reading import LoadReport
 from optstate.torch._checkpoint.objects import PerRank, as_state
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT, Snapshot, start_save
 from optstate.torch._checkpoint.save.background import PendingSave
+from optstate.torch._checkpoint.sigterm import Watch
 from optstate.torch._core.ranks import Group, Ranks
 
 _RNG_KEY = "optstate_rng"
+Metrics = Mapping[str, SupportsFloat] | None
+KeepBest = tuple[str, int] | tuple[str, int, str] | None
 
 
 class _Generators:
@@ -43,14 +48,41 @@ class _Generators:
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if state["cuda"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.as_tensor(state["cuda"]))
+            torch.cuda.set_rng_state(torch.as_tensor(state["cuda"], device="cpu"))
+
+
+def _count(name: str, count: int | None) -> int:
+    if count is not None and not (hasattr(count, "__index__") and count >= 1):
+        raise ArgumentError(f"{name} is {count!r}; it must be a whole number that is at least 1, or None")
+    return 0 if count is None else operator.index(count)
+
+
+def _best(keep_best: KeepBest) -> tuple[str, int, bool]:
+    match keep_best:
+        case None:
+            return "", 0, False
+        case (str(metric), int(count), *mode) if count >= 1 and mode in ([], ["min"], ["max"]):
+            return metric, count, mode == ["max"]
+    raise ArgumentError(f'keep_best is {keep_best!r}; pass ("loss", 2) for the two lowest, or ("accuracy", 2, "max")')
+
+
+def _numbers(metrics: Metrics) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise ArgumentError(f'metrics must be a dict such as {{"loss": loss}}, not a {type(metrics).__name__}')
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        plain = value.detach() if isinstance(value, torch.Tensor) else value
+        if not isinstance(name, str) or not hasattr(plain, "__float__") or math.prod(getattr(plain, "shape", ())) != 1:
+            raise ArgumentError(f"metrics maps names to single numbers, but {name!r} has a {type(value).__name__}")
+        numbers[name] = float(plain)
+    return numbers
 
 
 class CheckpointManager:
-    """Saves numbered checkpoints in the background, resumes from the newest whole one, and removes old ones.
+    """Saves numbered checkpoints in the background, resumes from the newest good one, and removes old ones.
 
-    The `keep` newest stay (all by default), and so does each step that is a multiple of `keep_every`. Every rank of
-    `group` makes the same calls.
+    The `keep` newest stay (all by default). So do each multiple of `keep_every`, the best by `keep_best`, and the last
+    one that is finite. Every rank of `group` makes the same calls.
     """
 
     def __init__(
@@ -59,6 +91,7 @@ class CheckpointManager:
         keep: int | None = None,
         keep_every: int | None = None,
         *,
+        keep_best: KeepBest = None,
         save_every: int | None = None,
         snapshot: Snapshot = "eager",
         timeout: float = DEFAULT_TIMEOUT,
@@ -66,25 +99,18 @@ class CheckpointManager:
         sigterm: bool = True,
         group: Group = None,
     ) -> None:
-        for name, count in (("keep", keep), ("keep_every", keep_every), ("save_every", save_every)):
-            if count is not None and count < 1:
-                raise ArgumentError(f"{name} is {count}; it must be at least 1, or None")
+        self._retention = (_count("keep", keep), _count("keep_every", keep_every), *_best(keep_best))
+        self._save_every = _count("save_every", save_every)
         self.dir = folder_to_write(dir)
         self.report: LoadReport | None = None  # of the last resume
-        self._retention = (keep or 0, keep_every or 0)
-        self._save_every = save_every
         self._snapshot = snapshot
         self._timeout = timeout
         self._extras = {_RNG_KEY: PerRank(_Generators())} if rng else {}
         self._group = group
-        self._watches_sigterm = sigterm
-        self._terminating = False
-        self._old_handler: Any = None
-        if sigterm and threading.current_thread() is threading.main_thread():
-            self._old_handler = signal.signal(signal.SIGTERM, self._note_sigterm) or signal.SIG_DFL
-
-    def _note_sigterm(self, *_: object) -> None:
-        self._terminating = True
+        self._job: _native.Job | None = None  # on the first rank
+        self._has_origin = False  # the job has loaded or saved a step
+        self._unseen_metric = keep_best[0] if keep_best else None
+        self._watch = Watch() if sigterm else None
 
     def path(self, step: int) -> Path:
         """Where the checkpoint of `step` is saved."""
@@ -97,76 +123,102 @@ class CheckpointManager:
         return step, name
 
     def latest(self) -> Path | None:
-        """The newest checkpoint whose files are all there; None if the run has none."""
+        """The checkpoint that `resume` would try first; None if the run has none."""
         background.wait_for_pending()
         step, name = self._find(None)
         return None if step < 0 else self.dir / name
 
-    def resume(self, state: MutableMapping[Any, Any], *, strict: bool = True, **options: Any) -> int:
-        """Loads the newest checkpoint that is whole, and returns its step; 0 if the run has none yet.
+    def resume(
+        self, state: MutableMapping[Any, Any], *, step: int | None = None, strict: bool = True, **options: Any
+    ) -> int:
+        """Loads the newest good checkpoint of the line that was saved last, and returns its step; 0 for a new run.
 
-        A damaged one is passed over with a warning; if all are, this raises. `options` are those of ost.load.
+        One that is damaged or not finite is passed over with a warning; if all are, this raises. With `step` it loads
+        that one or raises, and the next save abandons the steps after it. `options` are those of ost.load.
         """
         background.wait_for_pending()
-        found = self._find(None)
+        ranks, folder = Ranks(self._group), os.fsencode(self.dir)
+        jobs: list[_native.Job] = []  # opened first, so that what another job saves from now on is noticed
+        ranks.on_first(lambda: jobs.append(_native.job_open(folder)))
+        found = self._find(None) if step is None else ranks.on_first(lambda: _native.run_find(folder, step))
         while found[0] >= 0:
             try:
-                self.report = run_load(state, self.dir / found[1], Ranks(self._group), strict, options, self._extras)
-                return found[0]
+                self.report = run_load(state, self.dir / found[1], ranks, strict, options, self._extras)
+                break
             except CorruptError as error:
+                if step is not None:
+                    raise
                 warnings.warn(f"{found[1]} is damaged and is passed over: {error}", CheckpointWarning, stacklevel=2)
                 found = self._find(found)
-                if found[0] < 0:
-                    raise CorruptError(
-                        f"{self.dir}: no checkpoint is whole, and the state may be partly overwritten. Restore one "
-                        f"from a copy, or move them away to start afresh. The oldest: {error}"
-                    ) from error
-        return 0
+        if found[0] >= 0:
+            ranks.on_first(lambda: _native.job_continue(jobs[0], os.fsencode(found[1])))
+            origins.forget_loads(self.dir)
+        self._job, self._has_origin = jobs[0] if jobs else None, found[0] >= 0
+        return max(found[0], 0)
 
-    def save(self, state: Mapping[Any, Any], step: int) -> PendingSave:
-        """Starts saving `state` as the checkpoint of `step`, then acts on a SIGTERM as `step` does."""
-        pending = self._start(state, step)
+    def save(self, state: Mapping[Any, Any], step: int, *, metrics: Metrics = None) -> PendingSave:
+        """Starts saving `state` as the checkpoint of `step`, then acts on a SIGTERM as `step` does.
+
+        The first rank's `metrics` are kept with it, for `keep_best` and `optstate ls`.
+        """
+        pending = self._start(state, step, metrics)
         if self._told_to_stop():
             self._stop(pending)
         return pending
 
-    def step(self, state: Mapping[Any, Any], step: int) -> PendingSave | None:
+    def step(self, state: Mapping[Any, Any], step: int, *, metrics: Metrics = None) -> PendingSave | None:
         """Call it after each optimizer step. It saves if `step` is a multiple of `save_every`.
 
         If any rank has had SIGTERM, all save, wait for the commit and raise SystemExit(143).
         """
         if self._told_to_stop():
-            self._stop(self._start(state, step))
-        return self._start(state, step) if self._save_every and step % self._save_every == 0 else None
+            self._stop(self._start(state, step, metrics))
+        return self._start(state, step, metrics) if self._save_every and step % self._save_every == 0 else None
 
     def _told_to_stop(self) -> bool:
-        return self._watches_sigterm and Ranks(self._group).any(self._terminating)
+        return self._watch is not None and Ranks(self._group).any(self._watch.is_signalled)
 
     def _stop(self, pending: PendingSave) -> None:
         pending.result()
-        self._terminating = False
+        if self._watch:
+            self._watch.is_signalled = False
         raise SystemExit(128 + signal.SIGTERM)
 
-    def _start(self, state: Mapping[Any, Any], step: int) -> PendingSave:
-        ranks, folder = Ranks(self._group), os.fsencode(self.dir)
+    def _begin(self, state: Mapping[Any, Any], step: int, metrics: dict[str, float]) -> None:
+        if loaded := origins.take_job(self.dir, state, self._has_origin):
+            self._job, self._has_origin = loaded, True
+        self._job = self._job or _native.job_open(os.fsencode(self.dir))
+        _native.job_begin_save(self._job, step, tuple(metrics.items()))
+        self._has_origin = True
+        if metrics and self._unseen_metric is not None:
+            if self._unseen_metric not in metrics:
+                text = f"keep_best goes by {self._unseen_metric!r}, but step {step} has only {sorted(metrics)}"
+                warnings.warn(text, CheckpointWarning, stacklevel=1)
+            self._unseen_metric = None
+
+    def _start(self, state: Mapping[Any, Any], step: int, metrics: Metrics) -> PendingSave:
+        ranks = Ranks(self._group)
+        whole = {**as_state(state), **self._extras}
 
         def begin() -> int:
-            background.finish_pending()  # its clean-up must not meet the folder that is begun here
+            numbers = _numbers(metrics)  # on all ranks, since reading a DTensor may be a collective
+            background.wait_for_pending()  # its clean-up uses the job
             if ranks.rank == 0:
-                _native.run_begin(folder, step)
+                self._begin(state, step, numbers)
             return step
-
-        def prune() -> None:
-            try:
-                if ranks.rank == 0:
-                    _native.run_prune(folder, step, *self._retention)
-            except Error as error:
-                warnings.warn(f"old checkpoints were not removed: {error}", CheckpointWarning, stacklevel=1)
 
         if len(steps := set(ranks.agree(begin))) > 1:
             raise ArgumentError(f"the ranks are saving different steps: {sorted(steps)}")
-        whole = {**as_state(state), **self._extras}
-        return start_save(whole, self.path(step), ranks, self._snapshot, self._timeout, prune)
+        job = self._job
+
+        def end() -> None:
+            try:
+                if job:
+                    _native.job_end_save(job, *self._retention)
+            except Error as error:
+                warnings.warn(f"old checkpoints were not removed: {error}", CheckpointWarning, stacklevel=1)
+
+        return start_save(whole, self.path(step), ranks, self._snapshot, self._timeout, end)
 
     def wait(self) -> None:
         """Returns once the last save is committed, or raises why it was not."""
@@ -177,14 +229,16 @@ class CheckpointManager:
         try:
             self.wait()
         finally:
-            if self._old_handler is not None:
-                signal.signal(signal.SIGTERM, self._old_handler)
-                self._old_handler = None
-                if self._terminating:
-                    signal.raise_signal(signal.SIGTERM)
+            if self._watch:
+                self._watch.close()
 
     def __enter__(self) -> "CheckpointManager":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, in_flight: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except Error as error:
+            if in_flight is None or isinstance(in_flight, SystemExit):
+                raise
+            warnings.warn(str(error), CheckpointWarning, stacklevel=2)  # the first failure is the one to raise

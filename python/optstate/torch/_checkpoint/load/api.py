@@ -9,6 +9,7 @@ import torch
 from optstate import _native
 from optstate._checkpoint import Globs, Path, Settings, open_state
 from optstate._errors import StorageError
+from optstate.torch._checkpoint import origins
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.reading import LoadReport
 from optstate.torch._checkpoint.load.tree import TreeLoad
@@ -101,4 +102,8 @@ def load(
     """
     options: dict[str, Any] = {"include": include, "exclude": exclude, "set": set, "names": names, "plan": plan}
     options |= {"model": model, "optimizer": optimizer}
-    return run_load(state, path, Ranks(group, collective), strict, options, {})
+    ranks = Ranks(group, collective)
+    report = run_load(state, path, ranks, strict, options, {})
+    if ranks.rank == 0:
+        origins.note_load(state, path)
+    return report
