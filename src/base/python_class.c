@@ -39,7 +39,7 @@ const char *ost_class_name(int python_class) {
 }
 
 static bool holds_tensor(const ost_value *value) {
-    bool holds = ost_value_is(value, OPTSTATE_TENSOR);
+    bool holds = value->kind == OPTSTATE_TENSOR;
     for (size_t i = 0; !holds && i < ost_value_count(value); i++) {
         holds = holds_tensor(value->items[i]);
     }
@@ -68,7 +68,7 @@ bool ost_classes_of(ost_arena *arena, const ost_value *value, ost_value **classe
         if ((key && !ost_classes_of(arena, key, &of_key)) || !ost_classes_of(arena, value->items[i], &of_item)) {
             return false;
         }
-        if ((!of_key && !of_item) || holds_tensor(key)) {
+        if ((!of_key && !of_item) || (key && holds_tensor(key))) {
             continue;
         }
         key = key ? key : ost_value_int(arena, (int64_t)i);

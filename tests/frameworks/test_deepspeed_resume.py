@@ -180,8 +180,10 @@ class Unscheduled(Run):
 
 def test_fsdp2_goes_to_zero(tmp_path):
     original = run_ranks(3, _fsdp, tmp_path / "dcp", False)[0]
+    (tmp_path / "plan.json").write_text('{"role": {"pos.weight": "frozen"}, "tie": {"head.weight": "embed.weight"}}')
     for run in (Unscheduled(2, 2, "fp32"), Unscheduled(4, 3, "fp32")):
-        assert_resumes(run, convert(tmp_path / "dcp", tmp_path / str(run.stage), run, "--stage", run.stage), original)
+        flags = ["--stage", 3, "--plan", tmp_path / "plan.json"] if run.stage == 3 else []
+        assert_resumes(run, convert(tmp_path / "dcp", tmp_path / str(run.stage), run, *flags), original)
     run = Unscheduled(2, 2, "bf16")
     assert_resumes(run, convert(tmp_path / "dcp", tmp_path / "bf16", run, "--dtype", "bf16"), original, ("weight/",))
 

@@ -124,11 +124,14 @@ static OST_FALLIBLE check_stage_3(ost_ds_writer *writer, optstate_error *error) 
         }
     }
     if (lost.count > 0) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "stage 3 would lose %s: it restores a parameter outside the optimizer only if that is frozen, "
-                        "and the source does not say that these are. If the new run freezes them, give --plan a file "
-                        "with {\"role\": {\"NAME\": \"frozen\"}}, or \"buffer\" for a buffer. If not, write --stage 2",
-                        ost_name_list_text(&lost));
+        return OST_FAIL(
+            error, OPTSTATE_BAD_ARGUMENT,
+            "stage 3 would lose %s: it restores a parameter outside the optimizer only if that is frozen or "
+            "tied to one inside, and the source does not say so. Give --plan a file with {\"role\": {\"NAME\": "
+            "\"frozen\"}} "
+            "for those that the new run freezes, the role \"buffer\" for buffers, and {\"tie\": {\"NAME\": \"FIRST\"}} "
+            "for tied ones. Or write --stage 2",
+            ost_name_list_text(&lost));
     }
     if (excluded.count > 0) {
         OST_TRY(ost_state_warn(writer->state, error,
