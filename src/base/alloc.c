@@ -10,6 +10,7 @@
 
 #define PAGE_BYTES 4096
 #define HUGE_PAGE_BYTES (2 * OST_MIB)
+#define LOOK_UPS_BETWEEN_TRIMS 32
 
 static bool (*_Atomic hook)(void);
 static const ost_heap *_Atomic second_heap;
@@ -20,6 +21,14 @@ void ost_alloc_set_hook(bool (*refuse)(void)) {
 
 void ost_alloc_set_second_heap(const ost_heap *heap) {
     second_heap = heap;
+}
+
+void ost_alloc_note_look_up(void) {
+    static _Thread_local unsigned count;
+    const ost_heap *heap = second_heap;
+    if (heap && ++count % LOOK_UPS_BETWEEN_TRIMS == 0) {
+        heap->trim();
+    }
 }
 
 static void *from_second_heap(size_t size) {

@@ -23,9 +23,12 @@ typedef struct ost_heap {
     void *(*allocate)(size_t size);  /* zeroed; NULL leaves the request to malloc */
     size_t (*size_of)(void *memory); /* 0 for memory that is not its own */
     void (*release)(void *memory);
+    void (*trim)(void); /* drops resident pages, if there are many */
 } ost_heap;
 /* It stays for the life of the process. */
 void ost_alloc_set_second_heap(const ost_heap *heap);
+/* For look-ups, which may each touch other pages of the second heap. Every so many calls, it is trimmed. */
+void ost_alloc_note_look_up(void);
 
 /* For tests: while set, every allocation first asks `refuse`. */
 void ost_alloc_set_hook(bool (*refuse)(void));

@@ -1,6 +1,7 @@
 /* Lists and ordered hash maps of values, and the equality that keys need. */
 #include <string.h>
 
+#include "base/alloc.h"
 #include "base/checked.h"
 #include "base/hash.h"
 #include "base/value.h"
@@ -119,6 +120,7 @@ static int64_t index_of(const ost_value *map, const ost_value *key, comparison *
         }
         return -1;
     }
+    ost_alloc_note_look_up();
     const uint32_t mask = slot_mask(map->capacity);
     const uint64_t hash = hash_of(key, 0);
     for (uint32_t slot = hash & mask; map->slots[slot]; slot = (slot + 1) & mask) {

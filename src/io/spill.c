@@ -1,8 +1,9 @@
 /* A second heap, in a mapped scratch file, for the metadata of very large checkpoints. The kernel can write its pages
  * out and drop them, which it cannot do with the ordinary heap's, so the memory that the process needs stays bounded.
  *
- * The kernel does so only under pressure, while job schedulers go by resident size. So a thread also unmaps the pages
- * once many are resident. They stay in the page cache, and the next access maps them again. */
+ * The kernel does so only under pressure, while job schedulers go by resident size. So the pages are also unmapped
+ * once many are resident: by a thread that watches, and by look-ups, which could outrun it on a busy machine. They stay
+ * in the page cache, and the next access maps them again. */
 #include <fcntl.h>
 #include <limits.h>
 #include <stdatomic.h>
@@ -20,9 +21,10 @@
 #include "base/pool.h"
 #include "optstate/spill.h"
 
-/* With the transfer's 64 MiB at most, these two leave a margin below 128 MiB. */
+/* With the transfer's 64 MiB at most, these leave a margin below 128 MiB. */
 #define HEAP_BYTES (32 * OST_MIB)
-#define MAPPED_BYTES (20 * OST_MIB)
+#define MAPPED_BYTES (16 * OST_MIB) /* may always stay, and more while the process is below the next */
+#define RESIDENT_BYTES (76 * OST_MIB)
 /* Requests of this size always go to the file: several could be granted before any of them is resident. */
 #define LARGE_BYTES (4 * OST_MIB)
 #define BYTES_BETWEEN_LOOKS OST_MIB
@@ -90,12 +92,17 @@ static void ask_for_short_turns(void) {
     syscall(SYS_sched_setattr, 0, &wish, 0);
 }
 
+static void trim(void) {
+    const residency now = spill.base ? look() : (residency){0};
+    if (now.mapped_bytes > MAPPED_BYTES && now.private_bytes + now.mapped_bytes > RESIDENT_BYTES) {
+        map_file(spill.base, spill.file_bytes);
+    }
+}
+
 static void *watch(void *unused) {
     ask_for_short_turns();
     for (;;) {
-        if (look().mapped_bytes > MAPPED_BYTES) {
-            map_file(spill.base, spill.file_bytes);
-        }
+        trim();
         nanosleep(&(struct timespec){0, NANOSECONDS_BETWEEN_LOOKS}, NULL);
     }
     return unused;
@@ -191,7 +198,7 @@ static void release(void *memory) {
 }
 
 void optstate_spill_metadata(const char *folder) {
-    static const ost_heap heap = {allocate, size_of, release};
+    static const ost_heap heap = {allocate, size_of, release, trim};
     pthread_mutex_lock(&spill.lock);
     if (!*spill.path && folder) {
         spill.statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);

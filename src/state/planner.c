@@ -1,5 +1,6 @@
 #include "state/planner.h"
 
+#include "base/alloc.h"
 #include "state/piece_table.h"
 
 bool ost_piece_clip(const ost_piece *piece, const ost_box *box, ost_piece *clipped) {
@@ -78,6 +79,7 @@ cleanup:
 optstate_status ost_plan_overlaps(const ost_tensor *tensor, const ost_box *box, ost_piece_fn visit, void *context,
                                   optstate_error *error) {
     clipper wanted = {box, visit, context};
+    ost_alloc_note_look_up();
     if (tensor->find_pieces) {
         return tensor->find_pieces(tensor, box, visit_clipped, &wanted, error);
     }
