@@ -66,8 +66,9 @@ typedef struct optstate_read {
     optstate_piece into;
 } optstate_read;
 
-/* Fills every piece, whatever layout its tensor is stored in, checking checksums and casting to nearest even. All
- * requests are validated before the first byte is written. `options` may be NULL. Threads may share a state here. */
+/* Fills every piece, whatever layout its tensor is stored in, checking checksums and casting to nearest even. A
+ * finite number that the piece's dtype cannot hold is OPTSTATE_BAD_ARGUMENT. All requests are validated before the
+ * first byte is written. `options` may be NULL. Threads may share a state here. */
 OPTSTATE_FALLIBLE optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
                                         optstate_error *error);
 

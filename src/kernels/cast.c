@@ -153,8 +153,35 @@ static double overflow_limit(optstate_dtype dtype) {
     }
 }
 
+static uint64_t largest_integer(optstate_dtype dtype) {
+    return dtype == OPTSTATE_BOOL ? 1 : UINT64_MAX >> (64 - 8 * optstate_dtype_bytes(dtype) + is_signed(dtype));
+}
+
 bool ost_cast_can_overflow(optstate_dtype to, optstate_dtype from) {
+    if (part_dtype(to) && part_dtype(from)) {
+        return overflow_limit(part_dtype(to)) < overflow_limit(part_dtype(from));
+    }
+    if (is_integer(from) && is_integer(to)) {
+        return to != OPTSTATE_BOOL &&
+               (largest_integer(to) < largest_integer(from) || (is_signed(from) && !is_signed(to)));
+    }
+    if (is_integer(from)) {
+        return is_real(to) && overflow_limit(to) <= (double)largest_integer(from);
+    }
     return is_real(to) && is_real(from) && overflow_limit(to) < overflow_limit(from);
+}
+
+static double find_wrapped(optstate_dtype to_dtype, const char *from, optstate_dtype from_dtype, size_t elems) {
+    const size_t bytes = optstate_dtype_bytes(from_dtype);
+    const uint64_t largest = largest_integer(to_dtype);
+    for (size_t i = 0; i < elems; i++) {
+        const uint64_t bits = load_integer(from + i * bytes, from_dtype, bytes);
+        const bool is_negative = is_signed(from_dtype) && (int64_t)bits < 0;
+        if (is_negative ? !is_signed(to_dtype) || ~bits > largest : bits > largest) {
+            return is_negative ? (double)(int64_t)bits : (double)bits;
+        }
+    }
+    return 0;
 }
 
 /* Of a fixed length and without a branch, so that the compiler makes vector code of it. */
@@ -167,6 +194,12 @@ static bool any_finite_from(const float block[SCAN_ELEMS], float limit) {
 }
 
 double ost_cast_find_overflow(optstate_dtype to_dtype, const void *from, optstate_dtype from_dtype, size_t elems) {
+    if (part_dtype(to_dtype)) {
+        return ost_cast_find_overflow(part_dtype(to_dtype), from, part_dtype(from_dtype), 2 * elems);
+    }
+    if (is_integer(to_dtype)) {
+        return find_wrapped(to_dtype, from, from_dtype, elems);
+    }
     const double limit = overflow_limit(to_dtype);
     const size_t bytes = optstate_dtype_bytes(from_dtype);
     float block[SCAN_ELEMS] = {0};

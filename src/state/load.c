@@ -84,6 +84,7 @@ static optstate_status run_task(void *context, size_t index, int worker, optstat
     const load_task *task = &work->tasks[index];
     ost_region region;
     OST_TRY(ost_region_of(task->read->tensor, &task->read->into, true, &region, error));
+    work->workers[worker].gatherer.refuses_overflow = true;
     work->workers[worker].gatherer.past_cache = task->read->into.data && work->total_bytes > CACHE_BYTES;
     OST_TRY((task->read->into.data ? fill_memory : fill_stream)(&work->workers[worker], task, &region, error));
     return ost_progress_add(&work->progress, task->bytes, error);

@@ -82,7 +82,7 @@ static void move(char *to, const char *from, ost_axis axis, int64_t bytes) {
 
 static void note_overflow(const ost_strided *copy, const char *from, int64_t count) {
     if (copy->overflow && *copy->overflow == 0) {
-        *copy->overflow = ost_cast_find_overflow(copy->via, from, copy->from, (size_t)count);
+        *copy->overflow = ost_cast_find_overflow(copy->narrowest, from, copy->from, (size_t)count);
     }
 }
 

@@ -16,7 +16,8 @@ typedef struct ost_strided {
     optstate_dtype from;
     optstate_dtype via; /* elements are rounded to this first */
     optstate_dtype to;
-    double *overflow; /* if set, and 0, it gets the first element that is too large for `via` */
+    double *overflow; /* if set, and 0, it gets the first element that is too large for `narrowest` */
+    optstate_dtype narrowest;
 } ost_strided;
 
 /* Sets the axes of `copy`, whose dtypes are set: in the source's order, and as few as will do. */

@@ -100,8 +100,8 @@ static optstate_status gather_piece(void *context, const ost_piece *piece, optst
     work->elems_found += ost_box_elems(&piece->box);
     work->piece = piece;
     work->copy.from = piece->dtype;
-    const bool is_watched = work->gatherer->refuses_overflow && piece->dtype != work->copy.via &&
-                            ost_cast_can_overflow(work->copy.via, piece->dtype);
+    const bool is_watched = work->gatherer->refuses_overflow && piece->dtype != work->copy.narrowest &&
+                            ost_cast_can_overflow(work->copy.narrowest, piece->dtype);
     work->copy.overflow = is_watched ? &work->overflow : NULL;
     ost_strided_plan(&work->copy, &piece->box, piece->strides, work->strides);
     char *to = work->out +
@@ -127,7 +127,15 @@ optstate_status ost_gather_box(ost_gatherer *gatherer, const ost_tensor *tensor,
     int64_t row_major[OPTSTATE_MAX_DIMS];
     ost_row_major_strides(box->ndim, box->extent, row_major);
     gather work = {gatherer, box, out, strides ? strides : row_major, .copy = {.via = tensor->dtype, .to = dtype}};
+    const bool is_read_narrower = dtype != tensor->dtype && ost_cast_can_overflow(dtype, tensor->dtype);
+    work.copy.narrowest = is_read_narrower ? dtype : tensor->dtype;
     OST_TRY(ost_plan_overlaps(tensor, box, gather_piece, &work, error));
+    if (work.overflow != 0 && is_read_narrower) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "a tensor of %s holds %g, which is out of the range of %s. Use a dtype with a wider range, or "
+                        "leave the tensor out; `optstate inspect --stats` shows the range of each",
+                        optstate_dtype_name(tensor->dtype), work.overflow, optstate_dtype_name(dtype));
+    }
     if (work.overflow != 0) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "a tensor holds %g, which is too large for %s. Choose a --dtype with a wider range, or "

@@ -14,7 +14,7 @@ typedef struct ost_gatherer {
     ost_block_cache block;
     int depth;
     bool past_cache;       /* what it gathers is too much to stay in the cache, and is not needed soon */
-    bool refuses_overflow; /* a stored element that is too large for its tensor's dtype is an error, not infinity */
+    bool refuses_overflow; /* a stored element that is too large for a dtype on its way is an error, not infinity */
 } ost_gatherer;
 
 /* Reads a box of a sealed tensor into `out`, as `dtype`. `strides` count elements; NULL is row-major. */

@@ -23,14 +23,46 @@ def samples(dtype):
 @pytest.mark.filterwarnings("ignore::optstate.CheckpointWarning")
 @pytest.mark.parametrize("source", [*FLOATS, torch.int64, torch.int16, torch.uint8], ids=str)
 def test_casts_equal_pytorchs(source, tmp_path):
-    values = samples(source)
-    ost.save({str(dtype): values.clone() for dtype in FLOATS}, tmp_path / "saved")
-    loaded = {str(dtype): torch.empty(values.shape, dtype=dtype) for dtype in FLOATS}
+    every = samples(source)
+    sizes = every.double().abs()
+    saved = {str(dtype): every[(sizes <= torch.finfo(dtype).max) | ~sizes.isfinite()] for dtype in FLOATS}
+    ost.save(saved, tmp_path / "saved")
+    loaded = {str(dtype): torch.empty(saved[str(dtype)].shape, dtype=dtype) for dtype in FLOATS}
     ost.load(loaded, tmp_path / "saved")
     for dtype in FLOATS:
+        values = saved[str(dtype)]
         found, expected = loaded[str(dtype)].double(), values.to(dtype).double()
         same = (found == expected) & (found.signbit() == expected.signbit()) | (found.isnan() & expected.isnan())
         assert same.all(), f"to {dtype}: {values.double()[~same][:5]} gave {found[~same][:5]}"
+
+
+@pytest.mark.filterwarnings("ignore::optstate.CheckpointWarning")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("source", "target", "fits", "too_large"),
+    [
+        (torch.float32, torch.float16, -65519, -65520),
+        (torch.bfloat16, torch.float16, 65280, 65536),
+        (torch.float64, torch.float32, 3.4e38, 3.5e38),
+        (torch.complex128, torch.complex64, 3.4e38j, 3.5e38j),
+        (torch.int64, torch.int32, 2**31 - 1, 2**31),
+        (torch.int64, torch.int32, -(2**31), -(2**31) - 1),
+        (torch.int8, torch.uint8, 127, -1),
+        (torch.uint8, torch.int8, 127, 128),
+        (torch.int32, torch.float16, 65519, 65520),
+    ],
+    ids=str,
+)
+def test_a_load_refuses_what_the_live_dtype_cannot_hold(source, target, fits, too_large, transposed, tmp_path):
+    def load(value):
+        saved, live = torch.tensor([[1, 0], [value, 2]], dtype=source), torch.zeros(2, 2, dtype=target)
+        ost.save({"w": saved}, tmp_path / "saved")
+        ost.load(state := {"w": live.T if transposed else live}, tmp_path / "saved")
+        assert torch.equal(state["w"], saved.to(target))
+
+    load(fits)
+    with pytest.raises(ValueError, match="out of the range of"):
+        load(too_large)
 
 
 @pytest.mark.parametrize("target", ["native", "safetensors", "hf", "torch", "dcp", "deepspeed"])
