@@ -195,12 +195,11 @@ static optstate_status weigh_models(finder *at, const ost_optimizer *optimizer, 
                                     optstate_error *error) {
     const ost_training *training = at->training;
     *best = (verdict){0};
-    for (size_t i = 0; i < training->model_count; i++) {
-        const ost_model *model = &training->models[i];
-        const bool is_usual = strcmp(model->name, OST_MODEL) == 0;
-        if (training->model_count > OST_MAX_SEARCHED_MODELS && !is_usual) {
-            continue;
-        }
+    const ost_model *usual = ost_model_named(training, OST_MODEL);
+    const bool are_too_many = training->model_count > OST_MAX_SEARCHED_MODELS;
+    for (size_t i = 0; i < (are_too_many ? usual != NULL : training->model_count); i++) {
+        const ost_model *model = are_too_many ? usual : &training->models[i];
+        const bool is_usual = model == usual;
         verdict next = {model, .equals = 1};
         OST_TRY(count_clues(at, optimizer, model, samples, next.clues, error));
         const int order = best->model ? compare_clues(next.clues, best->clues) : 1;

@@ -9,11 +9,23 @@
 #include "training/attributes.h"
 #include "training/steps.h"
 
+static optstate_status index_name(ost_arena *arena, ost_value **index, const char *name, size_t position,
+                                  optstate_error *error) {
+    OST_NEED(*index || (*index = ost_value_new(arena, OPTSTATE_MAP)), error);
+    OST_NEED(ost_map_get(*index, name) || ost_map_set(arena, *index, name, ost_value_int(arena, (int64_t)position)),
+             error);
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_training_survey(ost_arena *arena, const ost_state *state, ost_training *training,
                                     optstate_error *error) {
     OST_TRY(ost_find_branches(arena, state, training, error));
     for (size_t i = 0; i < training->optimizer_count; i++) {
         ost_optimizer_identify(state, &training->optimizers[i]);
+        OST_TRY(index_name(arena, &training->optimizer_index, training->optimizers[i].name, i, error));
+    }
+    for (size_t i = 0; i < training->model_count; i++) {
+        OST_TRY(index_name(arena, &training->model_index, training->models[i].name, i, error));
     }
     return OPTSTATE_OK;
 }
@@ -82,21 +94,13 @@ void ost_training_changed(ost_state *state) {
 }
 
 ost_model *ost_model_named(const ost_training *training, const char *name) {
-    for (size_t i = 0; i < training->model_count; i++) {
-        if (strcmp(training->models[i].name, name) == 0) {
-            return &training->models[i];
-        }
-    }
-    return NULL;
+    const ost_value *position = ost_map_get(training->model_index, name);
+    return position ? &training->models[position->integer] : NULL;
 }
 
 ost_optimizer *ost_optimizer_named(const ost_training *training, const char *name) {
-    for (size_t i = 0; i < training->optimizer_count; i++) {
-        if (strcmp(training->optimizers[i].name, name) == 0) {
-            return &training->optimizers[i];
-        }
-    }
-    return NULL;
+    const ost_value *position = ost_map_get(training->optimizer_index, name);
+    return position ? &training->optimizers[position->integer] : NULL;
 }
 
 /* As an option takes it. */

@@ -66,7 +66,8 @@ typedef struct ost_training {
     size_t model_count;
     ost_optimizer *optimizers;
     size_t optimizer_count;
-    ost_parameter **slots; /* hashed by weight */
+    ost_value *model_index, *optimizer_index; /* maps from a name to its position */
+    ost_parameter **slots;                    /* hashed by weight */
     size_t slot_count;
 } ost_training;
 
