@@ -167,6 +167,16 @@ optstate_status ost_folder_sync(const char *path, optstate_error *error) {
     return OPTSTATE_OK;
 }
 
+void ost_folder_revalidate(const char *path, bool touch) {
+    ost_file folder;
+    if (ost_file_open(path, O_RDONLY | O_DIRECTORY, &folder, NULL) == OPTSTATE_OK) {
+        if (touch) {
+            futimens(folder.fd, NULL);
+        }
+        ost_file_close(&folder);
+    }
+}
+
 void ost_folder_remove_if_empty(const char *path) {
     ost_io_call call = {OST_IO_REMOVE, path};
     int result;

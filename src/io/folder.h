@@ -35,6 +35,9 @@ OST_FALLIBLE ost_folder_list(ost_arena *arena, const char *path, ost_value **nam
 /* Makes the folder and its missing parents, and syncs the parent of each new one. */
 OST_FALLIBLE ost_folder_create(const char *path, optstate_error *error);
 OST_FALLIBLE ost_folder_sync(const char *path, optstate_error *error);
+/* Has an NFS client ask its server whether the folder has changed. It tells by the time of the last change, which two
+ * changes in one clock tick share; `touch` sets that time, which makes every client that asks forget what it cached. */
+void ost_folder_revalidate(const char *path, bool touch);
 /* Leaves a folder with something in it, and a symbolic link to one, as they are. */
 void ost_folder_remove_if_empty(const char *path);
 OST_FALLIBLE ost_folder_free_bytes(const char *path, uint64_t *bytes, optstate_error *error);

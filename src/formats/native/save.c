@@ -1,4 +1,5 @@
 /* Saving from start to end, and how ranks with no communicator meet through the folder. */
+#include <errno.h>
 #include <time.h>
 
 #include "base/checked.h"
@@ -10,11 +11,11 @@
 #define LONGEST_PAUSE_SECONDS 0.5
 #define MOST_RANKS_NAMED 8
 
-typedef struct meeting {
+typedef struct rendezvous {
     const char *folder;
     const optstate_save_options *options;
     bool told_by_another; /* the failure is one that another rank reported */
-} meeting;
+} rendezvous;
 
 static double seconds_now(void) {
     struct timespec now;
@@ -22,7 +23,7 @@ static double seconds_now(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-static optstate_status check_failure_note(ost_arena *scratch, meeting *meet, optstate_error *error) {
+static optstate_status check_failure_note(ost_arena *scratch, rendezvous *meet, optstate_error *error) {
     const char *path = ost_path_join(scratch, meet->folder, ost_failure_name(scratch, &meet->options->id));
     OST_NEED(path, error);
     ost_file_info info;
@@ -41,7 +42,7 @@ static optstate_status check_failure_note(ost_arena *scratch, meeting *meet, opt
     return OST_FAIL(error, status, "%s", note + 1);
 }
 
-static void leave_failure_note(const meeting *meet, optstate_status status, const optstate_error *error) {
+static void leave_failure_note(const rendezvous *meet, optstate_status status, const optstate_error *error) {
     ost_arena scratch = {0};
     ost_buffer note = {0};
     ost_buffer_printf(&note, "%dthe save failed on rank %d: %s", (int)status, meet->options->rank, error->message);
@@ -57,7 +58,7 @@ static void leave_failure_note(const meeting *meet, optstate_status status, cons
 }
 
 /* Rank 0 waits for every part. `awaited` gets the ranks that it lacks, and stays empty once there are none. */
-static optstate_status look_for_parts(ost_arena *scratch, const meeting *meet, ost_buffer *awaited,
+static optstate_status look_for_parts(ost_arena *scratch, const rendezvous *meet, ost_buffer *awaited,
                                       optstate_error *error) {
     ost_value *entries;
     OST_TRY(ost_folder_list(scratch, meet->folder, &entries, error));
@@ -77,17 +78,23 @@ static optstate_status look_for_parts(ost_arena *scratch, const meeting *meet, o
 }
 
 /* The others wait for their own part to go, which is the last thing that a commit does. */
-static optstate_status look_for_commit(ost_arena *scratch, const meeting *meet, ost_buffer *awaited,
+static optstate_status look_for_commit(ost_arena *scratch, const rendezvous *meet, ost_buffer *awaited,
                                        optstate_error *error) {
     const optstate_save_options *options = meet->options;
     const char *path = ost_path_join(scratch, meet->folder, ost_part_name(scratch, &options->id, options->rank));
     OST_NEED(path, error);
-    ost_file_info info;
-    OST_TRY(ost_path_info(path, &info, error));
-    if (info.exists) {
+    /* NFS answers a stat from its cache for up to a minute, and an open from the server. */
+    ost_file part;
+    const optstate_status opened = ost_file_open_read(path, &part, NULL, error);
+    if (opened == OPTSTATE_OK) {
+        ost_file_close(&part);
         ost_buffer_text(awaited, "rank 0 to commit it");
         return OPTSTATE_OK;
     }
+    if (opened != OPTSTATE_CORRUPT && errno != ESTALE) {
+        return opened;
+    }
+    ost_folder_revalidate(meet->folder, false);
     optstate_save_id committed;
     OST_TRY(ost_committed_id(scratch, meet->folder, &committed, error));
     if (!ost_same_id(&committed, &options->id)) {
@@ -98,10 +105,11 @@ static optstate_status look_for_commit(ost_arena *scratch, const meeting *meet, 
     return OPTSTATE_OK;
 }
 
-static optstate_status look_once(meeting *meet, bool last_chance, bool *done, optstate_error *error) {
+static optstate_status look_once(rendezvous *meet, bool last_chance, bool *done, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
     ost_buffer awaited = {0};
+    ost_folder_revalidate(meet->folder, meet->options->rank == 0);
     OST_TRY_CLEANUP(check_failure_note(&scratch, meet, error));
     OST_TRY_CLEANUP((meet->options->rank == 0 ? look_for_parts : look_for_commit)(&scratch, meet, &awaited, error));
     OST_TRY_CLEANUP(ost_buffer_check(&awaited, error));
@@ -119,7 +127,7 @@ cleanup:
     return status;
 }
 
-static optstate_status wait_for_others(meeting *meet, optstate_error *error) {
+static optstate_status wait_for_others(rendezvous *meet, optstate_error *error) {
     const double start = seconds_now();
     for (;;) {
         const double waited = seconds_now() - start;
@@ -137,7 +145,7 @@ static optstate_status wait_for_others(meeting *meet, optstate_error *error) {
 
 optstate_status ost_save_conclude(const char *folder, const optstate_save_options *options, optstate_status status,
                                   optstate_error *error) {
-    meeting meet = {folder, options};
+    rendezvous meet = {folder, options};
     const bool published = status == OPTSTATE_OK;
     if (published && options->ranks > 1) {
         status = wait_for_others(&meet, error);
