@@ -116,9 +116,20 @@ OPTSTATE_FALLIBLE optstate_optim_measure(const optstate_optim_batch *batch, doub
  * half updated, and refuses steps and reads until optstate_optim_store_recover. */
 OPTSTATE_FALLIBLE optstate_optim_step(const optstate_optim_batch *batch, optstate_optim_outcome *outcome,
                                       optstate_error *error);
-/* Brings the masters in line with weights that were set from outside, as a step would: call it before a save. With
+/* Brings the masters in line with weights that were set from outside, as a step would. With
  * `reset`, every master becomes its weight. Gradients, counts and the other roles are not needed. */
 OPTSTATE_FALLIBLE optstate_optim_sync_masters(const optstate_optim_batch *batch, bool reset, optstate_error *error);
+
+/* An fp32 master, in `data` or else in `stream`, and the bf16 or fp16 weight of as many elements that it belongs to. */
+typedef struct optstate_optim_master {
+    const float *data;
+    optstate_stream stream;
+    const void *weight;
+    optstate_dtype weight_dtype;
+} optstate_optim_master;
+/* For a save: reads what optstate_optim_sync_masters would make of the master, and changes nothing. It borrows
+ * `master`. */
+OPTSTATE_API optstate_stream optstate_optim_master_stream(const optstate_optim_master *master);
 
 /* Makes `folder` if it is missing. State streams through `memory_bytes` of RAM: 128 MiB by default, 1 MiB at least.
  * A store serves the process that made it, and one call at a time, apart from its streams. */

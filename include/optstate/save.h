@@ -21,6 +21,7 @@ typedef struct optstate_save_options {
     int ranks;              /* 1 by default */
     double timeout_seconds; /* how long to wait for other ranks; 1800 by default */
     bool hold;              /* a saver does not commit before optstate_saver_release */
+    bool part_only;         /* a saver does what optstate_save_part does, and the caller meets the other ranks */
     optstate_work_options work;
 } optstate_save_options;
 
@@ -51,7 +52,7 @@ OPTSTATE_FALLIBLE optstate_saver_create(optstate_saver **saver, optstate_error *
 OPTSTATE_API void optstate_saver_destroy(optstate_saver *saver);
 /* Waits for the previous save, which fails if it is still held, and reports its error if no wait has. Then copies the
  * pieces in memory that are not lazy, and returns while optstate_save runs on the copy. `state` is borrowed until
- * optstate_saver_wait; lazy pieces and streams, which are never copied, must not change until
+ * optstate_saver_wait; lazy pieces, and streams that are not `in_memory`, must not change until
  * optstate_saver_wait_copied. */
 OPTSTATE_FALLIBLE optstate_saver_start(optstate_saver *saver, optstate_state *state, const char *path,
                                        const optstate_save_options *options, optstate_error *error);
@@ -59,6 +60,8 @@ OPTSTATE_FALLIBLE optstate_saver_start(optstate_saver *saver, optstate_state *st
 OPTSTATE_API void optstate_saver_wait_copied(optstate_saver *saver);
 /* Lets a save with `hold` be committed, or with a `refusal` fails it on every rank with that message. */
 OPTSTATE_API void optstate_saver_release(optstate_saver *saver, const char *refusal);
+/* Makes a save that is still writing fail soon, with OPTSTATE_CANCELLED. From any thread. */
+OPTSTATE_API void optstate_saver_cancel(optstate_saver *saver);
 OPTSTATE_API bool optstate_saver_is_done(optstate_saver *saver);
 OPTSTATE_FALLIBLE optstate_saver_wait(optstate_saver *saver, optstate_error *error);
 

@@ -12,6 +12,7 @@ typedef struct optstate_stream {
     void *context;
     bool forward_only; /* cheap only in rising order; it must still answer, from any thread, in any order */
     bool stable;       /* its bytes never change, so a saver need not read them early */
+    bool in_memory;    /* it only computes from memory, so a saver copies it as it copies `data` */
 } optstate_stream;
 
 /* A part of a tensor, and where the caller keeps it. */
@@ -71,5 +72,9 @@ typedef struct optstate_read {
  * first byte is written. `options` may be NULL. Threads may share a state here. */
 OPTSTATE_FALLIBLE optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
                                         optstate_error *error);
+/* A 64-bit hash of each tensor's elements in row-major order, however they are stored, for comparing replicas. It may
+ * change between releases. `options` may be NULL. */
+OPTSTATE_FALLIBLE optstate_tensors_hash(const optstate_tensor *const *tensors, size_t count, uint64_t *hashes,
+                                        const optstate_work_options *options, optstate_error *error);
 
 #endif

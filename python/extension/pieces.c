@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "optstate/optim.h"
+
 #define STREAM_CAPSULE "optstate_stream"
 
 /* A sample is a few runs of elements, spread evenly. A stream gives fewer, since each costs a read from storage. */
@@ -62,6 +64,39 @@ static PyObject *wrap_window(const stream_window *window, PyObject *owner) {
 
 PyObject *ost_py_stream_wrap(const optstate_stream *stream, PyObject *owner) {
     return wrap_window(&(stream_window){.stream = *stream}, owner);
+}
+
+/* Takes the master's address, or its offset and its stream; the weight's address and dtype; and what owns them. */
+PyObject *ost_py_master_stream(PyObject *module, PyObject *arguments) {
+    (void)module;
+    typedef struct {
+        optstate_optim_master master;
+        stream_window window;
+    } context;
+    context made = {0};
+    unsigned long long address;
+    PyObject *capsule, *owners;
+    if (!PyArg_ParseTuple(arguments, "KOO&O&O", &address, &capsule, ost_py_parse_address, &made.master.weight,
+                          ost_py_parse_dtype, &made.master.weight_dtype, &owners)) {
+        return NULL;
+    }
+    const optstate_stream *inner = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, STREAM_CAPSULE);
+    PyObject *home = PyErr_Occurred() ? NULL : PyByteArray_FromStringAndSize((const char *)&made, sizeof made);
+    PyObject *owner = home ? Py_BuildValue("NOO", home, capsule, owners) : NULL;
+    if (!owner) {
+        return NULL;
+    }
+    context *kept = (void *)PyByteArray_AsString(home);
+    if (inner) {
+        kept->window = (stream_window){*inner, address};
+        kept->master.stream = (optstate_stream){.read = window_read, .context = &kept->window};
+    } else {
+        kept->master.data = (const float *)(uintptr_t)address;
+    }
+    const optstate_stream stream = optstate_optim_master_stream(&kept->master);
+    PyObject *wrapped = ost_py_stream_wrap(&stream, owner);
+    Py_DECREF(owner);
+    return wrapped;
 }
 
 /* Returns the tuple's length, or -1 once it has raised. */
@@ -272,7 +307,7 @@ static optstate_status read_run(const parsed_piece *parsed, int64_t first, int64
 static PyObject *sample_piece(const parsed_piece *parsed) {
     uint8_t sample[SAMPLE_RUNS * SAMPLE_RUN_ELEMS * MAX_ELEMENT_BYTES];
     int64_t elems = piece_elems(parsed);
-    int64_t runs = parsed->piece.data ? SAMPLE_RUNS : SAMPLE_STREAM_RUNS;
+    int64_t runs = parsed->piece.data || parsed->piece.stream.in_memory ? SAMPLE_RUNS : SAMPLE_STREAM_RUNS;
     int64_t run_elems = SAMPLE_RUN_ELEMS;
     if (elems <= runs * run_elems) {
         runs = elems > 0;
@@ -293,4 +328,64 @@ PyObject *ost_py_sample(PyObject *module, PyObject *piece) {
     (void)module;
     parsed_piece parsed;
     return parse_piece(piece, -1, &parsed) ? sample_piece(&parsed) : NULL;
+}
+
+/* A tensor of just the piece's elements. */
+static optstate_status tensor_of_piece(optstate_state *state, const parsed_piece *parsed, optstate_tensor **tensor,
+                                       optstate_error *error) {
+    const optstate_piece *piece = &parsed->piece;
+    const int64_t elems = piece_elems(parsed);
+    const optstate_piece whole = {.data = piece->data, .strides = piece->strides, .stream = piece->stream};
+    const optstate_status status = optstate_tensor_create(state, piece->dtype, piece->strides ? parsed->ndim : 1,
+                                                          piece->strides ? parsed->extent : &elems, tensor, error);
+    return status == OPTSTATE_OK ? optstate_tensor_add_piece(state, *tensor, &whole, error) : status;
+}
+
+static optstate_status hash_pieces(const parsed_piece *parsed, size_t count, optstate_tensor **tensors,
+                                   uint64_t *hashes, optstate_error *error) {
+    optstate_state *state = NULL;
+    optstate_status status = optstate_state_create(&state, error);
+    for (size_t i = 0; i < count && status == OPTSTATE_OK; i++) {
+        status = tensor_of_piece(state, &parsed[i], &tensors[i], error);
+    }
+    if (status == OPTSTATE_OK) {
+        const optstate_work_options work = {.threads = optstate_optim_threads(0)};
+        status = optstate_tensors_hash((const optstate_tensor *const *)tensors, count, hashes, &work, error);
+    }
+    optstate_state_close(state);
+    return status;
+}
+
+PyObject *ost_py_hash_pieces(PyObject *module, PyObject *pieces) {
+    (void)module;
+    const Py_ssize_t count = PyList_Size(pieces);
+    if (count < 0) {
+        return NULL;
+    }
+    parsed_piece *parsed = PyMem_Calloc((size_t)count + 1, sizeof *parsed);
+    optstate_tensor **tensors = (optstate_tensor **)PyMem_Calloc((size_t)count + 1, sizeof *tensors);
+    uint64_t *hashes = PyMem_Calloc((size_t)count + 1, sizeof *hashes);
+    PyObject *result = parsed && tensors && hashes ? PyList_New(count) : PyErr_NoMemory();
+    bool fine = result != NULL;
+    for (Py_ssize_t i = 0; fine && i < count; i++) {
+        fine = parse_piece(PyList_GetItem(pieces, i), -1, &parsed[i]);
+    }
+    if (fine) {
+        optstate_error error;
+        PyThreadState *thread = PyEval_SaveThread();
+        const optstate_status status = hash_pieces(parsed, (size_t)count, tensors, hashes, &error);
+        PyEval_RestoreThread(thread);
+        fine = status == OPTSTATE_OK || ost_py_raise(&error);
+    }
+    for (Py_ssize_t i = 0; fine && i < count; i++) {
+        PyObject *hash = PyLong_FromUnsignedLongLong(hashes[i]);
+        fine = hash && PyList_SetItem(result, i, hash) == 0;
+    }
+    PyMem_Free(parsed);
+    PyMem_Free((void *)tensors);
+    PyMem_Free(hashes);
+    if (!fine) {
+        Py_CLEAR(result);
+    }
+    return result;
 }

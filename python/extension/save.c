@@ -1,6 +1,8 @@
 /* Saving in the native format, at once or through a saver. */
 #include "binding.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -83,6 +85,21 @@ static PyObject *save_discard(PyObject *module, PyObject *tuple) {
     Py_RETURN_NONE;
 }
 
+static void replace_success(int status, void *unused) {
+    (void)unused;
+    if (status == 0) {
+        fflush(NULL);
+        _exit(1);
+    }
+}
+
+/* Python's exit handlers can neither see the exit status nor change it. This one runs after all of them. */
+static PyObject *fail_at_exit(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    return on_exit(replace_success, NULL) == 0 ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 static PyObject *create_saver(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
@@ -162,6 +179,12 @@ static PyObject *saver_release(PyObject *self, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *saver_cancel(PyObject *self, PyObject *unused) {
+    (void)unused;
+    optstate_saver_cancel(((saver_handle *)self)->saver);
+    Py_RETURN_NONE;
+}
+
 static PyObject *saver_wait(PyObject *self, PyObject *unused) {
     (void)unused;
     saver_handle *handle = (saver_handle *)self;
@@ -174,19 +197,15 @@ static PyObject *saver_wait(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef saver_methods[] = {
-    {"start", saver_start, METH_VARARGS, NULL},
-    {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
-    {"release", saver_release, METH_VARARGS, NULL},
-    {"wait", saver_wait, METH_NOARGS, NULL},
-    {NULL},
+    {"start", saver_start, METH_VARARGS, NULL},     {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
+    {"release", saver_release, METH_VARARGS, NULL}, {"cancel", saver_cancel, METH_NOARGS, NULL},
+    {"wait", saver_wait, METH_NOARGS, NULL},        {NULL},
 };
 
 static PyMethodDef functions[] = {
-    {"save_part", save_part, METH_VARARGS, NULL},
-    {"save_commit", save_commit, METH_O, NULL},
-    {"save_discard", save_discard, METH_O, NULL},
-    {"create_saver", create_saver, METH_NOARGS, NULL},
-    {NULL},
+    {"save_part", save_part, METH_VARARGS, NULL},      {"save_commit", save_commit, METH_O, NULL},
+    {"save_discard", save_discard, METH_O, NULL},      {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
+    {"create_saver", create_saver, METH_NOARGS, NULL}, {NULL},
 };
 
 int ost_py_add_save(PyObject *module) {

@@ -280,6 +280,8 @@ static PyMethodDef functions[] = {
     {"create_state", create_state, METH_NOARGS, NULL},
     {"open_state", open_state, METH_VARARGS, NULL},
     {"parse_torch", parse_torch, METH_VARARGS, NULL},
+    {"hash_pieces", ost_py_hash_pieces, METH_O, NULL},
+    {"master_stream", ost_py_master_stream, METH_VARARGS, NULL},
     {"sample", ost_py_sample, METH_O, NULL},
     {NULL},
 };

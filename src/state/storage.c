@@ -41,13 +41,17 @@ static bool is_turned(const ost_piece *piece) {
     return false;
 }
 
+static bool is_outside_stream(const ost_piece *piece) {
+    return piece->source->kind == OST_SOURCE_STREAM && !piece->source->stream.in_memory;
+}
+
 static bool needs_io(const ost_piece *piece) {
     return (piece->source->kind == OST_SOURCE_TENSOR && piece->source->tensor->find_pieces) ||
-           piece->source->kind == OST_SOURCE_FILE || piece->source->kind == OST_SOURCE_STREAM;
+           piece->source->kind == OST_SOURCE_FILE || is_outside_stream(piece);
 }
 
 static bool is_unstable(const ost_piece *piece) {
-    return piece->source->kind == OST_SOURCE_STREAM && !piece->source->stream.stable;
+    return is_outside_stream(piece) && !piece->source->stream.stable;
 }
 
 bool ost_tensor_is_unstable(const ost_tensor *tensor) {

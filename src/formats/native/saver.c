@@ -17,6 +17,8 @@ struct optstate_saver {
     pthread_t thread;
     pid_t owner;         /* a forked child has the handle, but not the thread */
     atomic_bool started; /* one thread may wait for the copy while another waits for the save */
+    atomic_bool cancelled;
+    optstate_work_options callers_work;
 
     char *snapshot;
     size_t snapshot_bytes;
@@ -134,11 +136,28 @@ static optstate_status write_part(optstate_saver *saver, optstate_error *error) 
     return ost_part_publish(part, error);
 }
 
+static optstate_status conclude(const char *folder, const optstate_save_options *options, optstate_status status,
+                                optstate_error *error) {
+    if (!options->part_only) {
+        return ost_save_conclude(folder, options, status, error);
+    }
+    if (status != OPTSTATE_OK) {
+        ost_save_withdraw(folder, options);
+    }
+    return status;
+}
+
+static bool may_go_on(void *handle, uint64_t done_bytes, uint64_t total_bytes) {
+    const optstate_saver *saver = handle;
+    const optstate_work_options *work = &saver->callers_work;
+    return !saver->cancelled && (!work->progress || work->progress(work->progress_context, done_bytes, total_bytes));
+}
+
 static void *save_in_background(void *handle) {
     optstate_saver *saver = handle;
     const optstate_status written = write_part(saver, &saver->error);
     raise_flag(saver, &saver->copied);
-    saver->status = ost_save_conclude(saver->part.folder, &saver->part.options, written, &saver->error);
+    saver->status = conclude(saver->part.folder, &saver->part.options, written, &saver->error);
     raise_flag(saver, &saver->done);
     return NULL;
 }
@@ -169,12 +188,16 @@ optstate_status optstate_saver_start(optstate_saver *saver, optstate_state *stat
     if (status == OPTSTATE_OK) {
         /* The other ranks of this host go on training on their cores. */
         settled.work.threads = settled.work.threads > 0 ? settled.work.threads : ost_rank_cores(0);
+        saver->callers_work = settled.work;
+        saver->cancelled = false;
+        settled.work.progress = may_go_on;
+        settled.work.progress_context = saver;
         saver->part.options = settled;
         status = begin(saver, state, path, error);
     }
     if (status != OPTSTATE_OK) {
         ost_part_release(&saver->part);
-        return ost_save_conclude(path, &settled, status, error);
+        return conclude(path, &settled, status, error);
     }
     return OPTSTATE_OK;
 }
@@ -196,6 +219,12 @@ void optstate_saver_release(optstate_saver *saver, const char *refusal) {
     saver->released = true;
     pthread_cond_broadcast(&saver->changed);
     pthread_mutex_unlock(&saver->lock);
+}
+
+void optstate_saver_cancel(optstate_saver *saver) {
+    if (runs_here(saver)) {
+        saver->cancelled = true;
+    }
 }
 
 bool optstate_saver_is_done(optstate_saver *saver) {
