@@ -1,6 +1,6 @@
 """What may stand in a state, what is refused, and what its parameters are called."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -132,7 +132,7 @@ class ModuleView:
         self.name = name
         self.module = module
         self.subtrees: dict[str, SubtreeModule] = {}
-        children = dict(module.named_modules())
+        self.children = children = dict(module.named_modules())
         for path, child in children.items():
             if is_instance(child, "deepspeed.runtime.engine", "DeepSpeedEngine"):
                 raise refusal(name, type(child).__name__, _USE_DEEPSPEED)
@@ -157,7 +157,7 @@ class ModuleView:
 
 
 def _branches(name: str, item: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(item, (nn.Module, torch.Tensor)):
+    if isinstance(item, (nn.Module, torch.Tensor)) or is_optimizer(item):
         yield name, item
     elif isinstance(item, PerRank):
         yield from _branches(name, item.value)
@@ -172,26 +172,45 @@ class Names:
 
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self._views: dict[int, ModuleView] = {}
+        self._holders: dict[int, list[ModuleView]] = {}  # by a parameter's id
         self._loose: dict[int, str] = {}
+        self._trained: set[int] = set()
         for name, item in _branches("", state):
             if isinstance(item, torch.Tensor):
                 _refuse_flattened(name, item)
                 self._loose.setdefault(id(item), name)
+            elif is_optimizer(item):
+                self._trained.update(map(id, parameters_of(item) if hasattr(item, "param_groups") else ()))
             elif not isinstance(item, SubtreeModule):
                 self.view(name, item)
 
     def view(self, name: str, module: nn.Module) -> ModuleView:
         if id(module) not in self._views:
-            self._views[id(module)] = ModuleView(name, module)
+            view = self._views[id(module)] = ModuleView(name, module)
+            for ours in view.parameters:
+                self._holders.setdefault(ours, []).append(view)
         return self._views[id(module)]
 
+    def views(self) -> Iterable[ModuleView]:
+        return self._views.values()
+
     def _owner(self, parameter: torch.Tensor) -> ModuleView | None:
-        return next((view for view in self._views.values() if id(parameter) in view.parameters), None)
+        return self._holders[id(parameter)][0] if id(parameter) in self._holders else None
 
     def of_weight(self, tensor: torch.Tensor) -> Iterator[str]:
         """Its full name in each module that has it as a parameter."""
-        views = (view for view in self._views.values() if id(tensor) in view.parameters)
-        return (join_name(view.name, view.parameters[id(tensor)]) for view in views)
+        return (join_name(view.name, view.parameters[id(tensor)]) for view in self._holders.get(id(tensor), ()))
+
+    def free_parameters(self, optimizer: Any) -> dict[str, torch.Tensor]:
+        """The trainable ones that no optimizer of the state has, by the keys that they would have in this one."""
+        views = {id(view): view for view in map(self._owner, parameters_of(optimizer)) if view}
+        found: dict[str, torch.Tensor] = {}
+        for view in self._views.values():
+            for parameter in view.module.parameters():
+                if parameter.requires_grad and id(parameter) not in self._trained:
+                    key = view.parameters[id(parameter)]
+                    found.setdefault(key if views.keys() == {id(view)} else f"{view.name}.{key}", parameter)
+        return found
 
     def of_optimizer(self, name: str, optimizer: Any) -> list[str] | None:
         """The name of each parameter, in the groups' order; None if the state has nothing to name them by."""
@@ -205,7 +224,7 @@ class Names:
         known = [entry for entry in names if entry is not None]
         if len(known) == len(names):
             return known
-        if not known and not any(view.parameters for view in self._views.values()):
+        if not known and not self._holders:
             given = [plain_name(None, key) for group in optimizer.param_groups for key in group.get("param_names", ())]
             return given if len(set(given)) == len(parameters) else None
         strays = [f"number {i}, of shape {list(parameters[i].shape)}" for i, key in enumerate(names) if key is None]

@@ -11,6 +11,7 @@ from typing import Any
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -21,6 +22,7 @@ from optstate._values import InertObject, NewTensor
 from optstate.torch._checkpoint.load.reading import TORCH_SAVED, parse_torch_saved
 from optstate.torch._checkpoint.load.values import as_plain_data
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
+from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core import staging
 from optstate.torch._core.placement import box_place, dtype_name, held_by, tensor_pieces
 
@@ -71,12 +73,18 @@ def _value_of(item: WriteItem, planner: SavePlanner) -> Any:
     return value if _is_plain(value) else InertObject(TORCH_SAVED, args=(stream.getvalue(),))
 
 
-class StorageWriter(storage.StorageWriter):
+class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
     """Pass it as `storage_writer` to dcp.save or dcp.async_save."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
         self.path: Path | None = None
         self.reset(path)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Under dcp.async_save, write_data sees only copies."""
+        refuse_to_save(state_dict)
+        return super().stage(state_dict)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -147,6 +155,7 @@ def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, 
             leaves[name] = _value_of(item, planner)
             continue
         local = held_by(name, planner.resolve_data(item)).shards[0][0].detach()
+        refuse_to_save(local)
         local = downloads.start(local) if staging.needs_staging(local) else local
         chunk = item.tensor_data.chunk
         if local.shape != chunk.sizes:

@@ -14,6 +14,7 @@ from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.background import PendingSave
 from optstate.torch._checkpoint.save.describe import Description, Facts
 from optstate.torch._checkpoint.save.replicas import Replicas, layout_of
+from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core.ranks import Group, LostContactError, Ranks
 
 State = Mapping[Any, Any] | torch.nn.Module
@@ -73,6 +74,7 @@ class _Save:
         if snapshot not in ("eager", "lazy", None):
             raise ArgumentError(f'snapshot is {snapshot!r}; it must be "eager" or "lazy"')
         background.finish_pending()
+        refuse_to_save(state)
         self.description = found = Description(as_state(state), self.ranks.rank, snapshot)
         return os.urandom(16), self.path.name, layout_of(found.claims) if self.ranks.count > 1 else None, found.facts
 

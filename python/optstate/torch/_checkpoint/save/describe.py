@@ -9,6 +9,8 @@ import torch
 
 from optstate._errors import UnsupportedError
 from optstate._values import InertObject, NewTensor, Piece, RankMap, Shape, join_name
+from optstate.torch._checkpoint import subclasses
+from optstate.torch._checkpoint.load_hooks import VERSIONS, versions_of
 from optstate.torch._checkpoint.objects import (
     SCALARS,
     Names,
@@ -151,7 +153,10 @@ class Description:
         attributes: dict[str, Any] | None = None,
         lazy: bool = False,
         place: Place | None = None,
-    ) -> NewTensor:
+    ) -> NewTensor | InertObject:
+        if place is None and subclasses.is_wrapper(tensor) and not place_of(tensor).described:
+            role = {"role": attributes["role"]} if attributes else {}
+            return subclasses.taken_apart(name, tensor, lambda key, inner: self._tensor(key, inner, dict(role), lazy))
         held = held_by(name, tensor, place)
         self.facts.sharded_tensors |= held.described
         lazy &= self._lazy
@@ -185,6 +190,8 @@ class Description:
             if (first := first_names.setdefault(id(item), full_name)) != full_name:
                 attributes["alias_of"] = first
             entries[plain] = self._tensor(full_name, item, attributes, lazy=is_parameter)
+        if carrier := next((entry for entry in entries.values() if isinstance(entry, NewTensor)), None):
+            carrier.attributes[VERSIONS] = versions_of(view)
         for path, subtree in view.subtrees.items():
             self.subtrees.append((join_name(name, path) if path else name, subtree))
             entries.update({path: {}} if path else {})
@@ -232,6 +239,8 @@ class Description:
     def _stock_state(self, name: str, holder: Any, parameter: torch.Tensor, entry: Any) -> Any:
         if not isinstance(entry, torch.Tensor):
             return self._item(name, entry)
+        if subclasses.is_wrapper(entry):
+            subclasses.require_rebuildable(name, entry)
         if entry.dim() == 0:
             return self._tensor(name, entry)
         if is_dtensor(entry) or not (place := place_of(parameter)).described:
