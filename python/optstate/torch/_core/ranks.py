@@ -218,6 +218,13 @@ class Grid:
             reports = [report for part in axis.gather(reports) for report in part][:1]
         raise failure or _as_reported(reports[0], None)
 
+    def collect(self, item: T) -> list[T]:
+        """Every rank's object."""
+        items = [item]
+        for axis in self._axes:
+            items = [each for part in axis.gather(items) for each in part]
+        return items
+
     def count_on_this_host(self) -> int:
         host = digest(socket.gethostname())
         return int((self.exchange([host]) == host).sum())

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 from optstate._errors import ArgumentError, EscapingException, UnsupportedError
 from optstate._native import config as native_config
+from optstate.torch._core.placement import is_dtensor
 from optstate.torch._optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion
+from optstate.torch._optim.replicas import compare_with_replicas, is_early
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 Parameters = torch.nn.Module | Iterable[Any]
@@ -24,7 +26,7 @@ _CPU_CLASSES: dict[str, type[torch.optim.Optimizer]] = {
     "adagrad": Adagrad,
     "lion": Lion,
 }
-_CPU_ONLY_ARGUMENTS = ("shard", "state_dtype", "offload_dir")
+_CPU_ONLY_ARGUMENTS = ("shard", "norm_group", "state_dtype", "offload_dir")
 _CONFIG_KEYS = {"max_grad_norm": "gradient_clipping", "offload": "offload_optimizer.device"}
 
 
@@ -160,7 +162,7 @@ def _device_optimizer(name: str, groups: list[dict[str, Any]], settings: Argumen
             f"the config selects {name}, which only DeepSpeed itself provides; "
             "let deepspeed.initialize make it, or set optimizer.type to AdamW"
         )
-    max_norm = settings.pop("max_grad_norm", None)
+    max_norm, steps_alone = settings.pop("max_grad_norm", None), settings.get("norm_group") is False
     for key in ("bias_correction", *_CPU_ONLY_ARGUMENTS):
         if name in _CPU_CLASSES or not settings.get(key):
             settings.pop(key, None)
@@ -169,15 +171,16 @@ def _device_optimizer(name: str, groups: list[dict[str, Any]], settings: Argumen
     except TypeError as error:
         raise ArgumentError(f"torch.optim.{classes[name].__name__} does not take these settings: {error}") from error
     if max_norm is not None:
-        optimizer.register_step_pre_hook(_Clipper(max_norm))
+        optimizer.register_step_pre_hook(_Clipper(max_norm, steps_alone))
     return optimizer
 
 
 class _Clipper:
     """Clips by global norm before each step of a torch.optim class, as ours do within theirs."""
 
-    def __init__(self, max_norm: float) -> None:
-        self._max_norm = max_norm
+    def __init__(self, max_norm: float, steps_alone: bool) -> None:
+        self._max_norm, self._steps_alone = max_norm, steps_alone
+        self._first_digests: list[str] = []
 
     def __call__(
         self, optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], keywords: Arguments
@@ -196,4 +199,9 @@ class _Clipper:
 
     def _clip(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        torch.nn.utils.clip_grad_norm_(parameters, self._max_norm)
+        scale = float(getattr(optimizer, "grad_scale", None) or 1)  # a fused optimizer unscales after this hook
+        norm: Any = torch.nn.utils.clip_grad_norm_(parameters, self._max_norm * scale)
+        if not self._steps_alone and is_early(self._first_digests):
+            norm = norm.full_tensor() if is_dtensor(norm) else norm
+            # Rounded, since replicas on different devices may add in another order.
+            compare_with_replicas(self._first_digests, ([each.shape for each in parameters], f"{float(norm):.3g}"))

@@ -1,36 +1,15 @@
-"""How ranks share an optimizer: who owns which elements, and whose gradients make up the norm."""
+"""How ranks share an optimizer: who owns which elements."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from optstate._errors import ArgumentError, MismatchError
-from optstate.torch._core.placement import is_dtensor, local_tensor, place_of
-from optstate.torch._core.ranks import Grid, Ranks, digest, is_distributed
+from optstate._errors import ArgumentError
+from optstate.torch._core.placement import local_tensor
+from optstate.torch._core.ranks import Grid, Ranks
 from optstate.torch._optim.native import shard_ranges
 
 GATHER_BYTES = 64 << 20  # received in one round, from all ranks together
-SAMPLE_ELEMS = 64
-
-
-def sample_digest(tensors: Iterable[torch.Tensor]) -> float:
-    flats = (tensor.view(-1) for tensor in tensors)
-    samples = (flat[:: flat.numel() // SAMPLE_ELEMS + 1].to("cpu", torch.float32) for flat in flats)
-    return digest(b"".join(sample.numpy().tobytes() for sample in samples))
-
-
-def count_holders(peers: Grid, parameters: Sequence[torch.Tensor]) -> list[int]:
-    """For each parameter, how many ranks hold the same box of it as this one."""
-    places = [place_of(parameter) for parameter in parameters]
-    if peers.exchange([digest([place.shape for place in places])]).unique().numel() > 1:
-        raise MismatchError(
-            "the ranks' optimizers hold parameters of different global shapes, as pipeline stages do, so there is "
-            "no one gradient norm over them; leave out max_grad_norm and clip before step()"
-        )
-    own = [digest(place.runs) for place in places]
-    counts: list[int] = (peers.exchange(own) == torch.tensor(own, dtype=torch.float64, device="cpu")).sum(0).tolist()
-    return counts
 
 
 class Sharding(Grid):
@@ -95,24 +74,3 @@ def _rounds(share: Sequence[torch.Tensor], round_bytes: int) -> Iterator[list[tu
                 yield parts
                 parts, used = [], 0
     yield parts
-
-
-def model_peers(parameters: Sequence[torch.Tensor], sharding: Sharding | None) -> Grid | None:
-    """The ranks that between them step the whole model. None if this rank does alone."""
-    if not is_distributed():
-        return None
-    everyone = Grid([Ranks()])
-    if any(not is_dtensor(parameter) and place_of(parameter).described for parameter in parameters):
-        return everyone
-    dtensors: list[Any] = [parameter for parameter in parameters if is_dtensor(parameter)]
-    meshes = {mesh: set(mesh.mesh.flatten().tolist()) for mesh in dict.fromkeys(each.device_mesh for each in dtensors)}
-    if not meshes:
-        return sharding
-    widest = max(meshes, key=lambda mesh: len(meshes[mesh]))
-    if not all(ranks <= meshes[widest] for ranks in meshes.values()):
-        return everyone
-    axes = list(map(Ranks, widest.get_all_groups()))
-    if sharding is None or set(sharding.members) <= meshes[widest]:
-        return Grid(axes)
-    crosses = len(meshes[widest].intersection(sharding.members)) == 1
-    return Grid([*axes, sharding.ranks]) if crosses else everyone

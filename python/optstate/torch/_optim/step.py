@@ -9,15 +9,18 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from optstate._errors import ArgumentError, MismatchError, StorageError, UnsupportedError
+from optstate._errors import ArgumentError, StorageError, UnsupportedError
 from optstate._native import optim
-from optstate.torch._core.placement import dtype_name, place_of
-from optstate.torch._core.ranks import Grid, digest, global_rank
+from optstate.torch._core.placement import dtype_name, is_dtensor, place_of
+from optstate.torch._core.ranks import Ranks, digest, global_rank, is_distributed
 from optstate.torch._optim.binding import Binding, Tensors
+from optstate.torch._optim.copies import count_copies, count_holders, holdings, sample_digest
 from optstate.torch._optim.masters import Versions
 from optstate.torch._optim.native import STEPPABLE_DTYPES, Algorithm, Batch, Row, Settings
+from optstate.torch._optim.peers import Everyone, Peers, Report, stage_of
+from optstate.torch._optim.replicas import FIRST_STEPS, compare_with_replicas, is_early
 from optstate.torch._optim.runners import Entry
-from optstate.torch._optim.sharding import count_holders, model_peers, sample_digest
+from optstate.torch._optim.scaling import Scaling
 from optstate.torch._optim.state import StateKeeper
 
 SEED = "rounding_seed"
@@ -27,6 +30,7 @@ class Options(TypedDict, total=False):
     """What every optimizer takes besides its algorithm's settings. docs/optimizers.md describes them."""
 
     max_grad_norm: float | None
+    norm_group: Any
     shard: Any
     offload: str
     offload_dir: str | os.PathLike[str] | None
@@ -46,6 +50,9 @@ class Optimizer(StateKeeper):
     _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to step()
     grad_norm: float | None = None
     step_skipped = False
+    _norm_group: Ranks | None = None
+    _knows_model = False  # norm_group was given, if only as False
+    _spans_everyone: bool | None = None  # whether any stage in the norm group cannot name its ranks
 
     def __init__(
         self,
@@ -53,6 +60,7 @@ class Optimizer(StateKeeper):
         defaults: dict[str, Any],
         *,
         max_grad_norm: float | None = None,
+        norm_group: Any = None,
         shard: Any = False,
         offload: str = "cpu",
         offload_dir: str | os.PathLike[str] | None = None,
@@ -72,18 +80,28 @@ class Optimizer(StateKeeper):
             defaults[SEED] = seed
         self.max_grad_norm = max_grad_norm
         self.threads = threads
+        self._knows_model = norm_group is not None
+        if norm_group is not None and norm_group is not False:
+            self._norm_group = Ranks.of("norm_group, unless None or False,", norm_group)
         state_dtype = state_dtype or torch.float32
         super().__init__(params, defaults, shard, offload, offload_dir, offload_buffer_bytes, state_dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "threads": self.threads}
+        if self._norm_group:
+            raise UnsupportedError("an optimizer with a norm_group cannot be copied or pickled; use state_dict()")
+        options = {"max_grad_norm": self.max_grad_norm, "threads": self.threads, "_knows_model": self._knows_model}
+        return {**super().__getstate__(), **options}
+
+    def _open(self) -> None:
+        self._first_digests: list[str] = []
+        self._local_ranks = 0
+        super()._open()
 
     def _unbind(self) -> None:
         self._binding: Binding | None = None
-        self._peers: tuple[bool, Grid | None] | None = None
+        self._peers: tuple[tuple[bool, bool], Peers | None] | None = None
         self._copies: dict[int, int] = {}
-        self._local_ranks = 0
-        self._replicas_checked = False
+        self._sampled_steps = 0
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -105,13 +123,19 @@ class Optimizer(StateKeeper):
     @torch.no_grad()
     def _step_once(self) -> None:
         found_inf = getattr(self, "found_inf", None)
-        peers = self._find_peers(measuring=bool(self.max_grad_norm) or found_inf is not None)
         # Where GradScaler has looked for infinities and nothing is clipped, the gradients need no pass of their own.
         sum_squares = math.inf if found_inf else None if self.max_grad_norm else 0.0
         self._stateless: list[torch.Tensor] = []
         try:
-            tensors, batch, sum_squares = self._begin_together(peers, sum_squares)
-            norm = self._update(tensors, batch, sum_squares)
+            if not is_distributed():
+                norm = self._update(*self._begin(), sum_squares)
+            else:
+                norm = self._step_among_ranks(None if found_inf is None else Scaling(self), sum_squares)
+        except BaseException:
+            if found_inf is not None:  # GradScaler would leave them here, and multiply the next scale by this one
+                for name in ("grad_scale", "found_inf"):
+                    vars(self).pop(name, None)
+            raise
         finally:
             for parameter in self._stateless:  # a step that did not happen leaves no state behind
                 self.state.pop(parameter, None)
@@ -120,18 +144,53 @@ class Optimizer(StateKeeper):
         self.grad_norm = norm if self.max_grad_norm else None
         self.step_skipped = not math.isfinite(norm)
 
-    def _find_peers(self, measuring: bool) -> Grid | None:
+    def _step_among_ranks(self, scaling: Scaling | None, sum_squares: float | None) -> float:
+        peers = self._find_peers(clipping=bool(self.max_grad_norm), scaling=scaling is not None)
+        if scaling and scaling.overflowed_in_group(sum_squares == math.inf):
+            sum_squares = math.inf
+        if peers:
+            tensors, batch, total = self._begin_together(peers, scaling, sum_squares)
+            if total.uncounted and math.isfinite(total.sum_squares):
+                self._count_copies(peers, tensors)
+                tensors, batch, total = self._begin_together(peers, scaling, sum_squares)
+            sum_squares = total.sum_squares
+        else:
+            tensors, batch = self._begin()
+        if self._doubts_replicas(peers, scaling):
+            sample = total.weights if peers else sample_digest([*tensors.weights, *tensors.grads])
+            compare_with_replicas(self._first_digests, (sample, sum_squares == math.inf))
+        if scaling:
+            scaling.report(sum_squares is not None and not math.isfinite(sum_squares))
+        return self._update(tensors, batch, sum_squares)
+
+    def _doubts_replicas(self, peers: Peers | None, scaling: Scaling | None) -> bool:
+        """Whether this is an early step that is right only if the ranks beyond the peers are replicas."""
+        if self._knows_model or not (self.max_grad_norm or scaling) or not is_early(self._first_digests):
+            return False
+        in_touch = peers.stage_size if peers else 1
+        if scaling and scaling.ranks and not self.max_grad_norm:
+            in_touch = max(in_touch, scaling.ranks.count)
+        return in_touch < Ranks().count
+
+    def _find_peers(self, clipping: bool, scaling: bool) -> Peers | None:
         """The ranks that this step concerns. The first time, it learns how they hold the model and share the host."""
-        if self._peers is None or self._peers[0] != measuring:
+        if self._peers is None or self._peers[0] != (clipping, scaling):
             self._unbind()
             parameters = [parameter for parameter, _ in self._members()]
-            peers = model_peers(parameters, self._sharding) if measuring else self._sharding
-            if peers and measuring:
-                holders = count_holders(peers, parameters) if self.max_grad_norm else []
+            group = self._norm_group
+            stage = stage_of(parameters, self._sharding) if clipping or scaling or group else self._sharding
+            # One stage alone may come here again, after a load or add_param_group, and must then call no other.
+            is_first = self._spans_everyone is None
+            if group and is_first:
+                self._spans_everyone = group.any(isinstance(stage, Everyone))
+            stage = Everyone() if self._spans_everyone else stage
+            if stage and clipping and not group:
+                holders = count_holders(stage, parameters)
                 self._copies = {position: count // self._shard_count() for position, count in enumerate(holders)}
-            if peers and (neighbours := peers.count_on_this_host()) > 1:
+            if stage and is_first and (neighbours := stage.count_on_this_host()) > 1:
                 self._local_ranks = neighbours
-            self._peers = measuring, peers
+            peers = Peers(stage, self._sharding, group, self._knows_model) if stage or group else None
+            self._peers = (clipping, scaling), peers
         return self._peers[1]
 
     def _bind(self, settings: Sequence[Settings]) -> Tensors:
@@ -167,39 +226,40 @@ class Optimizer(StateKeeper):
         batch = Batch(settings, self._tier.store, float(scale or 0), self.max_grad_norm or 0.0, seed, threads)
         return tensors, batch
 
-    def _begin_together(self, peers: Grid | None, sum_squares: float | None) -> tuple[Tensors, Batch, float | None]:
+    def _begin_together(
+        self, peers: Peers, scaling: Scaling | None, sum_squares: float | None
+    ) -> tuple[Tensors, Batch, Report]:
         """As _begin, and sums the squares over the ranks. What fails on one rank is raised on all."""
-        if not peers:
-            return *self._begin(), sum_squares
-        failure, numbers = None, [0.0] * 4
+        failure, own = None, Report(global_rank())
         try:
             tensors, batch = self._begin()
             assert self._binding
-            sample = sample_digest(tensors.grads) if self._sharding and not self._replicas_checked else 0.0
-            local = self._binding.runner.measure(batch) if sum_squares is None else sum_squares
-            numbers = [local, global_rank(), self._layout_digest, sample]
+            # GradScaler looked at partial gradients, whose sum may still overflow.
+            if sum_squares is None or (scaling and not sum_squares and any(map(_is_partial, tensors.parameters))):
+                sum_squares = self._binding.runner.measure(batch)
+            scale, limit = scaling.scale if scaling else 0.0, self.max_grad_norm or 0.0
+            own = Report(own.rank, sum_squares, scale, limit, self._has_uncounted(tensors), self._layout_digest)
+            if peers.wants_samples() or ((scaling or limit) and self._sampled_steps < FIRST_STEPS):
+                boxes = digest([place_of(parameter) for parameter, _ in self._members()])
+                grads, weights = sample_digest(tensors.grads), sample_digest(tensors.weights)
+                own = own._replace(boxes=boxes, grads=grads, weights=weights)
         except Exception as error:
             failure = error
-        rows = peers.agree(failure, numbers).tolist()
-        sum_squares = sum(row[0] for row in rows)
-        if self._sharding:
-            members = set(self._sharding.members)
-            self._check_replicas([row[2:] for row in rows if row[1] in members], math.isfinite(sum_squares))
-        return tensors, batch, sum_squares
+        total = peers.agree(failure, own)
+        self._sampled_steps += 1
+        return tensors, batch, total
 
-    def _check_replicas(self, digests: Sequence[Sequence[float]], finite: bool) -> None:
-        if len({layout for layout, _ in digests}) > 1:
-            raise MismatchError(
-                "shard needs the same parameters, with gradients for the same ones, on every rank of its group, and "
-                "they differ. Under tensor parallelism pass the data-parallel group as `shard`; under FSDP leave it out"
-            )
-        if finite and len({sample for _, sample in digests}) > 1:
-            raise MismatchError(
-                "shard needs gradients that are already equal on every rank of its group, and they differ. Wrap the "
-                "model in DistributedDataParallel or all-reduce them; under tensor parallelism pass the data-parallel "
-                "group as `shard`"
-            )
-        self._replicas_checked |= finite
+    def _has_uncounted(self, tensors: Tensors) -> bool:
+        if not (self._norm_group and self.max_grad_norm):
+            return False
+        pairs = zip(self._positions, tensors.grads, strict=True)
+        return any(position not in self._copies and grad.any() for position, grad in pairs)
+
+    def _count_copies(self, peers: Peers, tensors: Tensors) -> None:
+        stage = peers.stage_name([place_of(parameter) for parameter, _ in self._members()])
+        own = holdings(stage, self._shard_count(), self._positions, tensors)
+        self._copies.update(count_copies(own, peers.collect(own)))
+        self._binding = None
 
     def _update(self, tensors: Tensors, batch: Batch, sum_squares: float | None) -> float:
         assert self._binding
@@ -268,7 +328,7 @@ class Optimizer(StateKeeper):
             entries.append(Entry(row, arrays, weight.dtype, grad.dtype))
             if self._sharding:
                 layouts.append((position, weight.dtype, place_of(parameter), parameter.requires_grad))
-        self._layout_digest = digest(layouts)
+        self._positions, self._layout_digest = positions, digest(layouts)
         return entries
 
     def _check_steppable(self, parameter: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> None:
@@ -288,6 +348,10 @@ class Optimizer(StateKeeper):
 
 def _describe(parameter: torch.Tensor) -> str:
     return f"a parameter of shape {list(parameter.shape)}"
+
+
+def _is_partial(parameter: Any) -> bool:
+    return is_dtensor(parameter.grad) and any(each.is_partial() for each in parameter.grad.placements)
 
 
 def _box_of(parameter: torch.Tensor) -> tuple[tuple[int, int, int], ...] | None:
