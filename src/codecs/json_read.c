@@ -1,10 +1,11 @@
 #include <json-c/json.h>
 #include <string.h>
+#include <strings.h>
 
 #include "codecs/json.h"
 #include "codecs/text_file.h"
 
-/* json-c's objects take some 30 times their text, so a longer array or object is given to it a member at a time. */
+/* json-c's objects take some 30 times their text, so a longer array, object or string is given to it in parts. */
 #define SPLIT_BYTES (256 * OST_KIB)
 #define SPLIT_LEVELS 8
 
@@ -185,7 +186,51 @@ cleanup:
     return status;
 }
 
+/* Where a part of a string ends: at its quote, or after SPLIT_BYTES, but not within an escape or a surrogate pair. */
+static size_t end_of_part(const reading *r, size_t start) {
+    size_t at = start;
+    for (bool is_high = false; at < r->size && r->text[at] != '"' && (at - start < SPLIT_BYTES || is_high);) {
+        const char *next = r->text + at;
+        const bool is_code = r->size - at >= 6 && next[0] == '\\' && next[1] == 'u';
+        is_high = is_code && strncasecmp(next + 2, "d8", 2) >= 0 && strncasecmp(next + 2, "dc", 2) < 0;
+        at += is_code ? 6 : next[0] == '\\' ? 2 : 1;
+    }
+    return OST_MIN(at, r->size);
+}
+
+static optstate_status read_string_part(reading *r, json_tokener *parser, ost_buffer *string) {
+    const size_t end = end_of_part(r, r->at);
+    json_tokener_reset(parser);
+    json_tokener_parse_ex(parser, "\"", 1);
+    json_object_put(json_tokener_parse_ex(parser, r->text + r->at, (int)(end - r->at)));
+    const bool is_open = json_tokener_get_error(parser) == json_tokener_continue && end < r->size;
+    json_object *part = is_open ? json_tokener_parse_ex(parser, "\"", 1) : NULL;
+    if (!part) {
+        return refuse(r->text, r->at, "a long string that goes on from here is malformed", r->error);
+    }
+    ost_buffer_append(string, json_object_get_string(part), (size_t)json_object_get_string_len(part));
+    json_object_put(part);
+    r->at = end;
+    return ost_buffer_check(string, r->error);
+}
+
+static optstate_status read_long_string(reading *r, json_tokener *parser, ost_value **value) {
+    optstate_status status = OPTSTATE_OK;
+    ost_buffer string = {0};
+    for (r->at++; r->text[r->at] != '"';) {
+        OST_TRY_CLEANUP(read_string_part(r, parser, &string));
+    }
+    r->at++;
+    OST_NEED_CLEANUP(*value = ost_value_bytes(r->arena, OPTSTATE_STRING, string.data, string.size), r->error);
+cleanup:
+    ost_buffer_release(&string);
+    return status;
+}
+
 static optstate_status read_value(reading *r, json_tokener *parser, int depth, ost_value **value) {
+    if (is_next(r, '"') && end_of_part(r, r->at + 1) - r->at > SPLIT_BYTES) {
+        return read_long_string(r, parser, value);
+    }
     const bool may_split = (is_next(r, '{') || is_next(r, '[')) && depth < SPLIT_LEVELS;
     const size_t left = r->size - r->at;
     const size_t offered = may_split ? OST_MIN(left, SPLIT_BYTES) : left;

@@ -24,7 +24,7 @@
 /* With the transfer's 64 MiB at most, these leave a margin below 128 MiB. */
 #define HEAP_BYTES (32 * OST_MIB)
 #define MAPPED_BYTES (16 * OST_MIB) /* may always stay, and more while the process is below the next */
-#define RESIDENT_BYTES (76 * OST_MIB)
+#define RESIDENT_BYTES (64 * OST_MIB)
 /* Requests of this size always go to the file: several could be granted before any of them is resident. */
 #define LARGE_BYTES (4 * OST_MIB)
 #define BYTES_BETWEEN_LOOKS OST_MIB
@@ -150,7 +150,7 @@ static block *append(size_t size) {
 }
 
 static bool belongs_in_file(size_t size) {
-    if ((spill.bytes_since_look += size) >= BYTES_BETWEEN_LOOKS) {
+    if (atomic_fetch_add(&spill.bytes_since_look, size) + size >= BYTES_BETWEEN_LOOKS) {
         spill.bytes_since_look = 0;
         spill.heap_is_full = look().private_bytes > HEAP_BYTES;
     }

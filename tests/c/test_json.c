@@ -129,12 +129,39 @@ static void long_text_is_read_like_short(UNUSED void **unused) {
     ost_arena_release(&arena);
 }
 
+static void a_long_string_is_cut_between_its_escapes(UNUSED void **unused) {
+    static const char SPELLED[] = "\\\"\\\\\\ud83d\\ude00\xc3\xa9\\n";
+    for (size_t shift = 0; shift < sizeof SPELLED; shift++) {
+        ost_arena arena = {0};
+        ost_buffer text = {0};
+        ost_buffer expected = {0};
+        ost_value *value = NULL;
+        ost_buffer_text(&text, "\"");
+        ost_buffer_fill(&text, ' ', shift);
+        ost_buffer_fill(&expected, ' ', shift);
+        for (int i = 0; i < 20000; i++) {
+            ost_buffer_text(&text, SPELLED);
+            ost_buffer_text(&expected, "\"\\\xf0\x9f\x98\x80\xc3\xa9\n");
+        }
+        assert_fails(ost_json_parse(&arena, text.data, text.size, &value, &test_error), OPTSTATE_CORRUPT, "string");
+        ost_buffer_text(&text, "\"");
+        assert_ok(ost_json_parse(&arena, text.data, text.size, &value, &test_error));
+        assert_true(ost_value_is_string(value, expected.data));
+        memcpy(text.data + text.size - 3, "\\x", 2);
+        assert_fails(ost_json_parse(&arena, text.data, text.size, &value, &test_error), OPTSTATE_CORRUPT, "string");
+        ost_buffer_release(&text);
+        ost_buffer_release(&expected);
+        ost_arena_release(&arena);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_survive),
         cmocka_unit_test(bad_and_inexact_text_is_refused),
         cmocka_unit_test(bytes_that_are_not_text_become_valid_json),
         cmocka_unit_test(long_text_is_read_like_short),
+        cmocka_unit_test(a_long_string_is_cut_between_its_escapes),
         cmocka_unit_test(the_public_call_is_strict),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
