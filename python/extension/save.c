@@ -151,7 +151,7 @@ static PyObject *saver_start(PyObject *self, PyObject *arguments) {
         return NULL;
     }
     handle->state = state_handle;
-    request.options.hold = true;
+    request.options.hold = request.options.part_only = true;
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
     optstate_status status = optstate_saver_start(handle->saver, state, request.path, &request.options, &error);

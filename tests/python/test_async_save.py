@@ -66,17 +66,6 @@ def test_a_parameter_changed_before_its_copy_fails_the_save(tmp_path, copy_gate,
     assert list(optstate.open(tmp_path)) == ["n"]
 
 
-@pytest.mark.parametrize("next_save", [ost.save, ost.async_save])
-def test_an_unseen_error_surfaces_once_at_the_next_save(tmp_path, next_save):
-    gap = {"half": ost.mark_shard(torch.ones(2), (4,), (0,))}
-    ost.async_save(gap, tmp_path)
-    with pytest.raises(optstate.Error, match=r"(?s)an earlier async_save failed.*half"):
-        next_save({"n": 1}, tmp_path)
-    with pytest.raises(optstate.Error, match="half"):
-        ost.async_save(gap, tmp_path).result()
-    ost.save({"n": 2}, tmp_path)
-
-
 def test_a_normal_exit_waits_and_a_forked_child_does_not(tmp_path):
     script = """
 import os, sys, torch, optstate.torch as ost

@@ -129,7 +129,7 @@ def pytorchs_own_wrappers(path):
                 ost.save(state, path)
 
 
-def async_saves_meet_through_the_folder(path):
+def async_saves_meet_through_the_store(path):
     state = trained(ost.AdamW, shard=True)
     expected = whole_state(**state)
     for snapshot in ("eager", "lazy"):
@@ -146,7 +146,7 @@ def async_saves_meet_through_the_folder(path):
         one_failure_is_everyones,
         idle_ranks_and_reused_plans,
         pytorchs_own_wrappers,
-        async_saves_meet_through_the_folder,
+        async_saves_meet_through_the_store,
     ],
 )
 def test_on_three_ranks(tmp_path, scenario):

@@ -23,6 +23,7 @@ from optstate.torch._checkpoint.objects import PerRank, as_state
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT, Snapshot, start_save
 from optstate.torch._checkpoint.save.background import PendingSave
+from optstate.torch._checkpoint.save.rendezvous import roll_call
 from optstate.torch._checkpoint.sigterm import Watch
 from optstate.torch._core.ranks import Group, Ranks
 
@@ -207,7 +208,9 @@ class CheckpointManager:
                 self._begin(state, step, numbers)
             return step
 
-        if len(steps := set(ranks.agree(begin))) > 1:
+        with roll_call(ranks):
+            steps = set(ranks.agree(begin))
+        if len(steps) > 1:
             raise ArgumentError(f"the ranks are saving different steps: {sorted(steps)}")
         job = self._job
 

@@ -40,12 +40,10 @@ class SpanOptimizer(torch.optim.Optimizer, abc.ABC):
         """The spans that the parameter has, or would have, under these settings: "exp_avg", ..., "master"."""
 
     @abc.abstractmethod
-    def _held_state(
-        self, parameter: torch.Tensor, group: Mapping[str, Any], trust_versions: bool = False
-    ) -> tuple[int, dict[str, Span]] | None:
+    def _held_state(self, parameter: torch.Tensor, group: Mapping[str, Any]) -> tuple[int, dict[str, Span]] | None:
         """The parameter's step count and spans, the same names on every rank; None if it has no state yet.
 
-        Raises if the state is not fit to be saved. With `trust_versions`, version counters tell what changed.
+        Raises if the state is not fit to be saved. A "master" may lag behind a weight that was changed from outside.
         """
 
     @abc.abstractmethod

@@ -55,14 +55,14 @@ def attempt(work: Callable[[], T]) -> T | Exception:
         return error
 
 
-def _report(rank: int, failure: Exception) -> _Report:
+def report_of(rank: int, failure: Exception) -> _Report:
     return rank, type(failure).__name__, str(failure)
 
 
-def _as_reported(report: _Report, own: Exception | None) -> Exception:
+def as_reported(report: _Report, own: Exception | None) -> Exception:
     """The exception that this rank raises for the failure of the same or another one."""
     rank, kind, message = report
-    if own is not None and _report(rank, own) == report:
+    if own is not None and report_of(rank, own) == report:
         return own
     known = getattr(_errors, kind, None)
     error: Exception = known(f"on rank {rank}: {message}") if known else Error(f"on rank {rank}: {kind}: {message}")
@@ -103,6 +103,13 @@ class Ranks:
     def members(self) -> list[int]:
         """Their global ranks."""
         return dist.get_process_group_ranks(self._group)
+
+    @functools.cached_property
+    def store(self) -> Any:
+        """The group's key-value store. None for a lone process, and under MPI, whose groups have none."""
+        if self.count == 1 or dist.get_backend(self._group) == dist.Backend.MPI:
+            return None
+        return dist.distributed_c10d._get_process_group_store(self._group)
 
     @functools.cached_property
     def _device_types(self) -> list[str]:
@@ -182,10 +189,10 @@ class Ranks:
             return [work()]
         result = attempt(work)
         failure = result if isinstance(result, Exception) else None
-        outcomes: list[Any] = self.gather((None, result) if failure is None else (_report(self.rank, failure), None))
+        outcomes: list[Any] = self.gather((None, result) if failure is None else (report_of(self.rank, failure), None))
         for report, _ in outcomes:
             if report:
-                raise _as_reported(report, failure)
+                raise as_reported(report, failure)
         return [each for _, each in outcomes]
 
     def on_first(self, work: Callable[[], T]) -> T:
@@ -213,10 +220,10 @@ class Grid:
         rows = self.exchange([failure is not None, *numbers])
         if not rows[:, 0].any():
             return rows[:, 1:]
-        reports = [] if failure is None else [_report(global_rank(), failure)]
+        reports = [] if failure is None else [report_of(global_rank(), failure)]
         for axis in self._axes:
             reports = [report for part in axis.gather(reports) for report in part][:1]
-        raise failure or _as_reported(reports[0], None)
+        raise failure or as_reported(reports[0], None)
 
     def collect(self, item: T) -> list[T]:
         """Every rank's object."""

@@ -76,7 +76,6 @@ class Binding:
         self.staged = staging.step_needs_staging(tensors.weights)
         devices = {weight.device for weight in tensors.weights}
         self.runner = StagedRunner(entries, devices) if self.staged else DirectRunner(entries)
-        self.has_masters = any(entry.weight_dtype != torch.float32 for entry in entries)
         self._conditions, self._listed, self._parameters = conditions, listed, tensors.parameters
         self._layouts = _layouts(tensors)
         self._state_items = _flatten([state])

@@ -14,7 +14,7 @@ from optstate._native import optim
 from optstate.torch._core.placement import Span, local_part, local_tensor, placed_like
 from optstate.torch._core.protocols import SpanOptimizer, wait_until_copied
 from optstate.torch._core.ranks import Ranks
-from optstate.torch._optim.masters import Versions, sample_is_in_line, sync_master
+from optstate.torch._optim.masters import current_master, sync_master
 from optstate.torch._optim.native import (
     MASTER,
     STEPPABLE_DTYPES,
@@ -71,7 +71,6 @@ class StateKeeper(SpanOptimizer):
         self._tier = MemoryTier() if folder is None else StoreTier(folder, buffer_bytes)
         self._fault: str | None = None  # why the state is not to be trusted
         self._given: set[int] = set()
-        self._versions = Versions()
         self._constructed = True
         self._take_on(self.param_groups)
 
@@ -188,15 +187,14 @@ class StateKeeper(SpanOptimizer):
         if self._tier.store:
             optim.store_recover(self._tier.store)
 
-    def _sync_master(self, parameter: torch.Tensor, operation: Operation, trust_versions: bool = False) -> None:
+    def _reset_master(self, parameter: torch.Tensor) -> None:
         master = self.state.get(parameter, {}).get(MASTER)
         if master is None or parameter.dtype == torch.float32:
             return
         weight = self._owned_part(parameter, local_tensor(parameter))
         if not self._tier.holds(master, torch.float32) or master.numel() != weight.numel():
             raise MismatchError(f"the master of a parameter of shape {list(parameter.shape)} no longer fits it")
-        if not (trust_versions and self._versions.unchanged(parameter) and sample_is_in_line(weight, master)):
-            sync_master(weight, master, self._tier.store, operation)
+        sync_master(weight, master, self._tier.store, Operation.RESET_MASTERS)
 
     # state_dict() and load_state_dict(). PyTorch handles the hooks and the groups. It would cast the state to the
     # parameters' dtype and move it to their device, so hooks of our own, next to its code, carry the state past it.
@@ -214,7 +212,9 @@ class StateKeeper(SpanOptimizer):
             if not self.state.get(parameter):
                 continue
             entry = packed["state"][index] = dict(self._ready_state(parameter, group))
-            self._sync_master(parameter, Operation.SYNC_MASTERS)
+            if MASTER in entry:
+                weight = self._owned_part(parameter, local_tensor(parameter))
+                entry[MASTER] = current_master(weight, values_of(entry[MASTER]))
             for name in filter(_ARRAY_NAMES.__contains__, entry):
                 if entry[name] is not None:
                     owners.append(parameter)
@@ -281,7 +281,6 @@ class StateKeeper(SpanOptimizer):
     def _start_loading(self) -> None:
         self._unbind()
         self._follow_groups()
-        self._versions = Versions()
         self._fault = "a load into this optimizer did not finish"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -328,14 +327,11 @@ class StateKeeper(SpanOptimizer):
             if name in _ARRAY_NAMES and item is not None
         }
 
-    def _held_state(
-        self, parameter: torch.Tensor, group: Group, trust_versions: bool = False
-    ) -> tuple[int, dict[str, Span]] | None:
+    def _held_state(self, parameter: torch.Tensor, group: Group) -> tuple[int, dict[str, Span]] | None:
         self._check_sound()
         if not self.state.get(parameter):
             return None
         state = self._ready_state(parameter, group)
-        self._sync_master(parameter, Operation.SYNC_MASTERS, trust_versions)
         return int(state["step"]), self._spans(parameter)
 
     def _begin_load(self, parameters: Sequence[torch.Tensor]) -> list[dict[str, Span]]:
@@ -366,4 +362,4 @@ class StateKeeper(SpanOptimizer):
         if not self._fault:
             wait_until_copied()
             for parameter in parameters:
-                self._sync_master(parameter, Operation.RESET_MASTERS)
+                self._reset_master(parameter)

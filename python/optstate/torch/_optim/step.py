@@ -15,7 +15,6 @@ from optstate.torch._core.placement import dtype_name, is_dtensor, place_of
 from optstate.torch._core.ranks import Ranks, digest, global_rank, is_distributed
 from optstate.torch._optim.binding import Binding, Tensors
 from optstate.torch._optim.copies import count_copies, count_holders, holdings, sample_digest
-from optstate.torch._optim.masters import Versions
 from optstate.torch._optim.native import STEPPABLE_DTYPES, Algorithm, Batch, Row, Settings
 from optstate.torch._optim.peers import Everyone, Peers, Report, stage_of
 from optstate.torch._optim.replicas import FIRST_STEPS, compare_with_replicas, is_early
@@ -270,7 +269,6 @@ class Optimizer(StateKeeper):
             if math.isfinite(norm):
                 self._stateless = []
                 tensors.write_back()
-                self._versions = Versions(tensors.parameters if self._binding.has_masters else ())
         except BaseException as error:
             at_once = not (self._binding.staged or self._sharding or tensors.copied)
             refused = isinstance(error, ArgumentError) and not self._sharding  # before anything changed

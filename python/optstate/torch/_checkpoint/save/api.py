@@ -12,7 +12,9 @@ from optstate._paths import folder_to_write
 from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.background import PendingSave
+from optstate.torch._checkpoint.save.buffers import Differing, keep_for_each_rank
 from optstate.torch._checkpoint.save.describe import Description, Facts
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, roll_call
 from optstate.torch._checkpoint.save.replicas import Replicas, layout_of
 from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core.ranks import Group, LostContactError, Ranks
@@ -40,6 +42,7 @@ class _Save:
         self.path = folder_to_write(path)
         self.ranks = ranks
         self.lazy: background.LazyTensors | None = None
+        self._replicas: Replicas | None = None
         self.handle = _native.create_state()
         try:
             self._prepare(state, snapshot)
@@ -50,8 +53,32 @@ class _Save:
     def options(self, timeout: float = DEFAULT_TIMEOUT) -> "_native.SaveOptions":
         return os.fsencode(self.path), self._id, self.ranks.rank, self.ranks.count, timeout
 
+    def hash_lazy(self) -> None:
+        if self._replicas:
+            self._replicas.hash_lazy()
+
+    def conclude(self, rendezvous: Rendezvous, write: Callable[[], None], timeout: float = DEFAULT_TIMEOUT) -> None:
+        """Commits once `write` has returned on every rank and the replicas have proved equal, or removes the files."""
+        try:
+            if self._replicas:
+                self._replicas.compare_lazy(rendezvous, write)
+            else:
+                write()
+            rendezvous.commit(lambda: _native.save_commit(self.options(timeout)))
+        except LostContactError:
+            raise  # rank 0 may be committing these very files
+        except Exception:
+            _native.save_discard(self.options(timeout))
+            raise
+        finally:
+            self.handle.close()
+
+    def run(self) -> None:
+        self.conclude(CollectiveRendezvous(self.ranks), lambda: _native.save_part(self.handle, self.options()))
+
     def _prepare(self, state: State, snapshot: str | None) -> None:
-        offers = self.ranks.agree(lambda: self._describe(state, snapshot))
+        with roll_call(self.ranks):
+            offers = self.ranks.agree(lambda: self._describe(state, snapshot))
         ids, folders, layouts, facts = zip(*offers, strict=True)
         self._id: bytes = ids[0]
         if len(set(folders)) > 1:
@@ -63,23 +90,24 @@ class _Save:
             zero_stage=1 if any(each.sharded_optimizer for each in facts) else -1,
         )
         if self.ranks.count == 1:
-            self._build(None)
+            self._build([])
         else:
-            replicas = Replicas(self.description.claims, list(layouts), self.ranks)
-            replicas.compare(self.ranks.agree(lambda: self._build(replicas)))
+            self._replicas = replicas = Replicas(self.description.claims, list(layouts), self.ranks)
+            differing = replicas.differing_buffers() if any(each.has_buffers for each in facts) else []
+            replicas.compare(snapshot is not None, lambda: self._build(differing))
         if any(each.has_subtrees for each in facts):
             self.ranks.agree(self._add_subtrees)
 
     def _describe(self, state: State, snapshot: str | None) -> tuple[bytes, str, Any, Facts]:
         if snapshot not in ("eager", "lazy", None):
             raise ArgumentError(f'snapshot is {snapshot!r}; it must be "eager" or "lazy"')
-        background.finish_pending()
+        background.wait_for_pending()
         refuse_to_save(state)
         self.description = found = Description(as_state(state), self.ranks.rank, snapshot)
         return os.urandom(16), self.path.name, layout_of(found.claims) if self.ranks.count > 1 else None, found.facts
 
-    def _build(self, replicas: Replicas | None) -> dict[int, bytes]:
-        digests = replicas.share_out() if replicas else {}
+    def _build(self, differing: list[Differing]) -> None:
+        keep_for_each_rank(differing, self.description.tree, self.ranks.rank)
         if self.description.borrowed or self.description.borrows_spans:
             self.lazy = background.LazyTensors(self.description.borrowed)
         for key, item in self.description.tree.items():
@@ -88,7 +116,6 @@ class _Save:
             except Error as error:
                 raise type(error)(f"{key}: {error}") from None
         self.description.record.write(self.handle)
-        return digests
 
     def _add_subtrees(self) -> None:
         failures = []
@@ -106,26 +133,23 @@ def save(state: State, path: str | os.PathLike[str], *, group: Group = None, col
 
     Every rank of `group` makes the call. With `collective=False` this process saves alone.
     """
-    job = _Save(state, path, Ranks(group, collective), None)
-    try:
-        job.ranks.agree(lambda: _native.save_part(job.handle, job.options()))
-        job.ranks.on_first(lambda: _native.save_commit(job.options()))
-    except LostContactError:
-        raise  # rank 0 may be committing these very files
-    except Exception:
-        _native.save_discard(job.options())
-        raise
-    finally:
-        job.handle.close()
+    _Save(state, path, Ranks(group, collective), None).run()
+    background.follow(None)
 
 
 def start_save(
     state: State, path: str | os.PathLike[str], ranks: Ranks, snapshot: str, timeout: float, then: Callable[[], None]
 ) -> PendingSave:
     """async_save, which calls `then` on its own thread once the save is committed."""
-    job = _Save(state, path, ranks, snapshot)
-    # No collective follows, which would compete with the copy: a rank that fails now tells the others in the folder.
-    return background.start(job.handle, job.options(timeout), job.lazy, then)
+    if ranks.count > 1 and ranks.store is None:  # they can meet only in collectives, on this thread
+        job = _Save(state, path, ranks, None)
+        job.run()
+        then()
+        pending = PendingSave()
+        pending.set_result(job.path)
+        background.follow(None)
+        return pending
+    return background.start(_Save(state, path, ranks, snapshot), timeout, then)
 
 
 def async_save(
@@ -140,6 +164,6 @@ def async_save(
     """Takes a snapshot of `state` and saves it in the background, with no collective after this call has returned.
 
     With `snapshot="lazy"`, parameters and optimizer state are copied in the background too, and the next
-    `optimizer.step()` waits for what is left. `timeout` is how many seconds to wait for the other ranks' files.
+    `optimizer.step()` waits for what is left. `timeout` is how many seconds to wait for ranks that are alive and slow.
     """
     return start_save(state, path, Ranks(group, collective), snapshot, timeout, lambda: None)

@@ -1,28 +1,36 @@
-"""The save that runs in the background. C threads write it; one Python thread only waits for them."""
+"""The save that runs in the background. C threads write it; a Python thread then meets the other ranks."""
 
 import atexit
 import concurrent.futures
 import contextlib
 import functools
+import multiprocessing.util
 import os
+import sys
 import threading
+import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optstate import _native
+from optstate._errors import CheckpointWarning, Error
 from optstate._values import Piece
 from optstate.torch._checkpoint.objects import listed
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, StoreRendezvous
 from optstate.torch._core.protocols import borrowers, wait_until_copied
+from optstate.torch._core.ranks import Ranks
 
 
 class PendingSave(concurrent.futures.Future[Path]):
     """`result()` returns the checkpoint's path once it is committed, or raises why it is not."""
 
     _noticed = False
+    _follows_failure = False  # the save before it failed, and nobody looked
 
     def result(self, timeout: float | None = None) -> Path:
         self.exception(timeout)
@@ -63,6 +71,19 @@ def _version(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+class Job(Protocol):
+    """A save that is ready to be written."""
+
+    path: Path
+    ranks: Ranks
+    handle: _native.State
+    lazy: LazyTensors | None
+
+    def options(self, timeout: float) -> "_native.SaveOptions": ...
+    def hash_lazy(self) -> None: ...
+    def conclude(self, rendezvous: Rendezvous, write: Callable[[], None], timeout: float) -> None: ...
+
+
 _saver: _native.Saver | None = None  # one for the process, so that every snapshot reuses its buffers
 _pending: PendingSave | None = None
 
@@ -72,14 +93,62 @@ def wait_for_pending() -> None:
         concurrent.futures.wait([_pending])
 
 
-@atexit.register
+def _unseen_failure(pending: PendingSave | None) -> BaseException | None:
+    return None if pending is None or pending._noticed else pending.exception()
+
+
+def _retold(error: BaseException, before: str) -> BaseException:
+    told = (type(error) if isinstance(error, Error) else Error)(f"{before}: {error}")
+    told.__cause__ = error
+    return told
+
+
 def finish_pending() -> None:
     """Waits for the last save, and raises its error if nobody has seen it."""
-    global _pending
     wait_for_pending()
-    last, _pending = _pending, None
-    if last is not None and not last._noticed and (error := last.exception()):
-        raise type(error)(f"an earlier async_save failed: {error}") from error
+    if error := _unseen_failure(_pending):
+        raise _retold(error, "an earlier async_save failed")
+
+
+def follow(pending: PendingSave | None) -> None:
+    """Makes `pending` the last save; None stands for one that has been written. Only then is an unseen failure of the
+    one before it told, so that it does not block this one. The second in a row raises: the job is saving nothing."""
+    global _pending
+    last, _pending = _pending, pending
+    if last is None or (error := _unseen_failure(last)) is None:
+        return
+    if pending is not None:
+        pending._follows_failure = True
+        if last._follows_failure:
+            raise _retold(error, "this save has begun, but the two before it failed")
+    warnings.warn(f"an earlier async_save failed, and this save goes ahead: {error}", CheckpointWarning, stacklevel=3)
+
+
+def _last_save_has_failed() -> bool:
+    wait_for_pending()
+    if error := _unseen_failure(_pending):
+        traceback.print_exception(_retold(error, "the last async_save failed"))
+    return error is not None
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    if _last_save_has_failed():
+        _native.fail_at_exit()
+
+
+def _fail_child_at_exit() -> None:
+    """A child that multiprocessing has forked ends in os._exit, which runs no exit handler."""
+    if _last_save_has_failed():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _create_saver() -> _native.Saver:
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _fail_child_at_exit, exitpriority=-sys.maxsize)
+    return _native.create_saver()
 
 
 def _forget_parents_save() -> None:
@@ -96,55 +165,64 @@ def _make_steps_wait() -> None:
     register_optimizer_step_pre_hook(lambda *_: wait_until_copied())
 
 
-def _release_once_copied(saver: _native.Saver, lazy: LazyTensors | None) -> None:
+def _release_once_copied(saver: _native.Saver, job: Job) -> None:
     refusal: str | None = "the check of the lazily copied tensors failed"
     try:
-        if lazy is not None:
-            saver.wait_copied()
-        refusal = lazy.describe_changes() if lazy else None
+        try:
+            job.hash_lazy()
+        finally:
+            if job.lazy is not None:
+                saver.wait_copied()
+        refusal = job.lazy.describe_changes() if job.lazy else None
     finally:
         saver.release(refusal)
 
 
-def start(
-    state: _native.State, options: "_native.SaveOptions", lazy: LazyTensors | None, then: Callable[[], None]
-) -> PendingSave:
-    """Takes `state` over and saves it. Steps wait until the `lazy` tensors have been copied."""
-    global _saver, _pending
-    saver = _saver = _saver or _native.create_saver()
+def start(job: Job, timeout: float, then: Callable[[], None]) -> PendingSave:
+    """Takes the job over and saves it. Steps wait until its lazy tensors have been copied."""
+    global _saver
+    saver = _saver = _saver or _create_saver()
+    options = job.options(timeout)
     pending, started, copied = PendingSave(), threading.Event(), threading.Event()
+    in_store = StoreRendezvous(job.ranks, options[1], timeout, saver.cancel) if job.ranks.count > 1 else None
+
+    def write() -> None:
+        with contextlib.ExitStack() as afterwards:  # in reverse order
+            afterwards.callback(saver.wait)
+            afterwards.callback(copied.set)
+            _release_once_copied(saver, job)
 
     def finish() -> None:
         started.wait()
         if pending.cancelled():
             return
         try:
-            with contextlib.ExitStack() as afterwards:  # in reverse order
-                afterwards.callback(state.close)
-                afterwards.callback(saver.wait)
-                afterwards.callback(copied.set)
-                _release_once_copied(saver, lazy)
+            with contextlib.closing(in_store) if in_store else contextlib.nullcontext():
+                job.conclude(in_store or CollectiveRendezvous(job.ranks), write, timeout)
             then()
         except BaseException as error:
             pending.set_exception(error)
         else:
-            pending.set_result(Path(os.fsdecode(options[0])))
+            pending.set_result(job.path)
 
-    # Started while the cores are still free. It is no daemon, so a normal exit waits for it.
-    threading.Thread(target=finish, name="optstate-save", daemon=False).start()
     try:
-        _pending = pending
-        if lazy is not None:
+        # Started while the cores are still free. It is no daemon, so a normal exit waits for it.
+        threading.Thread(target=finish, name="optstate-save", daemon=False).start()
+        if job.lazy is not None:
             _make_steps_wait()
             borrowers[:] = [copied.wait]
-        saver.start(state, options)
-    except Exception:
-        _pending = None
+        saver.start(job.handle, options)
+    except Exception as error:
         pending.cancel()
         copied.set()
-        state.close()
+        job.handle.close()
+        if in_store:
+            in_store.abandon(error)
+            in_store.close()
         raise
     finally:
-        pending.set_running_or_notify_cancel()
+        is_running = pending.set_running_or_notify_cancel()
         started.set()
+        if is_running:  # also after a Ctrl-C during the copy
+            follow(pending)
     return pending

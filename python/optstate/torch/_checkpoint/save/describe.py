@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optstate import _native
 from optstate._errors import UnsupportedError
 from optstate._values import InertObject, NewTensor, Piece, RankMap, Shape, join_name
 from optstate.torch._checkpoint import subclasses
@@ -21,10 +22,22 @@ from optstate.torch._checkpoint.objects import (
     refusal,
     unwrap_optimizer,
 )
+from optstate.torch._checkpoint.save.buffers import Buffer
 from optstate.torch._checkpoint.save.record import Record
 from optstate.torch._checkpoint.save.replicas import Claim
 from optstate.torch._core import staging
-from optstate.torch._core.placement import Place, dtype_name, held_by, is_dtensor, place_of, span_pieces, tensor_pieces
+from optstate.torch._core.placement import (
+    Place,
+    Span,
+    box_place,
+    dtype_name,
+    held_by,
+    is_dtensor,
+    local_tensor,
+    place_of,
+    span_pieces,
+    tensor_pieces,
+)
 from optstate.torch._core.protocols import SpanOptimizer, SubtreeModule
 
 NUMPY = "numpy"  # the attribute of a tensor that was a NumPy array
@@ -49,6 +62,7 @@ class Facts:
     sharded_optimizer: bool = False
     sharded_tensors: bool = False
     has_subtrees: bool = False
+    has_buffers: bool = False
 
 
 class Description:
@@ -62,12 +76,17 @@ class Description:
         self.record = Record()
         self._rank = rank
         self._lazy = snapshot == "lazy"
-        self._trust_versions = snapshot is not None
+        self._eager = snapshot == "eager"
+        self._downloaded: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._masters_weights: list[tuple[str, torch.Tensor, list[Piece]]] = []
         self._names = Names(state)
         self._downloads = staging.Downloads()
         self.tree: dict[Any, Any] = self._mapping("", state)
         self.facts.has_subtrees = bool(self.subtrees)
         self._downloads.wait()
+        self._downloaded.clear()
+        watched = {id(tensor) for _, tensor, _ in self.borrowed}
+        self.borrowed += [weight for weight in self._masters_weights if id(weight[1]) not in watched]
 
     def _item(self, name: str, item: Any) -> Any:
         if isinstance(item, np.generic):
@@ -134,17 +153,34 @@ class Description:
         whole: bool,
         lazy: bool = False,
         attributes: dict[str, Any] | None = None,
+        buffer: Buffer | None = None,
     ) -> NewTensor:
         tensor = NewTensor(dtype_name(dtype), shape, pieces, [(0, 1)] * len(pieces), attributes or {}, lazy)
         facts = (tensor.dtype, shape)
-        first_wins = len(pieces) <= 1 and tensor.attributes.get("role") == "buffer"
+        buffer = buffer if len(pieces) <= 1 else None
+        self.facts.has_buffers |= buffer is not None
         if whole:
-            self.claims.append(Claim(name, None, facts, tensor, 0, first_wins))
+            self.claims.append(Claim(name, None, facts, tensor, 0, buffer))
         else:
             for i, piece in enumerate(pieces):
                 box = (piece.offset, piece.extent, piece.flat)
-                self.claims.append(Claim(name, box, facts, tensor, i, first_wins))
+                self.claims.append(Claim(name, box, facts, tensor, i, buffer))
         return tensor
+
+    def _download(self, local: torch.Tensor) -> torch.Tensor:
+        """Once for a weight, although its master needs it too. The entry keeps the address from being used again."""
+        key = (
+            local.device,
+            local.data_ptr(),
+            local.dtype,
+            local.shape,
+            local.stride(),
+            local.is_conj(),
+            local.is_neg(),
+        )
+        if key not in self._downloaded:
+            self._downloaded[key] = local, self._downloads.start(local)
+        return self._downloaded[key][1]
 
     def _tensor(
         self,
@@ -153,6 +189,7 @@ class Description:
         attributes: dict[str, Any] | None = None,
         lazy: bool = False,
         place: Place | None = None,
+        buffer: Buffer | None = None,
     ) -> NewTensor | InertObject:
         if place is None and subclasses.is_wrapper(tensor) and not place_of(tensor).described:
             role = {"role": attributes["role"]} if attributes else {}
@@ -163,7 +200,7 @@ class Description:
         pieces = []
         for local, where in held.shards:
             if staging.needs_staging(local):
-                pieces += tensor_pieces(self._downloads.start(local), where)
+                pieces += tensor_pieces(self._download(local), where)
                 lazy = len(held.shards) == 1  # the copy is ours alone, so it need not be copied again now
             elif lazy:
                 # The alias keeps the memory even if the tensor is given other data.
@@ -173,7 +210,9 @@ class Description:
             else:
                 pieces += tensor_pieces(local, where)
         whole = not held.described
-        return self._new_tensor(name, tensor.dtype, held.shape, pieces, whole=whole, lazy=lazy, attributes=attributes)
+        return self._new_tensor(
+            name, tensor.dtype, held.shape, pieces, whole=whole, lazy=lazy, attributes=attributes, buffer=buffer
+        )
 
     def _module(self, name: str, module: torch.nn.Module) -> dict[str, Any]:
         view = self._names.view(name, module)
@@ -189,7 +228,8 @@ class Description:
             attributes = {"role": "buffer" if not is_parameter else "parameter" if item.requires_grad else "frozen"}
             if (first := first_names.setdefault(id(item), full_name)) != full_name:
                 attributes["alias_of"] = first
-            entries[plain] = self._tensor(full_name, item, attributes, lazy=is_parameter)
+            buffer = None if is_parameter else Buffer(item, module, entries, plain)
+            entries[plain] = self._tensor(full_name, item, attributes, lazy=is_parameter, buffer=buffer)
         if carrier := next((entry for entry in entries.values() if isinstance(entry, NewTensor)), None):
             carrier.attributes[VERSIONS] = versions_of(view)
         for path, subtree in view.subtrees.items():
@@ -252,11 +292,7 @@ class Description:
 
     def _span_states(self, name: str, holder: SpanOptimizer, keys: dict[int, Any]) -> dict[Any, Any]:
         self.facts.sharded_optimizer |= holder._shard_count() > 1
-        held = [
-            (p, holder._held_state(p, group, self._trust_versions))
-            for group in holder.param_groups
-            for p in group["params"]
-        ]
+        held = [(p, holder._held_state(p, group)) for group in holder.param_groups for p in group["params"]]
         steps = np.array([state[0] if state else 0 for _, state in held], np.float32)
         steps_address = steps.ctypes.data
         states = {}
@@ -268,13 +304,34 @@ class Description:
             step = [Piece((), (), "float32", steps_address + i * steps.itemsize, steps)]
             states[key] = {"step": self._new_tensor(f"{branch}/step", torch.float32, (), step, whole=True)}
             for field, span in state[1].items():
-                self.borrows_spans |= self._lazy or not isinstance(span.data, torch.Tensor)
+                lazy = self._lazy or not isinstance(span.data, torch.Tensor)
+                self.borrows_spans |= lazy
+                full_name = f"{branch}/{field}"
+                pieces = span_pieces(self._master(full_name, parameter, span) if field == "master" else span, place)
                 states[key][field] = self._new_tensor(
-                    f"{branch}/{field}",
-                    span.dtype,
-                    place.shape,
-                    span_pieces(span, place),
-                    whole=False,
-                    lazy=self._lazy,
+                    full_name, span.dtype, place.shape, pieces, whole=False, lazy=lazy
                 )
         return states
+
+    def _master(self, name: str, parameter: torch.Tensor, span: Span) -> Span:
+        """The master as the next step would take it: where the weight was changed from outside, that counts.
+
+        The live master stays as it is, since the change may be undone, as when averaged weights are swapped in.
+        """
+        if span.begin >= span.end:
+            return span
+        local = local_tensor(parameter).detach()
+        staged = staging.needs_staging(local)
+        weight = (self._download(local) if staged else local).reshape(-1)[span.begin : span.end].contiguous()
+        if isinstance(span.data, torch.Tensor):
+            address, stream = span.data.data_ptr(), None
+        else:
+            address, stream = span.stream_offset, span.data
+            weight = weight.clone() if self._eager and not staged else weight  # it is read after the call
+        if self._lazy and not staged:
+            pieces = tensor_pieces(weight, box_place(tuple(weight.shape)))
+            self._masters_weights.append((f"the weight of {name}", parameter, pieces))
+        current = _native.master_stream(
+            address, stream, weight.data_ptr(), dtype_name(weight.dtype), (span.data, weight)
+        )
+        return span._replace(data=current, stream_offset=0)

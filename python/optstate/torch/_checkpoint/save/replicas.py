@@ -3,15 +3,17 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optstate import _native
 from optstate._errors import MismatchError
-from optstate._values import NewTensor
+from optstate._values import NewTensor, Piece
 from optstate.torch._checkpoint.objects import listed
+from optstate.torch._checkpoint.save.buffers import Buffer, Differing
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous
 from optstate.torch._core.ranks import Ranks
 
 
@@ -23,7 +25,15 @@ class Claim(NamedTuple):
     facts: object  # a value's text, or a tensor's dtype and shape
     tensor: NewTensor | None = None
     piece: int = 0
-    first_wins: bool = False  # a buffer: its elements are not compared
+    buffer: Buffer | None = None  # if its elements may differ
+
+    @property
+    def held(self) -> Piece | None:
+        return self.tensor.pieces[self.piece] if self.tensor and self.tensor.pieces else None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.name, str(self.box)
 
 
 class _Share(NamedTuple):
@@ -73,49 +83,134 @@ def _find_shares(claims: list[Claim], ranks: Ranks) -> list[_Share]:
     return [_Share(*row) for row in rows if row[2] > 1]
 
 
+def _hash_elements(claims: list[Claim]) -> list[int]:
+    """One pass over their pieces, in which a tied weight is read once."""
+    pieces = [piece for claim in claims if (piece := claim.held)]
+    places = [
+        (piece.address, piece.dtype, piece.extent, piece.strides, piece.flat, id(piece.stream)) for piece in pieces
+    ]
+    distinct = dict(zip(places, pieces, strict=True))
+    hashes = dict(zip(distinct, _native.hash_pieces(list(distinct.values())), strict=True))
+    return [hashes[place] for place in places]
+
+
+class _Marks:
+    """What this rank's copies look like, by the team that holds each."""
+
+    def __init__(self) -> None:
+        self._by_team: dict[str, dict[tuple[str, str], str]] = {}
+
+    def add(self, team: int, claim: Claim, mark: object) -> None:
+        self._by_team.setdefault(str(team), {})[claim.key] = str(mark)
+
+    def digests(self) -> dict[str, str]:
+        return {
+            team: _digest(marks[key].encode() for key in sorted(marks)).hex() for team, marks in self._by_team.items()
+        }
+
+    def blame(self, teams: list[str], rendezvous: Rendezvous) -> MismatchError:
+        """Collective. `teams` are those whose digests differ."""
+
+        def offer() -> list[tuple[str, str, str]]:
+            marks = (item for team in teams for item in self._by_team.get(team, {}).items())
+            return [(*key, _digest([mark.encode()], 8).hex()) for key, mark in marks]
+
+        return MismatchError(
+            f"these entries should be replicas, but differ between ranks:{rendezvous.decide(offer, _list_differing)}\n"
+            "Declare a part of a larger tensor with ost.mark_shard, and wrap what each rank keeps for itself in "
+            "ost.PerRank. Otherwise the ranks have diverged. Nothing was saved."
+        )
+
+
+def _split_teams(digests: list[dict[str, str]]) -> list[str]:
+    first: dict[str, str] = {}
+    return list({team for each in digests for team, digest in each.items() if first.setdefault(team, digest) != digest})
+
+
+def _list_differing(offers: list[Any]) -> str:
+    seen: dict[tuple[str, str], tuple[int, str]] = {}
+    differing: dict[str, str] = {}
+    for rank, marks in enumerate(offers):
+        for name, box, mark in marks:
+            first_rank, first_mark = seen.setdefault((name, box), (rank, mark))
+            if mark != first_mark:
+                differing.setdefault(name, f"{name} (ranks {first_rank} and {rank})")
+    return listed(list(differing.values()))
+
+
 class Replicas:
     def __init__(self, claims: list[Claim], layouts: list[tuple[bytes, bytes]], ranks: Ranks) -> None:
-        """Collective, unless every rank's layout is as it was at the last save."""
+        """Tells each piece who holds it. Collective, unless every rank's layout is as it was at the last save."""
         global _last_assignment
         signature = _digest(layout for layout, _ in layouts)
         # Two groups can have equal layouts and number this process differently, hence the rank.
         if any(assigned != signature + b"%d" % rank for rank, (_, assigned) in enumerate(layouts)):
             _last_assignment = _Assignment(signature + b"%d" % ranks.rank, _find_shares(claims, ranks))
-        self._claims = claims
-        self._shares = _last_assignment.shares
         self._ranks = ranks
-        self._fingerprints: dict[int, dict[tuple[str, str], bytes]] = {}
+        self._shared = [(share.team, claims[share.claim]) for share in _last_assignment.shares]
+        self._lazy: list[tuple[int, Claim]] = []
+        self._lazy_marks = _Marks()
+        for share in _last_assignment.shares:
+            claim = claims[share.claim]
+            if claim.tensor and claim.tensor.pieces:
+                claim.tensor.shares[claim.piece] = (share.holder, share.holders)
 
-    def share_out(self) -> dict[int, bytes]:
-        """Tells each piece who holds it. Returns a digest of this rank's copies for each team that it is in."""
-        for share in self._shares:
-            name, box, facts, tensor, piece, first_wins = self._claims[share.claim]
-            mark = str(facts).encode()
-            if tensor is not None and tensor.pieces:
-                if not first_wins:
-                    tensor.shares[piece] = (share.holder, share.holders)
-                    mark += b"%x" % zlib.crc32(_native.sample(tensor.pieces[piece]))
-                elif share.holder > 0:
-                    tensor.pieces.clear()
-            self._fingerprints.setdefault(share.team, {})[name, str(box)] = mark
-        return {team: _digest(marks[key] for key in sorted(marks)) for team, marks in self._fingerprints.items()}
+    def differing_buffers(self) -> list[Differing]:
+        """Collective."""
+        teams: dict[int, list[Claim]] = {}
+        for team, claim in sorted((each for each in self._shared if each[1].buffer), key=lambda each: each[1].key):
+            teams.setdefault(team, []).append(claim)
 
-    def compare(self, digests: list[dict[int, bytes]]) -> None:
-        """Takes what share_out gave on every rank."""
-        first: dict[int, bytes] = {}
-        split = {team for each in digests for team, digest in each.items() if first.setdefault(team, digest) != digest}
-        if not split:
-            return
-        own = {key: _digest([mark]) for team in split for key, mark in self._fingerprints.get(team, {}).items()}
-        seen: dict[tuple[str, str], tuple[int, bytes]] = {}
-        differing: dict[str, str] = {}
-        for rank, marks in enumerate(self._ranks.gather(own)):
-            for key, mark in marks.items():
-                first_rank, first_mark = seen.setdefault(key, (rank, mark))
-                if mark != first_mark:
-                    differing.setdefault(key[0], f"{key[0]} (ranks {first_rank} and {rank})")
-        raise MismatchError(
-            f"these entries should be replicas, but differ between ranks:{listed(list(differing.values()))}\n"
-            "Declare a part of a larger tensor with ost.mark_shard, and wrap what each rank keeps for itself in "
-            "ost.PerRank. Otherwise the ranks have diverged. Nothing was saved."
-        )
+        def hash_team(claims: list[Claim]) -> bytes:
+            hashes = iter(_hash_elements(claims))
+            return np.array([next(hashes) if claim.held else 0 for claim in claims], np.uint64).tobytes()
+
+        offers = self._ranks.agree(lambda: {team: hash_team(claims) for team, claims in teams.items()})
+        found = []
+        for team, claims in teams.items():
+            holders = [rank for rank, offer in enumerate(offers) if team in offer]
+            if len({len(offers[rank][team]) for rank in holders}) > 1:
+                continue  # a name is a buffer on some ranks alone, which compare() reports
+            hashes = np.array([np.frombuffer(offers[rank][team], np.uint64) for rank in holders])
+            for claim, differs in zip(claims, (hashes != hashes[0]).any(0), strict=True):
+                if differs and claim.buffer and claim.tensor and claim.held:
+                    found.append(Differing(claim.name, claim.buffer, claim.tensor, holders))
+        return found
+
+    def compare(self, leaves_lazy: bool, meanwhile: Callable[[], None]) -> None:
+        """Collective. With `leaves_lazy`, lazy tensors are only sampled. `meanwhile` shares the exchange."""
+        marks = _Marks()
+
+        def offer() -> dict[str, str]:
+            meanwhile()
+            now = []
+            for team, claim in self._shared:
+                piece = None if claim.buffer else claim.held
+                if piece is None:
+                    marks.add(team, claim, (claim.facts, claim.buffer is None))
+                elif leaves_lazy and claim.tensor and claim.tensor.lazy:
+                    marks.add(team, claim, (claim.facts, zlib.crc32(_native.sample(piece))))
+                    self._lazy.append((team, claim))
+                else:
+                    now.append((team, claim))
+            for (team, claim), found in zip(now, _hash_elements([claim for _, claim in now]), strict=True):
+                marks.add(team, claim, (claim.facts, found))
+            return marks.digests()
+
+        if teams := _split_teams(self._ranks.agree(offer)):
+            raise marks.blame(teams, CollectiveRendezvous(self._ranks))
+
+    def hash_lazy(self) -> None:
+        """While the lazy tensors are still borrowed."""
+        for (team, claim), found in zip(self._lazy, _hash_elements([claim for _, claim in self._lazy]), strict=True):
+            self._lazy_marks.add(team, claim, found)
+
+    def compare_lazy(self, rendezvous: Rendezvous, write: Callable[[], None]) -> None:
+        """Collective. `write` calls hash_lazy."""
+
+        def offer() -> dict[str, str]:
+            write()
+            return self._lazy_marks.digests()
+
+        if teams := rendezvous.decide(offer, _split_teams):
+            raise self._lazy_marks.blame(teams, rendezvous)

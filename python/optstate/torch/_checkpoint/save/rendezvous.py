@@ -1,0 +1,224 @@
+"""How the ranks of a save meet through torch.distributed's store, where no collective may run.
+
+The store is only ever polled: a call that waits would hold up every other user of its connection.
+"""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from optstate._errors import ArgumentError, StorageError
+from optstate.torch._core.ranks import LostContactError, Ranks, as_reported, attempt, report_of
+
+ALONE_SECONDS = 25.0  # for which rank 0 waits for any other rank to make the call
+SILENCE_SECONDS = 15.0  # without a heartbeat, after which a rank counts as dead
+BEAT_SECONDS = 0.5
+LINGER_SECONDS = 2.0  # for which rank 0, whose process may hold the store, waits for the others to read the outcome
+
+_CALLERS = "optstate/callers"
+_COMMITTING = "committing"
+
+
+def _poll(is_ready: Callable[[], object], seconds: float, ranks: Ranks) -> bool:
+    """Whether it became ready in time. Pauses add a few percent to a wait, and keep many ranks off the store."""
+    start = time.monotonic()
+    while not is_ready():
+        if (waited := time.monotonic() - start) >= seconds:
+            return False
+        time.sleep(min(0.0001 * ranks.count + waited / 32, 0.25))
+    return True
+
+
+@contextlib.contextmanager
+def _store_in_reach() -> Iterator[None]:
+    try:
+        yield
+    except LostContactError:
+        raise
+    except RuntimeError as error:
+        raise LostContactError(
+            f"the save lost torch.distributed's store, so rank 0 or its host has died; restart the job: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def roll_call(ranks: Ranks) -> Iterator[None]:
+    """Goes around a save's first collective, in which rank 0 would hang if it were the only one to call.
+
+    The others wait for rank 0 as long as any collective does, since it often has work of its own before a save.
+    """
+    store = ranks.store
+    if store is None:
+        yield
+    elif ranks.rank == 0:
+        with _store_in_reach():
+            joined = _poll(lambda: store.add(_CALLERS, 0) > 0, ALONE_SECONDS, ranks)
+        if not joined:
+            raise ArgumentError(
+                f"rank 0 is saving, and none of the {ranks.count - 1} other ranks made the call within "
+                f"{ALONE_SECONDS:g} s. Call it on every rank, not under `if rank == 0`, or pass collective=False to "
+                "ost.save to save from this rank alone. If the others are only late, put a barrier before the save; "
+                "if they have died, restart the job. Nothing was saved."
+            )
+        yield
+    else:
+        with _store_in_reach():
+            store.add(_CALLERS, 1)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(RuntimeError):  # the next call on the store says so
+                store.add(_CALLERS, -1)
+
+
+class Rendezvous(Protocol):
+    """The end of a save. A failure on one rank is raised on all."""
+
+    def decide(self, offer: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
+        """Runs `offer` on every rank and `judge` on rank 0, with all offers. Returns its verdict. Both are JSON."""
+
+    def commit(self, work: Callable[[], None]) -> None:
+        """Runs `work` on rank 0, unless a rank has given up."""
+
+
+class CollectiveRendezvous:
+    """For a save that blocks."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+
+    def decide(self, offer: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
+        return judge(self._ranks.agree(offer))
+
+    def commit(self, work: Callable[[], None]) -> None:
+        self._ranks.on_first(work)
+
+
+class StoreRendezvous:
+    """For a save in the background. A thread beats for this rank and listens for the next, so slow is told from dead.
+
+    The key `outcome` is set once: by the first rank that fails, or by rank 0 just before it commits. So no rank
+    removes its files from under a commit.
+    """
+
+    def __init__(self, ranks: Ranks, save_id: bytes, timeout: float, on_failure: Callable[[], None]) -> None:
+        self._ranks = ranks
+        self._store: Any = ranks.store
+        self._prefix = f"optstate/{save_id.hex()}/"
+        self._timeout = timeout
+        self._on_failure = on_failure
+        self._rounds = 0
+        self._failure: Exception | None = None
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="optstate-heartbeat", daemon=True)
+        self._watcher.start()
+
+    def _settle(self, outcome: str) -> str:
+        """Sets the outcome unless another rank has, and returns the one that holds."""
+        return str(self._store.compare_set(self._prefix + "outcome", "", outcome).decode())
+
+    def _fail(self, failure: Exception) -> Exception | None:
+        """Returns the save's first failure, on any rank; None if it is too late to stop the commit."""
+        outcome = self._settle(json.dumps(report_of(self._ranks.rank, failure)))
+        return None if outcome == _COMMITTING else as_reported(tuple(json.loads(outcome)), failure)
+
+    def _peek(self, key: str) -> str | None:
+        key = self._prefix + key
+        return str(self._store.get(key).decode()) if self._store.check([key]) else None
+
+    def _watch(self) -> None:
+        try:
+            with _store_in_reach():
+                self._failure = self._listen()
+        except Exception as error:
+            self._failure = error
+        while not self._closing.is_set():  # again and again, since the write may not have begun
+            self._on_failure()
+            self._closing.wait(BEAT_SECONDS)
+
+    def _listen(self) -> Exception | None:
+        rank, heard, heard_at = self._ranks.rank, None, time.monotonic()
+        while not self._closing.wait(BEAT_SECONDS):
+            self._store.add(f"optstate/beat/{rank}", 1)
+            outcome = self._peek("outcome")
+            if outcome not in (None, _COMMITTING):
+                return as_reported(tuple(json.loads(outcome)), None)
+            other = 0 if outcome else (rank + 1) % self._ranks.count
+            if (beat := (other, self._store.add(f"optstate/beat/{other}", 0))) != heard:
+                heard, heard_at = beat, time.monotonic()
+            elif time.monotonic() - heard_at >= SILENCE_SECONDS:
+                dead = f"rank {other} has died or is frozen: it gave no sign of life for {SILENCE_SECONDS:g} s"
+                if outcome:
+                    return LostContactError(f"{dead} while it was committing the save. Restart the job")
+                untouched = f"{dead} during the save. Earlier checkpoints are untouched; restart the job to resume"
+                if failure := self._fail(StorageError(untouched)):
+                    return failure
+        return None
+
+    def _wait(self, is_ready: Callable[[], object], awaited: str) -> None:
+        while not _poll(lambda: self._failure or is_ready(), self._timeout, self._ranks):
+            late = f"the save waited {self._timeout:g} s for {awaited}. Check their disks, or pass a longer `timeout`"
+            if failure := self._fail(StorageError(late)):
+                raise failure
+        if self._failure:
+            raise self._failure
+
+    def _checked(self, work: Callable[[], Any]) -> str:
+        result = attempt(work)
+        if isinstance(result, Exception):
+            with _store_in_reach():
+                raise self._fail(result) or result
+        return json.dumps(result)
+
+    def decide(self, offer: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
+        own = self._checked(offer)
+        store, count, branch = self._store, self._ranks.count, f"{self._prefix}{self._rounds}/"
+        self._rounds += 1
+        with _store_in_reach():
+            store.set(f"{branch}{self._ranks.rank}", own)
+            store.add(f"{branch}count", 1)
+            if self._ranks.rank == 0:
+                self._wait(lambda: store.add(f"{branch}count", 0) == count, "other ranks to write their parts")
+                offers = [json.loads(store.get(f"{branch}{rank}")) for rank in range(count)]
+                store.set(f"{branch}verdict", self._checked(lambda: judge(offers)))
+            self._wait(lambda: store.check([f"{branch}verdict"]), "other ranks to write their parts")
+            return json.loads(store.get(f"{branch}verdict"))
+
+    def commit(self, work: Callable[[], None]) -> None:
+        own = None
+        if self._ranks.rank == 0:
+            with _store_in_reach():
+                outcome = self._settle(_COMMITTING)
+            if outcome != _COMMITTING:
+                raise as_reported(tuple(json.loads(outcome)), None)
+            own = attempt(work)
+            report: Any = None if own is None else report_of(0, own)
+            with contextlib.suppress(RuntimeError):  # the commit stands, whether or not the others hear of it
+                self._store.set(self._prefix + "committed", json.dumps(report))
+        else:
+            with _store_in_reach():
+                self._wait(lambda: self._store.check([self._prefix + "committed"]), "rank 0 to commit it")
+                report = json.loads(self._store.get(self._prefix + "committed"))
+        if report:
+            raise as_reported(tuple(report), own)
+
+    def abandon(self, failure: Exception) -> None:
+        """For a rank that fails before its offer."""
+        with contextlib.suppress(RuntimeError):
+            self._fail(failure)
+
+    def close(self) -> None:
+        """Takes the save's keys out of the store, unless a rank may still read them."""
+        self._closing.set()
+        self._watcher.join()
+        store, ranks, left = self._store, self._ranks, self._prefix + "left"
+        with contextlib.suppress(RuntimeError):  # the store has gone, and the keys with it
+            if ranks.rank != 0:
+                store.add(left, 1)
+            elif _poll(lambda: store.add(left, 0) == ranks.count - 1, LINGER_SECONDS, ranks):
+                keys = [f"{i}/{key}" for i in range(self._rounds) for key in ("count", "verdict", *range(ranks.count))]
+                for key in (*keys, "outcome", "committed", "left"):
+                    store.delete_key(self._prefix + key)
