@@ -36,8 +36,8 @@ def wide_weights(path, *keys):
     states = [module, {"weight": tensors[0]}, {"weight": tensors[1]}]
     for key in reversed(keys):
         states = [{key: state} for state in states]
-    ost.load(states[0], path, collective=False)
-    ost.load(states[1], path, collective=False)
+    for state in states[:2]:
+        assert not ost.load(state, path, strict=False, collective=False).missing
     dcp.load(states[2], storage_reader=ost.StorageReader(path), no_dist=True)
     for tensor in tensors:
         assert_same_bits(tensor, module.weight)

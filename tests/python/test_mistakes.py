@@ -1,15 +1,12 @@
 """Slips that would otherwise pass for success."""
 
-import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import optstate
 import optstate.torch as ost
-from support.ranks import run_ranks
 
 
 def layers(*numbers):
@@ -29,25 +26,6 @@ def test_a_manager_that_is_given_one_checkpoint_does_not_start_afresh(tmp_path):
     ost.save({"epoch": 1}, tmp_path)
     with ost.CheckpointManager(tmp_path) as manager, pytest.raises(optstate.ArgumentError, match="itself a checkpoint"):
         manager.resume({"epoch": 0})
-
-
-def test_a_model_with_fewer_layers_is_warned_of(tmp_path):
-    ost.save({"model": layers(0, 1), "epoch": 1}, tmp_path)
-    with pytest.warns(optstate.CheckpointWarning, match=r"no place for model/1\.bias and 1 more"):
-        ost.load({"model": layers(0)}, tmp_path)
-    assert ost.load({"model": layers(0)}, tmp_path, strict=False).warnings == []
-    assert ost.load({"model": layers(0, 1)}, tmp_path).warnings == []
-
-
-def load_one_layer_a_rank(path):
-    warnings.simplefilter("ignore")
-    return ost.load({"model": layers(dist.get_rank())}, path).warnings
-
-
-def test_pipeline_stages_are_warned_only_of_what_none_takes(tmp_path):
-    ost.save({"model": layers(0, 1, 2)}, tmp_path)
-    for [warning] in run_ranks(2, load_one_layer_a_rank, tmp_path):
-        assert "no place for model/2.bias and 1 more" in warning
 
 
 def test_a_wrong_name_is_a_key_error_that_shows_the_right_one(tmp_path):

@@ -23,7 +23,9 @@ from torch.futures import Future
 from optstate._checkpoint import Path, open_state
 from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
 from optstate._values import InertObject, StoredTensor, WithClass, join_name
+from optstate.torch._checkpoint import unfinished
 from optstate.torch._checkpoint.load.branches import check_optimizer, saved_optimizers
+from optstate.torch._checkpoint.load.copies import copy_of, require_one_save
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.masters import Masters
 from optstate.torch._checkpoint.load.reading import Reading, torch_dtype
@@ -103,6 +105,7 @@ class StorageReader(storage.StorageReader):
             raise ArgumentError("StorageReader has no path; give it one, or pass checkpoint_id")
         background.wait_for_pending()
         self._handle = open_state(self.path, **self._options)
+        self._copy = copy_of(self._handle, self.path)
         self._reading, tree = Reading(self._handle, with_classes=True), self._handle.tree_with_classes()
         self._masters = Masters(self._reading)
         metadata = Metadata(_Entries(), planner_data={})
@@ -120,12 +123,16 @@ class StorageReader(storage.StorageReader):
         """read_metadata has done it all."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(plan, storage_data=self._handle.facts()["identity"])
+        return dataclasses.replace(plan, storage_data=self._copy)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len({plan.storage_data for plan in plans}) > 1:
+        copies = [plan.storage_data for plan in plans]
+        # A reader is not told its group, so ranks can compare copies and share checks only if all of the job's load.
+        is_whole_job = len(plans) == Ranks().count
+        if not is_whole_job and len({copy.identity for copy in copies}) > 1:
             raise Error(f"{self.path}: the ranks opened different saves; load again once no save is running")
-        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
+        told = [] if not is_whole_job else copies if len(set(copies)) > 1 else copies[:1]
+        return [dataclasses.replace(plan, storage_data=told) for plan in plans]
 
     def _name(self, item: ReadItem) -> str:
         return functools.reduce(join_name, self._paths[item.storage_index.fqn], "")
@@ -194,11 +201,11 @@ class StorageReader(storage.StorageReader):
             planner.load_bytes(item, stream)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        # A reader is not told its group, so ranks can share the checks only where all of the job's take part.
-        foreign = self._handle.facts()["format"] != "native"
-        ranks = Ranks(collective=foreign and plan.storage_data == Ranks().count)
+        path, ranks = self.path or "", Ranks(collective=bool(plan.storage_data))
         try:
-            read_and_check(self._handle, ranks, lambda: self._read_items(plan, planner))
+            require_one_save(path, plan.storage_data or [self._copy], ranks, self._options)
+            with unfinished.overwriting(path, self._reading.touched):
+                read_and_check(self._handle, ranks, lambda: self._read_items(plan, planner))
         finally:
             self._handle.close()
         self._reading.warn_of_narrowing()

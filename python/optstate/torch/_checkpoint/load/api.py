@@ -1,6 +1,6 @@
 """ost.load: every rank plans, then reads, then assigns, and the ranks agree after each stage."""
 
-import os
+import functools
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -8,10 +8,13 @@ import torch
 
 from optstate import _native
 from optstate._checkpoint import Globs, Path, Settings, open_state
-from optstate._errors import StorageError
-from optstate.torch._checkpoint import origins
+from optstate._values import join_name
+from optstate.torch._checkpoint import origins, unfinished
+from optstate.torch._checkpoint.load.copies import Copy, copy_of, require_one_save
 from optstate.torch._checkpoint.load.crcs import read_and_check
+from optstate.torch._checkpoint.load.modules import NO_PLACE, partly_loaded
 from optstate.torch._checkpoint.load.reading import LoadReport
+from optstate.torch._checkpoint.load.surplus import Keys, unclaimed
 from optstate.torch._checkpoint.load.tree import TreeLoad
 from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import background
@@ -19,14 +22,10 @@ from optstate.torch._core.protocols import SubtreeModule
 from optstate.torch._core.ranks import Group, Ranks
 
 
-def _warn_of_surplus(load: TreeLoad, surplus_by_rank: list[list[str]]) -> None:
-    """A model with too few layers would otherwise load without a word. Pipeline stages each take a part."""
-    if names := sorted(frozenset(surplus_by_rank[0]).intersection(*surplus_by_rank[1:])):
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        load.reading.warn(
-            f"the model has no place for {names[0]}{more}. Check that it is the model that was saved; if it is meant "
-            "to take only a part, pass strict=False"
-        )
+def _refuse_leftovers(by_rank: list[Keys]) -> None:
+    names = [join_name(module, key) for module, keys in unclaimed(by_rank).items() for key in keys]
+    if names:
+        raise partly_loaded([f"{name}: {NO_PLACE}" for name in names])
 
 
 def run_load(
@@ -37,47 +36,53 @@ def run_load(
     loads: list[TreeLoad] = []
     staged: list[SubtreeModule] = []
 
-    def plan() -> str:
+    def require_fit() -> None:
+        if strict and loads[0].reading.problems:
+            raise loads[0].misfit(path)
+
+    def plan() -> tuple[Copy, bool]:
         background.wait_for_pending()
         live = as_state(state)
         handles.append(open_state(path, **options))
         handles[0].watch_crcs()
-        # What `exclude` left out must not be replaced by its likeness, as a model by its averaged copy.
-        load = TreeLoad(handles[0], live, ranks, searches=not options.get("exclude"))
-        loads.append(load)
-        load.plan(live, optional, bool(options.get("include") or options.get("exclude")))
-        if strict and load.reading.problems:
-            raise load.misfit(path)
+        loads.append(load := TreeLoad(handles[0], live, ranks, strict, options))
+        load.plan(live, optional)
+        require_fit()
         for name, subtree in load.subtrees:
             staged.append(subtree)
             subtree._stage_subtree(handles[0], name)
-        return handles[0].facts()["identity"]
+        return copy_of(handles[0], path), bool(load.surplus)
 
-    def read() -> list[str]:
-        loads[0].reading.read()
-        return loads[0].surplus_weights() if strict else []
+    def plan_unclaimed(by_rank: list[Keys]) -> None:
+        loads[0].surplus.settle(by_rank)
+        require_fit()
 
-    def assign() -> None:
+    def assign() -> Keys:
         while staged:
+            loads[0].reading.touched.append(staged[0])
             staged.pop(0)._settle_subtree(True)
-        for assignment in loads[0].reading.assignments:
-            assignment()
+        return loads[0].assign()
 
     try:
-        if len(set(ranks.agree(plan))) > 1:
-            raise StorageError(
-                f"{os.fspath(path)}: the ranks see different saves. Nothing was loaded. Check that all name one "
-                "folder on a shared file system, and that no job is saving there; then load again."
-            )
-        _warn_of_surplus(loads[0], read_and_check(handles[0], ranks, read))
-        ranks.agree(assign)
+        copies, surpluses = zip(*ranks.agree(plan), strict=True)
+        require_one_save(path, list(copies), ranks, options)
+        load, reading = loads[0], loads[0].reading
+        if any(surpluses):
+            ranks.agree(functools.partial(plan_unclaimed, ranks.gather(load.surplus.keys)))
+        with unfinished.overwriting(path, reading.touched, (module.view.module for module in load.modules)):
+            read_and_check(handles[0], ranks, load.read)
+            leftovers = ranks.agree(assign)
+            if strict:
+                _refuse_leftovers(leftovers)
     finally:
         for subtree in staged:
             subtree._settle_subtree(False)
         for handle in handles:
             handle.close()
-    loads[0].reading.issue_warnings()
-    return loads[0].reading.report
+    if not (reading.report.missing or reading.report.per_rank):
+        unfinished.note_loaded(state)
+    reading.issue_warnings()
+    return reading.report
 
 
 def load(
@@ -97,7 +102,8 @@ def load(
 ) -> LoadReport:
     """Fills `state` in place from a checkpoint of any format and layout. Values are assigned into the dict.
 
-    A missing or misshapen entry raises before anything is overwritten; with `strict=False` it is reported instead.
+    An entry that is missing or misshapen, or that a module has no place for, raises; with `strict=False` it is
+    reported instead. What a failed load has partly overwritten cannot be saved or stepped until it is loaded again.
     Every rank of `group` makes the call. With `collective=False` this process loads alone.
     """
     options: dict[str, Any] = {"include": include, "exclude": exclude, "set": set, "names": names, "plan": plan}

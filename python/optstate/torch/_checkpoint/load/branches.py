@@ -35,26 +35,30 @@ def check_optimizer(
         raise MismatchError(*error.args) from None
 
 
-def _entries(name: str, item: Any) -> Iterator[tuple[str, Any]]:
+def lineage(name: str) -> Iterator[str]:
+    """The name, and those of the branches that it lies in."""
+    while name:
+        yield name
+        name = name.rpartition("/")[0]
+
+
+def entries(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     """The entries of a live state that each take a leaf or a whole branch."""
     if isinstance(item, Mapping) and item and not is_stateful(item):
         for key, child in item.items():
-            yield from _entries(join_name(name, key), child)
+            yield from entries(join_name(name, key), child)
     elif isinstance(item, (list, tuple)) and not all(isinstance(child, SCALARS) for child in item):
         for position, child in enumerate(item):
-            yield from _entries(join_name(name, position), child)
+            yield from entries(join_name(name, position), child)
     else:
         yield name, item
 
 
 def _choose(what: str, branches: Iterable[str], state: Mapping[Any, Any]) -> bytes | None:
     """The branch that no other entry of the state loads."""
-    taken = [f"{name}/" for name, _ in _entries("", state)]
-    free = [
-        branch
-        for branch in branches
-        if not any(name.startswith(f"{branch}/") or f"{branch}/".startswith(name) for name in taken)
-    ]
+    taken = {name for name, _ in entries("", state)}
+    above = {ancestor for name in taken for ancestor in lineage(name)}
+    free = [branch for branch in branches if branch not in above and taken.isdisjoint(lineage(branch))]
     if len(free) > 1:
         raise MismatchError(
             f"the checkpoint has no `{what}`, and several that could be it: {', '.join(map(repr, free[:20]))}. "
@@ -82,6 +86,6 @@ def take_optimizer(handle: _native.State, state: Mapping[Any, Any]) -> bool:
 def nest_flattened(handle: _native.State, state: Mapping[Any, Any]) -> None:
     """Gives PyTorch's nested form to each flattened optimizer that a live one loads."""
     if flattened := {name for name, info in saved_optimizers(handle).items() if info.is_flattened}:
-        for name, item in _entries("", state):
+        for name, item in entries("", state):
             if name in flattened and is_optimizer(item):
                 training.take_optimizer(handle, encode_name(name), encode_name(name))

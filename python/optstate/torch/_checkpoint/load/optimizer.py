@@ -1,17 +1,23 @@
 """Loads an optimizer's state, creating it where the optimizer has not stepped."""
 
+import itertools
+import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.parameter import UninitializedTensorMixin
 
 from optstate import _native
 from optstate._errors import ArgumentError, UnsupportedError
-from optstate._values import StoredTensor, join_name
+from optstate._values import InertObject, StoredTensor, join_name
 from optstate.torch._checkpoint.kinds import Kind, inherited_kind, live_kind
 from optstate.torch._checkpoint.load.branches import OptimizerInfo, check_optimizer
-from optstate.torch._checkpoint.load.reading import ABSENT, Reading, loses_precision, torch_dtype
+from optstate.torch._checkpoint.load.reading import ABSENT, Reading, is_unsharded, loses_precision, torch_dtype
 from optstate.torch._checkpoint.load.saved_optimizer import SavedOptimizer
+from optstate.torch._checkpoint.load.surplus import Surplus
 from optstate.torch._checkpoint.objects import Names, parameters_of, unwrap_optimizer
+from optstate.torch._checkpoint.subclasses import SavedWrapper, is_wrapper
 from optstate.torch._core.placement import held_by, is_dtensor, place_of
 from optstate.torch._core.protocols import SpanOptimizer
 
@@ -34,9 +40,22 @@ class OptimizerLoad:
             check_optimizer(reading.handle, name, self._live_kind, type(self.holder).__name__, fields)
         self._is_own_state = self._live_kind is None and self._saved_by_live_class(info)
         self._kind = self._live_kind or self._likely_kind(info)  # by whose rules the state is translated
-        self._keys = self._saved.bind(self._optimizer, names.of_optimizer(name, self._optimizer))
-        self._settings = self._saved.settings(self._optimizer, self.holder, self._kind, self._keys)
+        self._gained = self._gained_groups(names)
+        self._groups = [*self._optimizer.param_groups, *self._gained]
+        grown = types.SimpleNamespace(param_groups=self._groups) if self._gained else self._optimizer
+        self._keys = self._saved.bind(grown, names.of_optimizer(name, grown))
+        self._settings = self._saved.settings(grown, self.holder, self._kind, self._keys)
         self.mastered: set[int] = set()  # ids of the parameters whose master this load fills
+
+    def _gained_groups(self, names: Names) -> list[dict[str, Any]]:
+        """Those that the saved run added with add_param_group, if the state's modules have their parameters."""
+        later = self._saved.later_groups(len(self._optimizer.param_groups))
+        is_plain = self.holder is self._optimizer and "param_names" not in self.holder.param_groups[0]
+        if not (later and is_plain and self._reading.is_strict):
+            return []
+        free = names.free_parameters(self.holder)
+        whole = itertools.takewhile(lambda keys: keys and all(key in free for key in keys), later)
+        return [self.holder.defaults | {"params": [free[key] for key in keys]} for keys in whole]
 
     def _saved_by_live_class(self, info: OptimizerInfo | None) -> bool:
         """Whether an optimizer of no known kind gets back its own state, which is then left as it is."""
@@ -55,8 +74,8 @@ class OptimizerLoad:
         is_alike = kind and saved and (kind is saved or (kind.is_adam and saved.is_adam))
         return kind if is_alike and not self._is_own_state else None
 
-    def keeps_master_of(self, parameter: torch.Tensor) -> bool:
-        return isinstance(self.holder, SpanOptimizer) and id(parameter) in self._keys
+    def keeps_masters_of(self) -> Iterable[int]:
+        return self._keys if isinstance(self.holder, SpanOptimizer) else ()
 
     def masters(self) -> dict[int, tuple[str, StoredTensor]]:
         """The name and the tensor of each parameter's saved master, by the parameter's id."""
@@ -67,11 +86,14 @@ class OptimizerLoad:
             if isinstance(master, StoredTensor)
         }
 
-    def plan(self, weights: dict[int, StoredTensor], filtered: bool) -> None:
-        """`weights` has what each parameter is loaded from. Under `filtered`, absent state may have been left out."""
-        held = set(map(id, parameters_of(self.holder)))
+    def plan(self, weights: dict[int, StoredTensor], surplus: Surplus) -> None:
+        """`weights` has what each parameter is loaded from."""
+        held = {id(parameter) for group in (*self.holder.param_groups, *self._gained) for parameter in group["params"]}
+        filtered, bound = self._reading.is_filtered, set(self._keys.values())
+        left = [key for key, entries in self._saved.states.items() if entries and key not in bound]
+        surplus.offer(join_name(self._saved.name, "state"), left, self._refuse_unclaimed)
         wanted: list[tuple[torch.Tensor, dict[str, Any], str, dict[str, Any]]] = []
-        for group, settings in zip(self._optimizer.param_groups, self._settings, strict=True):
+        for group, settings in zip(self._groups, self._settings, strict=True):
             merged = group | settings
             for parameter in group["params"]:
                 key = self._keys.get(id(parameter), "")
@@ -87,6 +109,12 @@ class OptimizerLoad:
             self._plan_spans(self.holder, wanted, weights)
         else:
             self._plan_stock(wanted)
+
+    def _refuse_unclaimed(self, keys: list[str]) -> None:
+        for key in keys:
+            self._reading.has_no_place(
+                self._saved.state_name(key), "in the checkpoint, and the optimizer has no such parameter"
+            )
 
     def _check_step(self, name: str, entries: dict[str, Any], group: dict[str, Any]) -> bool:
         """Whether the count is there, or is not needed. Paddle's beta powers give way to the count that they tell."""
@@ -113,6 +141,8 @@ class OptimizerLoad:
         return False
 
     def _apply_settings(self) -> None:
+        while self._gained:
+            self.holder.add_param_group({"params": self._gained.pop(0)["params"]})
         for optimizer in (self._optimizer, self.holder):
             for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
                 for field, setting in settings.items():
@@ -186,17 +216,22 @@ class OptimizerLoad:
         if not entries:
             return None if "step" in live and live["step"] == 0 else {}  # Adagrad makes its state at once
         required = self._live_kind.required_states(group) if self._live_kind else []
-        needed = required or [key for key, item in live.items() if torch.is_tensor(item)]
+        # bitsandbytes saves some of its states in a dict of their own.
+        nested = {key for entry in entries.values() if type(entry) is dict for key in entry}
+        needed = required or [key for key, item in live.items() if torch.is_tensor(item) and key not in nested]
         known_problems = len(reading.problems)
         self._check_step(name, entries, group)
         state, reads = {}, []
         for field in {**entries, **dict.fromkeys(key for key in needed if key != "step")}:
             full_name, saved = join_name(name, field), entries.get(field, ABSENT)
+            if isinstance(saved, InertObject):
+                state[field] = self._subclass_state(full_name, saved, parameter)
+                continue
             target = self._destination(parameter, field, saved, field in needed, live.get(field))
             if target is None:
                 if saved is ABSENT:
                     reading.lacks(full_name)
-                elif isinstance(saved, StoredTensor) and saved.shape and place_of(parameter).described:
+                elif isinstance(saved, StoredTensor) and saved.shape and not is_unsharded(parameter):
                     reading.lacks(full_name, "not shaped as its sharded parameter, so where it belongs is unknown")
                 reading.used.add(full_name)
                 state[field] = reading.new(saved)
@@ -211,21 +246,35 @@ class OptimizerLoad:
             reading.into_held(*read)
         return state
 
+    def _subclass_state(self, name: str, saved: InertObject, parameter: torch.Tensor) -> Any:
+        wrapper = SavedWrapper.of(saved)
+        if wrapper is None:
+            self._reading.lacks(
+                name, f"saved as a {saved.get('module')}.{saved.get('name')}, which only a pickle makes"
+            )
+        elif self._live_kind or place_of(parameter).described:
+            self._reading.lacks(name, f"saved as a {wrapper.class_name}, wanted as a plain tensor")
+        else:
+            return self._reading.like(name, saved, parameter)
+        return None
+
     def _destination(
         self, parameter: torch.Tensor, field: str, saved: Any, needed: bool, live: Any
     ) -> torch.Tensor | None:
         """The tensor, laid out as the parameter is, that takes this state; None for a state that is not like that."""
-        if field == "step" or not isinstance(saved, StoredTensor):
+        if field == "step" or not isinstance(saved, StoredTensor) or isinstance(parameter, UninitializedTensorMixin):
             return None
         if is_dtensor(live):
             return live  # type: ignore[no-any-return]
         if saved.shape != place_of(parameter).shape and not (self._kind and self._kind.is_like_weight(field)):
             return None
-        if torch.is_tensor(live) and live.shape == parameter.shape:
+        if torch.is_tensor(live) and live.shape == parameter.shape and not is_wrapper(live):
             return live
         dtype = torch_dtype(saved.dtype)
         if dtype.is_floating_point and (self._kind or (needed and not self._is_own_state)):
             dtype = parameter.dtype
+        if is_wrapper(parameter):
+            return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
 
     def _hand_over(self, states: dict[int, dict[str, Any]], others: dict[str, Any]) -> None:
@@ -243,6 +292,12 @@ class OptimizerLoad:
                 state["step"] = int(state["step"])
         live_groups = list(holder.param_groups)
         groups = [group | {"params": [indices[id(p)] for p in group["params"]]} for group in live_groups]
+        if (
+            type(holder).load_state_dict is torch.optim.Optimizer.load_state_dict
+            and not holder._optimizer_load_state_dict_pre_hooks
+        ):
+            for group in groups:  # PyTorch searches the list for each state
+                group["params"] = _as_range(group["params"])
         kept = {i: state for i, state in by_index.items() if state}
         holder.load_state_dict({**others, "state": kept, "param_groups": groups})
         # It copies the groups, and casts every state to its parameter's dtype, whatever the optimizer had chosen.
@@ -250,7 +305,24 @@ class OptimizerLoad:
             new.update({field: setting for field, setting in old.items() if torch.is_tensor(setting)})
         for i, state in kept.items():
             loaded = holder.state[parameters[i]]
-            for field, tensor in state.items():
-                cast = loaded.get(field)
-                if field != "step" and torch.is_tensor(tensor) and torch.is_tensor(cast) and cast.dtype != tensor.dtype:
-                    loaded[field] = tensor.to(cast.device)
+            loaded.update(
+                {field: _uncast(state[field], loaded[field]) for field in state.keys() & loaded.keys() - {"step"}}
+            )
+
+
+def _as_range(indices: list[int]) -> list[int] | range:
+    whole = range(indices[0], indices[-1] + 1) if indices else range(0)
+    return whole if list(whole) == indices else indices
+
+
+def _uncast(given: Any, cast: Any) -> Any:
+    """`given` on the devices of `cast`, which is what load_state_dict made of it. That garbles a string, too."""
+    if torch.is_tensor(given) and torch.is_tensor(cast):
+        return cast if cast.dtype == given.dtype else given.to(cast.device)
+    if type(given) is not type(cast):
+        return cast
+    if type(given) is dict and given.keys() == cast.keys():
+        return {key: _uncast(item, cast[key]) for key, item in given.items()}
+    if type(given) in (list, tuple) and len(given) == len(cast):
+        return type(given)(map(_uncast, given, cast))
+    return given if isinstance(given, str) else cast

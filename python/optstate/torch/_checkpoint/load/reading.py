@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import UninitializedTensorMixin
 
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, UnsupportedError, escaped_lines
 from optstate._values import InertObject, Piece, Shape, StoredTensor, WithClass, join_name
 from optstate.torch._checkpoint.save.describe import NUMPY
+from optstate.torch._checkpoint.subclasses import SavedWrapper, inner_tensors, is_wrapper
 from optstate.torch._core import staging
 from optstate.torch._core.placement import (
     Held,
@@ -21,8 +23,11 @@ from optstate.torch._core.placement import (
     box_place,
     dtype_name,
     held_by,
+    is_dtensor,
     is_expanded,
+    is_instance,
     local_tensor,
+    place_of,
     span_pieces,
     tensor_pieces,
 )
@@ -72,6 +77,17 @@ def children(saved: Any) -> dict[str, Any]:
     return {str(i): item for i, item in enumerate(saved)} if isinstance(saved, (list, tuple)) else {}
 
 
+def is_unsharded(live: Any) -> bool:
+    """Whether it is a tensor in whose place a whole saved one may stand."""
+    if isinstance(live, UninitializedTensorMixin):
+        return True
+    if not isinstance(live, torch.Tensor) or is_instance(
+        live, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+    ):
+        return False
+    return not (is_dtensor(live) or live.is_meta or place_of(live).described)
+
+
 def parse_torch_saved(data: bytes, with_classes: bool) -> Any:
     """What torch.load would give, but with inert objects for classes: nothing is run."""
     with contextlib.closing(_native.parse_torch(data)) as handle:
@@ -87,15 +103,23 @@ def _torch_saved_bytes(saved: InertObject) -> bytes | None:
 
 
 class Reading:
-    def __init__(self, handle: _native.State, with_classes: bool = False) -> None:
+    def __init__(
+        self, handle: _native.State, with_classes: bool = False, is_strict: bool = True, is_filtered: bool = False
+    ) -> None:
+        """Under `is_filtered`, what is absent may have been left out by an option."""
         self.handle = handle
+        self.is_strict = is_strict
+        self.is_filtered = is_filtered
+        self.is_native = handle.facts()["format"] == "native"
         self._with_classes = with_classes
         self.report = LoadReport()
-        self.problems: list[str] = []  # one line for each of report.missing
+        self.problems: list[str] = []  # a line for each reason why a strict load fails
         self.used: set[str] = set()  # names of leaves and of whole branches
         self.beginnings: list[Callable[[], object]] = []  # run once all ranks agree that the checkpoint fits
-        self.assignments: list[Callable[[], object]] = []  # run once all ranks have read it
+        self.placements: list[Callable[[], object]] = []  # run once all ranks have read it: they put tensors in place
+        self.assignments: list[Callable[[], object]] = []  # run after those and the modules' own code
         self.written: list[torch.Tensor] = []
+        self.touched: list[Any] = []  # the tensors and objects that may have been changed so far
         self.staged_bytes = 0
         self._requests: list[tuple[int, Piece]] = []
         self._staged: list[tuple[StoredTensor, torch.Tensor, Place]] = []
@@ -113,6 +137,18 @@ class Reading:
     def lacks(self, name: str, why: str = "not in the checkpoint") -> None:
         self.report.missing.append(name)
         self.problems.append(f"{name}: {why}")
+
+    def has_no_place(self, name: str, why: str) -> None:
+        self.problems.append(f"{name}: {why}")
+
+    def outgrows(self, saved: Any, live: torch.Tensor) -> bool:
+        """Whether the live tensor is an empty start, which the saved one replaces."""
+        is_empty = type(live) is torch.Tensor and not live.numel() and not live.requires_grad and is_unsharded(live)
+        return (
+            is_empty
+            and isinstance(saved, StoredTensor)
+            and (saved.shape, saved.dtype) != (live.shape, dtype_name(live.dtype))
+        )
 
     def fits(self, name: str, saved: Any, shape: Shape, dtype: torch.dtype, narrows_quietly: bool = False) -> bool:
         """Whether `saved` can fill a tensor of this global shape and dtype. If not, that is reported."""
@@ -145,12 +181,58 @@ class Reading:
             self.written.append(tensor)
 
     def into_tensor(self, name: str, saved: Any, tensor: torch.Tensor, narrows_quietly: bool = False) -> bool:
+        if is_wrapper(tensor) and is_unsharded(tensor):
+            return self._into_wrapper(name, saved, tensor)
         held = held_by(name, tensor)
         if any(is_expanded(local) for local, _ in held.shards):
             raise ArgumentError(f"{name} is an expanded view, whose elements share memory; load into its clone()")
         if fits := self.fits(name, saved, held.shape, tensor.dtype, narrows_quietly):
             self.into_held(saved, tensor, held)
         return fits
+
+    def _into_wrapper(self, name: str, saved: Any, tensor: torch.Tensor) -> bool:
+        self.used.add(name)
+        wrapper = SavedWrapper.of(saved)
+        if wrapper is None or not wrapper.is_of_class(tensor):
+            self.lacks(name, "not in the checkpoint" if saved is ABSENT else f"not saved as a {type(tensor).__name__}")
+        elif wrapper.shape != tensor.shape:
+            self.lacks(name, f"saved with shape {list(wrapper.shape)}, wanted with {list(tensor.shape)}")
+        elif wrapper.fills(tensor):
+            inner = inner_tensors(tensor).items()
+            fits = [self.into_tensor(f"{name}/{key}", wrapper.attributes[key], item) for key, item in inner]
+            return all(fits)
+        elif wrapper.dtype != dtype_name(tensor.dtype):
+            self.lacks(
+                name, f"a {type(tensor).__name__} saved as {wrapper.dtype}, wanted as {dtype_name(tensor.dtype)}"
+            )
+        else:
+            rebuilt = self._rebuilt(wrapper, tensor.device)
+            self.written.append(tensor)
+            self.placements.append(lambda: vars(tensor).update(vars(rebuilt)))
+            return True
+        return False
+
+    def _rebuilt(self, wrapper: SavedWrapper, device: torch.device) -> torch.Tensor:
+        """It is read at once, since its constructor may look at the elements."""
+        try:
+            return wrapper.rebuilt(lambda saved: self.new(saved, now=True), device)
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"the checkpoint has a {wrapper.class_name}, which cannot be made: {error}. Import its library and "
+                "build the state as the saved run did, or leave the entry out with exclude=."
+            ) from None
+
+    def like(self, name: str, saved: Any, live: torch.Tensor | None) -> Any:
+        """As `new`, for an entry that takes the place of `live`: a tensor is on that one's device."""
+        self.used.add(name)
+        device = torch.device("cpu") if live is None else live.device
+        if wrapper := SavedWrapper.of(saved):
+            return self._rebuilt(wrapper, device)
+        if device.type == "cpu" or not isinstance(saved, StoredTensor):
+            return self.new(saved)
+        tensor = torch.empty(saved.shape, dtype=torch_dtype(saved.dtype), device=device)
+        self.into_tensor(name, saved, tensor)
+        return tensor
 
     def into_span(self, saved: StoredTensor, span: Span, place: Place) -> None:
         self._requests += [(saved.address, piece) for piece in span_pieces(span, place)]
@@ -167,6 +249,8 @@ class Reading:
             return tensor.numpy() if self.handle.attributes(saved.address).get(NUMPY) else tensor
         if unwrap and isinstance(saved, InertObject) and (data := _torch_saved_bytes(saved)):
             return parse_torch_saved(data, self._with_classes)
+        if unwrap and not self._with_classes and (wrapper := SavedWrapper.of(saved)):
+            return self._rebuilt(wrapper, torch.device("cpu"))
         if isinstance(saved, WithClass):
             return WithClass(saved.name, self.new(saved.value, now, unwrap), saved.factory)
         if isinstance(saved, dict):
@@ -196,6 +280,8 @@ class Reading:
 
     def read(self) -> None:
         """Reads what has been asked for since the last call."""
+        self.touched += self.written
+        self.touched += [local for _, local, _ in self._staged]
         for begin in self.beginnings:
             begin()
         torch.autograd.graph.increment_version([tensor for tensor in self.written if not tensor.is_inference()])

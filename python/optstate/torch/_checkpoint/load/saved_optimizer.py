@@ -42,6 +42,10 @@ class SavedOptimizer:
         """Whether a saved group has this parameter, which need not have had state."""
         return key in self._group_of
 
+    def later_groups(self, count: int) -> list[list[str]]:
+        """The keys of each group after the first `count`; none if the state is kept by index."""
+        return [] if self.is_indexed else [list(map(str, members)) for members in self._members[count:]]
+
     def bind(self, optimizer: Any, names: list[str] | None) -> dict[int, str]:
         """Maps the id of each live parameter to its key in the checkpoint, which need not be there."""
         parameters = parameters_of(optimizer)

@@ -7,7 +7,7 @@ import decimal
 import fractions
 import io
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,12 @@ def sequence_like(model: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
     return items if isinstance(model, list) else tuple(items)
 
 
+def example_in(mapping: Mapping[Any, Any], key: Any) -> Any:
+    """The live value, or the one that a defaultdict would start with."""
+    factory = getattr(mapping, "default_factory", None)
+    return mapping[key] if key in mapping else factory() if factory else None
+
+
 def typed_like(live: Any, loaded: Any) -> Any:
     """`loaded` with the classes that the live value shows."""
     if isinstance(live, np.ndarray) and isinstance(loaded, torch.Tensor):
@@ -39,9 +45,11 @@ def typed_like(live: Any, loaded: Any) -> Any:
     if isinstance(live, dict) and type(loaded) is dict:
         keys = {str(key): key for key in live}
         entries = {keys.get(key, key): item for key, item in loaded.items()}
-        return refilled(live, {key: typed_like(live.get(key), item) for key, item in entries.items()})
+        return refilled(live, {key: typed_like(example_in(live, key), item) for key, item in entries.items()})
     if isinstance(live, (list, tuple)) and isinstance(loaded, (list, tuple)):
         return sequence_like(live, [*map(typed_like, live, loaded), *loaded[len(live) :]])
+    if type(live) in (set, frozenset) and isinstance(loaded, (set, frozenset)):
+        return type(live)(loaded)
     return loaded
 
 
