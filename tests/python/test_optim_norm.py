@@ -202,6 +202,9 @@ def refuse_what_would_be_wrong():
             for _ in range(2):
                 scaled_step(scaler, False, optimizer)
         assert not hasattr(optimizer, "grad_scale")
+        for group in (False, inner) if way == "marked" else ():  # neither reaches the other stage
+            with pytest.raises(optstate.MismatchError, match="same shards"):
+                ost.SGD(parameters.values(), max_grad_norm=1.0, norm_group=group).step()
 
     parameters = make_parameters()
     alone = pickle.loads(pickle.dumps(ost.SGD(parameters, max_grad_norm=1.0, norm_group=False)))

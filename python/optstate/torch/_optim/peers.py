@@ -1,7 +1,7 @@
 """The ranks that between them step one model, and what they tell each other before each step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,15 +71,23 @@ def _combined(reports: Sequence[Report]) -> Report:
     )
 
 
+def _check_replicas(ranks: Sequence[tuple[Hashable, Hashable]]) -> None:
+    """Takes what each rank holds, and its values there."""
+    if len(set(ranks)) > len({held for held, _ in ranks}):
+        raise MismatchError(
+            "ranks that hold the same shards have different weights or gradients. If they are pipeline stages, pass "
+            "norm_group=, a process group that has a rank of each; if they are replicas, all-reduce the gradients"
+        )
+
+
 class Peers:
     """A stage, and with `norm_group` the stages of that group's other ranks."""
 
-    def __init__(self, stage: Grid | None, sharding: Sharding | None, norm_group: Ranks | None, told: bool) -> None:
-        """`told`: the user has said where the rest of the model is, if only that it is nowhere."""
+    def __init__(self, stage: Grid | None, sharding: Sharding | None, norm_group: Ranks | None) -> None:
         self.stage = stage or Grid([])
         self._sharding, self._norm_group = sharding, norm_group
         self._across = Grid([norm_group]) if norm_group else None
-        self._assumes_replicas = isinstance(stage, Everyone) and not told
+        self._assumes_replicas = isinstance(stage, Everyone) and not norm_group
         self._shards_checked = False
         self.stage_size = 1
         self._first_rank = global_rank()
@@ -105,7 +113,7 @@ class Peers:
             members = set(self._sharding.members)
             self._check_shards([each for each in reports if each.rank in members], finite)
         if self._assumes_replicas and own.max_grad_norm and finite:
-            self._check_replicas([each for each in reports if each.boxes])
+            _check_replicas([(each.boxes, (each.grads, each.weights)) for each in reports if each.boxes])
         return total
 
     def _check_shards(self, reports: Sequence[Report], finite: bool) -> None:
@@ -122,14 +130,6 @@ class Peers:
             )
         self._shards_checked |= finite
 
-    @staticmethod
-    def _check_replicas(reports: Sequence[Report]) -> None:
-        if len({(each.boxes, each.grads, each.weights) for each in reports}) > len({each.boxes for each in reports}):
-            raise MismatchError(
-                "ranks that hold the same shards have different weights or gradients. If they are pipeline stages, "
-                "pass norm_group=, the process group that has a rank of each; if replicas, all-reduce the gradients"
-            )
-
     def stage_name(self, places: Sequence[Place]) -> float:
         """The same on ranks whose optimizers list the same parameters. `places` are theirs. It is collective."""
         if not (self._norm_group and isinstance(self.stage, Everyone)):
@@ -143,6 +143,10 @@ class Peers:
         """Those of all ranks of all stages."""
         assert self._across
         in_stage = self.stage.collect((global_rank(), own))
-        stages = [in_stage] if isinstance(self.stage, Everyone) else self._across.collect(in_stage)
-        by_rank = {rank: held for stage in stages for rank, held in stage}
+        if isinstance(self.stage, Everyone):
+            by_rank = dict(in_stage)
+            boxes = (tuple((each.stage, each.position, each.box) for each in held) for held in by_rank.values())
+            _check_replicas(list(zip(boxes, map(tuple, by_rank.values()), strict=True)))
+        else:
+            by_rank = {rank: held for stage in self._across.collect(in_stage) for rank, held in stage}
         return [holding for held in by_rank.values() for holding in held]

@@ -188,7 +188,7 @@ class Optimizer(StateKeeper):
                 self._copies = {position: count // self._shard_count() for position, count in enumerate(holders)}
             if stage and is_first and (neighbours := stage.count_on_this_host()) > 1:
                 self._local_ranks = neighbours
-            peers = Peers(stage, self._sharding, group, self._knows_model) if stage or group else None
+            peers = Peers(stage, self._sharding, group) if stage or group else None
             self._peers = (clipping, scaling), peers
         return self._peers[1]
 
