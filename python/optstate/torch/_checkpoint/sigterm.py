@@ -1,11 +1,14 @@
 """SIGTERM: the trainer notes it and saves at its next step, and its loaders' workers last until then."""
 
+import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing import resource_tracker
 from typing import Any
 
 from torch.utils.data._utils import signal_handling, worker
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from optstate import _native
 
@@ -64,15 +67,30 @@ os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_c
 
 
 # torchrun and Slurm signal a DataLoader's workers too. PyTorch's handler ends them, and the trainer then fails before
-# its next step. There is no hook that reaches every loader, and workers may start before any manager, so two of
+# its next step. There is no hook that reaches every loader, and workers may start before any manager, so three of
 # PyTorch's functions are wrapped on import.
 _pytorch_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 _pytorch_loop = worker._worker_loop
+_pytorch_start = _MultiProcessingDataLoaderIter.__init__
+
+
+def _start_workers(self: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+    """They inherit the blocked signal, which then waits for their handler."""
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    if method == "spawn":
+        resource_tracker.ensure_running()  # its start unblocks the signal
+    # A fork server would pass the mask on to children of every kind.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [] if method == "forkserver" else [signal.SIGTERM])
+    try:
+        _pytorch_start(self, loader, *arguments, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _set_worker_signal_handlers() -> None:
     _pytorch_handlers()
     _native.outlast_sigterm()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _worker_loop(*arguments: Any, **options: Any) -> None:
@@ -82,3 +100,4 @@ def _worker_loop(*arguments: Any, **options: Any) -> None:
 
 signal_handling._set_worker_signal_handlers = _set_worker_signal_handlers  # type: ignore[attr-defined]
 worker._worker_loop = _worker_loop
+_MultiProcessingDataLoaderIter.__init__ = _start_workers  # type: ignore[method-assign]
