@@ -12,7 +12,7 @@ QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write
 	native_spec neuron omissions open optim_interface paddle_files plans released released_saves \
 	safetensors_format save_load table_training torch_format
 
-.PHONY: all venv demo check test test-frameworks test-install lint format bench fuzz wheel clean
+.PHONY: all venv demo check test test-frameworks test-install lint format bench fuzz soak wheel clean
 .PHONY: programs sanitized frameworks packaging
 .NOTPARALLEL:
 
@@ -90,6 +90,10 @@ bench: frameworks
 fuzz: all
 	@scripts/install-packages fuzz
 	scripts/fuzz
+
+soak: venv
+	$(IN_VENV) python tests/soak/run.py $(RESTARTS)
+	$(IN_VENV) OPTSTATE_TEST_FULL=1 $(PYTEST) -q tests/python/test_manager_model.py
 
 clean:
 	rm -rf build python/optstate/*.so

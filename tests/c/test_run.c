@@ -12,6 +12,7 @@
 #include "optstate/convert.h"
 #include "optstate/run.h"
 #include "optstate/save.h"
+#include "support/sample_run.h"
 #include "support/testing.h"
 
 static optstate_status put_tensor(optstate_state *state, const char *name, float *data) {
@@ -239,17 +240,110 @@ static optstate_status find_step_9(const char *folder) {
     return OPTSTATE_OK;
 }
 
+static optstate_status list_both_steps(const char *folder) {
+    optstate_state *owner = NULL;
+    optstate_value *steps = NULL;
+    OST_TRY(optstate_state_create(&owner, &test_error));
+    const optstate_status status = optstate_run_list(folder, NULL, owner, &steps, &test_error);
+    for (size_t i = 0; i < 2 && status == OPTSTATE_OK; i++) {
+        assert_true(ost_value_is_string(optstate_value_get(optstate_value_item(steps, i), "status"), "whole"));
+    }
+    optstate_state_close(owner);
+    return status;
+}
+
 static void a_fault_is_never_taken_for_an_answer(UNUSED void **unused) {
     save_step("faults", 8, true);
     save_step("faults", 9, true);
-    optstate_status (*const jobs[])(const char *) = {check_everything, find_step_9};
-    const char *const paths[] = {step_path("faults", 9), test_path("faults")};
+    optstate_status (*const jobs[])(const char *) = {check_everything, find_step_9, list_both_steps};
+    const char *const paths[] = {step_path("faults", 9), test_path("faults"), test_path("faults")};
     for (size_t job = 0; job < OST_COUNT_OF(jobs); job++) {
         optstate_status status = OPTSTATE_OK;
         for (long nth = 0; run_with_fault(nth, jobs[job], paths[job], &status); nth++) {
             assert_true(status == OPTSTATE_OK || status == OPTSTATE_IO || status == OPTSTATE_NO_MEMORY);
         }
         assert_ok(status);
+    }
+}
+
+static optstate_job *job_at(const char *folder, int64_t step) {
+    optstate_job *job = NULL;
+    assert_ok(optstate_job_open(folder, &job, &test_error));
+    assert_ok(step < 0 ? OPTSTATE_OK : optstate_job_continue(job, optstate_run_step_of(step).name, &test_error));
+    return job;
+}
+
+static const optstate_prune_options newest_and_best = {.keep = 1, .keep_best = 1, .best_metric = "loss"};
+
+static void save_in_job(optstate_job *job, const char *run, int64_t step, const optstate_prune_options *options) {
+    assert_ok(optstate_job_begin_save(job, step, &(optstate_metric){"loss", (double)step}, 1, &test_error));
+    save(step_path(run, step), step, true);
+    assert_ok(optstate_job_end_save(job, options, &test_error));
+}
+
+static void a_job_that_was_overtaken_in_mid_save_removes_nothing(UNUSED void **unused) {
+    optstate_job *first = job_at(test_path("race"), -1);
+    save_in_job(first, "race", 1, NULL);
+    assert_ok(optstate_job_begin_save(first, 2, NULL, 0, &test_error));
+    assert_fails(optstate_job_end_save(first, NULL, &test_error), OPTSTATE_BAD_ARGUMENT, "no save has been committed");
+    optstate_job *second = job_at(test_path("race"), 1);
+    assert_ok(optstate_job_begin_save(second, 3, NULL, 0, &test_error));
+    save(step_path("race", 2), 2, true);
+    assert_ok(optstate_job_end_save(first, &(optstate_prune_options){.keep = 1}, &test_error));
+    assert_entries(test_path("race"), "01 02 03");
+    assert_fails(optstate_job_begin_save(first, 4, NULL, 0, &test_error), OPTSTATE_BAD_ARGUMENT, "another job");
+    save(step_path("race", 3), 3, true);
+    assert_ok(optstate_job_end_save(second, &(optstate_prune_options){.keep = 1}, &test_error));
+    assert_entries(test_path("race"), "02 03");
+    optstate_job_close(first);
+    optstate_job_close(second);
+}
+
+static optstate_job *faulty_job;
+static bool has_saved;
+
+static optstate_status roll_back_and_save(const char *folder) {
+    OST_TRY(optstate_job_open(folder, &faulty_job, &test_error));
+    if (optstate_job_continue(faulty_job, optstate_run_step_of(2).name, &test_error) != OPTSTATE_OK) {
+        optstate_job_close(faulty_job);
+        faulty_job = NULL;
+        return test_error.status;
+    }
+    OST_TRY(optstate_job_begin_save(faulty_job, 3, &(optstate_metric){"loss", 3}, 1, &test_error));
+    const long left = countdown;
+    countdown = -1; /* the save has its own tests */
+    save(step_path("job", 3), 33, true);
+    has_saved = true;
+    countdown = left;
+    return optstate_job_end_save(faulty_job, &newest_and_best, &test_error);
+}
+
+static void a_fault_in_a_job_loses_no_step_and_blocks_no_save(UNUSED void **unused) {
+    const char *folder = test_path("job");
+    bool fired = true;
+    for (long nth = 0; fired; nth++) {
+        assert_ok(ost_path_remove_tree(folder, &test_error));
+        optstate_job *job = job_at(folder, -1);
+        for (int64_t step = 1; step <= 4; step++) {
+            save_in_job(job, "job", step, NULL);
+        }
+        optstate_job_close(job);
+        faulty_job = NULL;
+        has_saved = false;
+        optstate_status status = OPTSTATE_OK;
+        fired = run_with_fault(nth, roll_back_and_save, folder, &status);
+        assert_true(status == OPTSTATE_OK || (fired && (status == OPTSTATE_IO || status == OPTSTATE_NO_MEMORY)));
+        optstate_run_step latest;
+        assert_ok(optstate_run_latest(folder, NULL, &latest, &test_error));
+        assert_int_equal(mark_of(step_path("job", latest.step)), has_saved ? 33 : 4);
+        if (faulty_job) {
+            save_in_job(faulty_job, "job", 5, &newest_and_best);
+            for (int64_t step = 1; step <= 5; step++) {
+                const bool stays = step != 2 && (step != 3 || !has_saved);
+                assert_int_equal(access(test_path("job/step-%08d/optstate.manifest", (int)step), F_OK) == 0, stays);
+            }
+        }
+        optstate_job_close(faulty_job);
     }
 }
 
@@ -260,8 +354,11 @@ int main(void) {
         cmocka_unit_test(a_later_step_does_not_push_out_the_one_just_saved),
         cmocka_unit_test(removes_only_what_it_wrote),
         cmocka_unit_test(sweeps_abandoned_saves),
+        cmocka_unit_test(a_job_that_was_overtaken_in_mid_save_removes_nothing),
+        cmocka_unit_test(a_fault_in_a_job_loses_no_step_and_blocks_no_save),
         cmocka_unit_test(a_failed_conversion_leaves_the_old_or_the_new),
         cmocka_unit_test(a_fault_is_never_taken_for_an_answer),
     };
+    test_prefer_ram();
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
