@@ -44,9 +44,10 @@ def test_the_second_unseen_failure_in_a_row_raises(tmp_path):
 
 
 EXITS = """
-import atexit, multiprocessing, os, sys, torch
+import atexit, gc, multiprocessing, os, sys, torch
 atexit.register(print, "handled")
 import optstate.torch as ost
+gc.freeze()  # each exit is quicker
 
 def fail():
     return ost.async_save({"half": ost.mark_shard(torch.ones(2), (4,), (0,))}, sys.argv[1])
@@ -137,4 +138,31 @@ def one_dies(path, victim, in_commit):
 @pytest.mark.parametrize(("victim", "in_commit"), [(0, False), (0, True)])
 def test_a_dead_rank_fails_the_rest_without_the_timeout(tmp_path, victim, in_commit):
     run_ranks(3, one_dies, tmp_path, victim, in_commit, may_die=[victim])
+    assert optstate.open(tmp_path)["n"] == 1
+
+
+def over_tcp(folder):
+    """Rank 0 holds the store, PyTorch waits on it for longer than a rank may be silent, and the group goes first."""
+    be_impatient()
+    rank = dist.get_rank()
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if rank == 0 else None
+    ports = [store.port if store else 0]
+    dist.broadcast_object_list(ports)
+    store = store or dist.TCPStore("127.0.0.1", ports[0])
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    before_writing_ends(0, lambda: time.sleep(2.5))
+    pending = ost.async_save({"n": 1}, folder)
+    if rank == 0:
+        time.sleep(2.2)
+        store.set("late", "")
+    store.wait(["late"])
+    dist.destroy_process_group()
+    del store
+    pending.result()
+
+
+@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="this PyTorch gives a store only one connection")
+def test_a_save_outlasts_what_else_is_done_with_the_store(tmp_path):
+    run_ranks(2, over_tcp, tmp_path)
     assert optstate.open(tmp_path)["n"] == 1

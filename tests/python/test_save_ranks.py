@@ -12,7 +12,7 @@ from torch import nn
 import optstate
 import optstate.torch as ost
 from optstate import _native
-from optstate.torch._checkpoint.save import background, replicas
+from optstate.torch._checkpoint.save import background, rendezvous, replicas
 from support.ranks import run_ranks
 from support.training import Net, assert_same_state, flip_a_bit, fresh, train, trained, two_groups, whole_state
 
@@ -169,6 +169,7 @@ def die_in_the_second_save(folder, in_background):
     state = trained(ost.AdamW, shard=True)
     manager = ost.CheckpointManager(folder, keep=1, timeout=1, sigterm=False)
     manager.save(state, 2).result()
+    rendezvous.BEAT_SECONDS, rendezvous.SILENCE_SECONDS = 0.05, 1.5
     expected = whole_state(**state)
     train(**state)
     if dist.get_rank() == 2:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import pickle
 import socket
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ Group = Any  # a torch.distributed.ProcessGroup, or None for the default one
 _Report = tuple[int, str, str]  # of a failure: the rank, the exception's class and its message
 _SLOT_BYTES = 512
 _CPU = torch.device("cpu")
+_stores: "weakref.WeakKeyDictionary[Group, list[Any]]" = weakref.WeakKeyDictionary()
 
 
 class LostContactError(StorageError, RuntimeError):
@@ -109,7 +111,14 @@ class Ranks:
         """The group's key-value store. None for a lone process, and under MPI, whose groups have none."""
         if self.count == 1 or dist.get_backend(self._group) == dist.Backend.MPI:
             return None
-        return dist.distributed_c10d._get_process_group_store(self._group)
+        if self._group not in _stores:
+            shared: list[Any] = [dist.distributed_c10d._get_process_group_store(self._group)]
+            _stores[self._group] = shared
+            # On a connection of its own, which PyTorch's waits do not block. Old and custom stores cannot make one.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                shared.append(shared[0].clone())
+        self._kept_stores = _stores[self._group]  # the first may be the server
+        return self._kept_stores[-1]
 
     @functools.cached_property
     def _device_types(self) -> list[str]:

@@ -1,5 +1,6 @@
 """ost.save and ost.async_save."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.background import PendingSave
 from optstate.torch._checkpoint.save.buffers import Differing, keep_for_each_rank
 from optstate.torch._checkpoint.save.describe import Description, Facts
-from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, roll_call
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, StoreRendezvous, roll_call
 from optstate.torch._checkpoint.save.replicas import Replicas, layout_of
 from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core.ranks import Group, LostContactError, Ranks
@@ -74,7 +75,14 @@ class _Save:
             self.handle.close()
 
     def run(self) -> None:
-        self.conclude(CollectiveRendezvous(self.ranks), lambda: _native.save_part(self.handle, self.options()))
+        def write() -> None:
+            _native.save_part(self.handle, self.options())
+
+        if self.ranks.store is None:
+            self.conclude(CollectiveRendezvous(self.ranks), write)
+            return
+        with contextlib.closing(StoreRendezvous(self.ranks, self._id, DEFAULT_TIMEOUT, lambda: None)) as rendezvous:
+            self.conclude(rendezvous, write)
 
     def _prepare(self, state: State, snapshot: str | None) -> None:
         with roll_call(self.ranks):

@@ -1,6 +1,7 @@
-"""How the ranks of a save meet through torch.distributed's store, where no collective may run.
+"""How the ranks of a save meet through torch.distributed's store.
 
-The store is only ever polled: a call that waits would hold up every other user of its connection.
+No collective may run in the background, and none tells a slow rank from a dead one. The store is only ever polled: a
+call that waits would hold up the heartbeat, which shares its connection.
 """
 
 import contextlib
@@ -85,7 +86,7 @@ class Rendezvous(Protocol):
 
 
 class CollectiveRendezvous:
-    """For a save that blocks."""
+    """For the caller's thread alone."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -98,7 +99,7 @@ class CollectiveRendezvous:
 
 
 class StoreRendezvous:
-    """For a save in the background. A thread beats for this rank and listens for the next, so slow is told from dead.
+    """A thread beats for this rank and listens for the next one, so that a slow rank is told from a dead one.
 
     The key `outcome` is set once: by the first rank that fails, or by rank 0 just before it commits. So no rank
     removes its files from under a commit.
@@ -140,7 +141,8 @@ class StoreRendezvous:
             self._closing.wait(BEAT_SECONDS)
 
     def _listen(self) -> Exception | None:
-        rank, heard, heard_at = self._ranks.rank, None, time.monotonic()
+        # Silence is counted in this rank's own beats, so that a pause of the whole job kills nobody.
+        rank, heard, silent_beats = self._ranks.rank, None, 0
         while not self._closing.wait(BEAT_SECONDS):
             self._store.add(f"optstate/beat/{rank}", 1)
             outcome = self._peek("outcome")
@@ -148,8 +150,8 @@ class StoreRendezvous:
                 return as_reported(tuple(json.loads(outcome)), None)
             other = 0 if outcome else (rank + 1) % self._ranks.count
             if (beat := (other, self._store.add(f"optstate/beat/{other}", 0))) != heard:
-                heard, heard_at = beat, time.monotonic()
-            elif time.monotonic() - heard_at >= SILENCE_SECONDS:
+                heard, silent_beats = beat, 0
+            elif (silent_beats := silent_beats + 1) * BEAT_SECONDS >= SILENCE_SECONDS:
                 dead = f"rank {other} has died or is frozen: it gave no sign of life for {SILENCE_SECONDS:g} s"
                 if outcome:
                     return LostContactError(f"{dead} while it was committing the save. Restart the job")
