@@ -1,6 +1,7 @@
 """Loads a module. Its tensors are filled in place, but for those that its own loading code must see first."""
 
 import copy
+import functools
 import inspect
 import itertools
 import json
@@ -13,6 +14,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 from optstate._errors import MismatchError
 from optstate._values import StoredTensor, join_name
 from optstate.torch._checkpoint import load_hooks
+from optstate.torch._checkpoint.load.buffers import LACKING, RankBuffers
 from optstate.torch._checkpoint.load.reading import (
     ABSENT,
     Reading,
@@ -48,13 +50,16 @@ def _quant_state(module: torch.nn.Module) -> Any:
 class ModuleLoad:
     """Keys and paths are plain names, except in what load_state_dict is given."""
 
-    def __init__(self, name: str, view: ModuleView, branch: Any, reading: Reading, weights: Weights) -> None:
+    def __init__(
+        self, name: str, view: ModuleView, branch: Any, reading: Reading, weights: Weights, buffers: RankBuffers
+    ) -> None:
         self.name = name
         self.view = view
         self._branch = branch
         self._found = children(branch)
         self._reading = reading
         self._weights = weights
+        self._buffers = buffers
         self._edited: set[str] = set()  # paths under which the module's code sees entries first
         self._judged: set[str] = set()  # those under which it says what is missing or unexpected
         self._paths: dict[str, str] = {}  # the module's own for each plain one; filled if it has such code
@@ -86,6 +91,10 @@ class ModuleLoad:
         for plain, key in view.keys.items():
             item, saved_key = view.state_dict[key], saved_keys.get(plain, plain)
             entry = (join_name(self.name, saved_key), found.get(saved_key, ABSENT))
+            if item is not None and id(item) in view.buffers:
+                if (entry := (entry[0], self._buffers.own(*entry)))[1] is LACKING:
+                    continue
+                self._buffers.plan_copy(entry[0], item)
             if item is not None and (id(item) in view.parameters or id(item) in view.buffers):
                 tied.setdefault(id(item), {})[plain] = entry
             elif entry[1] is ABSENT and self._is_judged(plain):
@@ -173,6 +182,10 @@ class ModuleLoad:
             name, saved, plain = join_name(self.name, key), self._found[key], plain_name(None, key)
             path, _, leaf = plain.rpartition(".")
             owner = modules.get(path)
+            if owner is not None and _awaits_buffer(owner, leaf):
+                if (saved := self._buffers.own(name, saved)) is LACKING:
+                    continue
+                self._buffers.plan_copy(name, functools.partial(getattr, owner, leaf))
             if self._is_judged(plain):
                 path = next(path for path in _owners(plain) if path in self._paths)
                 # The hook of activation checkpointing puts its own part back.

@@ -15,6 +15,7 @@ from optstate._errors import ArgumentError, MismatchError, escaped
 from optstate._native import training
 from optstate._values import RankMap, StoredTensor, join_name
 from optstate.torch._checkpoint.load import branches
+from optstate.torch._checkpoint.load.buffers import RankBuffers
 from optstate.torch._checkpoint.load.modules import NO_PLACE, ModuleLoad, partly_loaded
 from optstate.torch._checkpoint.load.optimizer import OptimizerLoad
 from optstate.torch._checkpoint.load.reading import (
@@ -95,6 +96,7 @@ class TreeLoad:
         self._saved_models = set(training.branches(handle)[0])
         self._optimizers: list[OptimizerLoad] = []
         self._weights = Weights(self.reading, self._names, self._optimizers)
+        self._buffers = RankBuffers(self.reading, self._root, ranks)
         self._later: list[Any] = []  # assignments that follow the modules' and the optimizers'
         self._objects: list[Any] = []  # those that take their state back
         self._reshaped: list[str] = []  # names of what is replaced by something of another form
@@ -181,7 +183,9 @@ class TreeLoad:
     def _item(self, name: str, saved: Any, item: Any, own: bool = False) -> Any:
         """`own` is true inside a state_dict(), whose containers are not the caller's and may be rebuilt."""
         if _is_plain_module(item):
-            self.modules.append(ModuleLoad(name, self._names.view(name, item), saved, self.reading, self._weights))
+            self.modules.append(
+                ModuleLoad(name, self._names.view(name, item), saved, self.reading, self._weights, self._buffers)
+            )
         elif saved is ABSENT:
             if not (isinstance(item, Mapping) and not item):  # some formats drop an empty dict
                 self._absent(name, item)
