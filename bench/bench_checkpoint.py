@@ -23,6 +23,8 @@ from torch.distributed.tensor import Shard, empty
 import optstate.torch as ost
 from gpt2 import gpt2_shapes
 from measure import BUILD, MEDIA, Result, main, peak_mib, scratch
+from optstate import _native
+from optstate.torch._core.placement import place_of, tensor_pieces
 
 RANKS = 2
 REPEATS = 5
@@ -72,6 +74,27 @@ def race(works: dict[str, Callable[[], object]], before: Callable[[str], object]
             if hasattr(result, "result"):
                 result.result()
     return best
+
+
+def measure_checks(folder: Path, clear: Callable[[str], object]) -> dict[str, dict[str, float]]:
+    """What a save spends on looking for NaNs, which it does not in buffers, and on comparing replicas."""
+    torch.manual_seed(0)
+    checked = torch.nn.ParameterList(torch.rand(shape) for shape in gpt2_shapes().values())
+    weights, unchecked = [weight.detach() for weight in checked], torch.nn.Module()
+    for number, weight in enumerate(weights):
+        unchecked.register_buffer(str(number), weight)
+
+    def save_alone(name: str, model: torch.nn.Module) -> None:
+        ost.save(model, folder / name / str(dist.get_rank()), collective=False)
+
+    pieces = [piece for weight in weights for piece in tensor_pieces(weight, place_of(weight))]
+    saves = {"checked": lambda: save_alone("checked", checked), "unchecked": lambda: save_alone("unchecked", unchecked)}
+    passes = {
+        "hash": lambda: _native.hash_pieces(pieces),
+        "read": lambda: [weight.sum() for weight in weights],
+        "lazy": lambda: ost.async_save(checked, folder / "lazy", snapshot="lazy"),
+    }
+    return {"finite": race(saves, clear), "replicas": race(passes, clear)}
 
 
 def measure_ranks(folder: Path, medium: str) -> dict[str, dict[str, float]]:
@@ -147,6 +170,9 @@ def measure_ranks(folder: Path, medium: str) -> dict[str, dict[str, float]]:
             "DCP": lambda: dcp.async_save(rows.tensors, **reusing),
         }
         times["stall"] = race(stalls, clear)
+        for name in stalls:
+            clear(name)
+        times |= measure_checks(folder, clear)
     return times
 
 
@@ -178,6 +204,12 @@ def on_medium(medium: str) -> Iterator[Result]:
         yield Result("stall of an async save", stall["optstate"], "memcpy", stall["bare"], target=1 / 1.15)
         yield Result("stall of a lazy async save", stall["lazy"], "memcpy", stall["bare"], target=10)
         yield Result("stall of an async save", stall["optstate"], "DCP, buffers reused", stall["DCP"])
+        finite, replicas = times["finite"], times["replicas"]
+        yield Result("save that checks for NaNs", finite["checked"], "unchecked", finite["unchecked"], target=1 / 1.05)
+        yield Result("hash of replicas", replicas["hash"], "one reading pass", replicas["read"], target=1 / 1.25)
+        yield Result(
+            "stall of a lazy save of replicas", replicas["lazy"], "one reading pass", replicas["read"], target=2
+        )
 
 
 def many_ranks() -> Iterator[Result]:
