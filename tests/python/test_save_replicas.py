@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import optstate
@@ -42,6 +43,8 @@ def one_element_differs(folder):
                 held.get(name, weight).view(torch.int16 if name == "weight" else torch.int32)[431, 77] ^= 1
             with pytest.raises(optstate.MismatchError, match=rf"{'exp_avg' if tier else name} \(ranks 0 and 2\)"):
                 save(state, path)
+    with pytest.raises(dcp.CheckpointException, match=r"model\.0\.codes \(ranks 0 and 1\)\nGive"):
+        dcp.save({"model": expert(rank).state_dict()}, storage_writer=ost.StorageWriter(path))
     dist.barrier()
     assert list(optstate.open(path)) == ["n"]
     assert len(list(path.iterdir())) == 1

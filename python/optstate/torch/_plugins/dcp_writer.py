@@ -16,12 +16,14 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from optstate import _native
-from optstate._errors import ArgumentError, Error, UnsupportedError
+from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
 from optstate._paths import folder_to_write
 from optstate._values import InertObject, NewTensor
 from optstate.torch._checkpoint.load.reading import TORCH_SAVED, parse_torch_saved
 from optstate.torch._checkpoint.load.values import as_plain_data
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
+from optstate.torch._checkpoint.save.buffers import is_counter, is_statistic
+from optstate.torch._checkpoint.save.replicas import list_differing
 from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core import staging
 from optstate.torch._core.placement import box_place, dtype_name, held_by, tensor_pieces
@@ -42,6 +44,7 @@ class _Ticket:
     rank: int
     ranks: int
     items: list[WriteItem]  # all that the rank has, before replicas were dealt out
+    replicas: list[WriteItem]  # those of its tensors that another rank has too
 
     def draw_id(self) -> bytes:
         """Fresh, and the same on every rank, although a planner that caches gives some ranks an old ticket again."""
@@ -110,11 +113,14 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
         number = _issued[seed]
         values = [item for item in plans[0].storage_data or () if _is_value(item)]
         taken = {item.index.fqn for item in values}
+        tensors = [[item for item in plan.storage_data or () if not _is_value(item)] for plan in plans]
+        holders = collections.Counter(_box_of(item) for items in tensors for item in items)
+        replicas = [[item for item in items if holders[_box_of(item)] > 1] for items in tensors]
         return [
             dataclasses.replace(
                 plan,
                 items=[item for item in plan.items if item.index.fqn not in taken] + (values if rank == 0 else []),
-                storage_data=_Ticket(seed, number, rank, len(plans), plan.storage_data or []),
+                storage_data=_Ticket(seed, number, rank, len(plans), plan.storage_data or [], replicas[rank]),
             )
             for rank, plan in enumerate(plans)
         ]
@@ -125,6 +131,7 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         ticket: _Ticket = plan.storage_data
         save_id = ticket.draw_id()
+        hashes = _hash_replicas(ticket, planner)
         handle = _native.create_state()
         try:
             for key, item in _tree(plan, ticket, planner).items():
@@ -132,13 +139,38 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
             _native.save_part(handle, self._options(save_id, ticket.rank, ticket.ranks))
         finally:
             handle.close()
-        # One result even from a rank with nothing to write: it carries the id to finish().
+        # One result even from a rank with nothing to write: it carries the id and the hashes to finish().
         done: Future[list[WriteResult]] = Future()
-        done.set_result([WriteResult(MetadataIndex(""), 0, save_id)])
+        done.set_result([WriteResult(MetadataIndex(""), 0, (save_id, hashes))])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        _native.save_commit(self._options(results[0][0].storage_data, 0, len(results)))
+        ids, hashes = zip(*(result[0].storage_data for result in results), strict=True)
+        if differing := list_differing(list(hashes)):
+            for rank in range(len(results)):
+                _native.save_discard(self._options(ids[0], rank, len(results)))
+            raise MismatchError(
+                f"DCP takes these tensors for replicas, but they differ between ranks:{differing}\nGive what a rank "
+                "keeps for itself a key with its rank in it, or pass the module to ost.save, which keeps each rank's "
+                "buffers. Otherwise the ranks have diverged. Nothing was saved."
+            )
+        _native.save_commit(self._options(ids[0], 0, len(results)))
+
+
+def _box_of(item: WriteItem) -> tuple[str, str]:
+    return item.index.fqn, str(tuple(item.index.offset or ()))
+
+
+def _hash_replicas(ticket: _Ticket, planner: SavePlanner) -> list[tuple[str, str, str]]:
+    """Any rank's statistics and counters will do, and the planner picks one."""
+    downloads, pieces = staging.Downloads(), {}
+    for item in ticket.replicas:
+        local = held_by(item.index.fqn, planner.resolve_data(item)).shards[0][0].detach()
+        if local.numel() and not is_statistic(item.index.fqn.rpartition(".")[2]) and not is_counter(local):
+            local = downloads.start(local) if staging.needs_staging(local) else local
+            pieces[_box_of(item)] = tensor_pieces(local, box_place(tuple(local.shape)))[0]
+    downloads.wait()
+    return [(*box, str(found)) for box, found in zip(pieces, _native.hash_pieces(list(pieces.values())), strict=True)]
 
 
 def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, Any]:

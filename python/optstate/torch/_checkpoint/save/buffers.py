@@ -27,6 +27,10 @@ class Differing(NamedTuple):
     holders: list[int]
 
 
+def is_statistic(key: str) -> bool:
+    return key.startswith("running_") or key == "num_batches_tracked"
+
+
 def _interchangeable(model: torch.nn.Module) -> set[int]:
     """The ids of the buffers that DDP overwrites with rank 0's, and of the statistics that a rank takes of its data."""
     found: set[int] = set()
@@ -35,12 +39,12 @@ def _interchangeable(model: torch.nn.Module) -> set[int]:
             found.update(map(id, module.modules_buffers))
         observes = isinstance(module, (ObserverBase, FakeQuantizeBase))
         for key, buffer in module._buffers.items():
-            if observes or key.startswith("running_") or key == "num_batches_tracked":
+            if observes or is_statistic(key):
                 found.add(id(buffer))
     return found
 
 
-def _is_counter(tensor: torch.Tensor) -> bool:
+def is_counter(tensor: torch.Tensor) -> bool:
     return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
@@ -82,7 +86,7 @@ def keep_for_each_rank(differing: list[Differing], tree: dict[Any, Any], rank: i
         return id(item.buffer.entries), item.buffer.key.rpartition(".")[0]
 
     # Beside a rank's own buffer, an integer may as well be its zero point or its first row.
-    own_layers = {layer_of(item) for item in unknown if not _is_counter(item.buffer.live)}
+    own_layers = {layer_of(item) for item in unknown if not is_counter(item.buffer.live)}
     copies = {}
     for item in differing:
         is_known = id(item.buffer.live) in interchangeable

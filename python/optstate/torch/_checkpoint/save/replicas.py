@@ -116,7 +116,7 @@ class _Marks:
             return [(*key, _digest([mark.encode()], 8).hex()) for key, mark in marks]
 
         return MismatchError(
-            f"these entries should be replicas, but differ between ranks:{rendezvous.decide(offer, _list_differing)}\n"
+            f"these entries should be replicas, but differ between ranks:{rendezvous.decide(offer, list_differing)}\n"
             "Declare a part of a larger tensor with ost.mark_shard, and wrap what each rank keeps for itself in "
             "ost.PerRank. Otherwise the ranks have diverged. Nothing was saved."
         )
@@ -127,7 +127,8 @@ def _split_teams(digests: list[dict[str, str]]) -> list[str]:
     return list({team for each in digests for team, digest in each.items() if first.setdefault(team, digest) != digest})
 
 
-def _list_differing(offers: list[Any]) -> str:
+def list_differing(offers: list[Any]) -> str:
+    """Takes each rank's names, boxes and marks. Empty if all agree."""
     seen: dict[tuple[str, str], tuple[int, str]] = {}
     differing: dict[str, str] = {}
     for rank, marks in enumerate(offers):
