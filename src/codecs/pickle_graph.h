@@ -134,6 +134,7 @@ typedef struct ost_pickle_builder {
     optstate_status (*claim)(struct ost_pickle_builder *builder, ost_node *node, ost_value **value,
                              optstate_error *error);
     void *context;
+    ost_value *versioned;   /* if set, a list that gets each module's state_dict, and then its unusual versions */
     size_t back_references; /* that were cut */
     uint64_t spent_bytes;
     int depth;

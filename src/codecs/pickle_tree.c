@@ -123,6 +123,28 @@ static optstate_status build_map(ost_pickle_builder *builder, const ost_node *no
     return add_entries(builder, *value, node, is_object ? 2 : 0, error);
 }
 
+/* `metadata` has a map for each submodule. Nearly all are {"version": 1}, and those are left out. */
+static optstate_status note_versions(ost_pickle_builder *builder, ost_value *state_dict, const ost_node *metadata,
+                                     optstate_error *error) {
+    const ost_node *entries = ost_node_is(metadata, OST_NODE_REDUCE) ? metadata->entries : metadata;
+    if (!builder->versioned || !ost_node_is(entries, OST_NODE_MAP)) {
+        return OPTSTATE_OK;
+    }
+    ost_value *versions = ost_value_new(builder->arena, OPTSTATE_MAP);
+    OST_NEED(versions, error);
+    for (size_t i = 0; i < entries->count; i += 2) {
+        ost_node *entry = entries->items[i + 1];
+        const bool is_map = ost_node_is(entry, OST_NODE_MAP);
+        if (is_map && (entry->count != 2 || ost_node_size(ost_node_get(entry, "version")) != 1)) {
+            OST_TRY(add_entry(builder, versions, entries->items[i], entry, error));
+        }
+    }
+    OST_NEED(ost_list_append(builder->arena, builder->versioned, state_dict) &&
+                 ost_list_append(builder->arena, builder->versioned, versions),
+             error);
+    return OPTSTATE_OK;
+}
+
 /* An OrderedDict, defaultdict or Counter. Its first entries may come as an argument: a map, or a list of pairs. */
 static optstate_status build_collection(ost_pickle_builder *builder, const ost_node *node, ost_value **value,
                                         optstate_error *error) {
@@ -145,7 +167,8 @@ static optstate_status build_collection(ost_pickle_builder *builder, const ost_n
         }
         OST_TRY(add_entry(builder, *value, pair->items[0], pair->items[1], error));
     }
-    return add_entries(builder, *value, node->entries, 0, error);
+    OST_TRY(add_entries(builder, *value, node->entries, 0, error));
+    return note_versions(builder, *value, ost_node_get(node->state, "_metadata"), error);
 }
 
 static optstate_status build_as(ost_pickle_builder *builder, ost_node *node, optstate_kind kind, ost_value **value,

@@ -28,9 +28,10 @@ typedef struct ost_torch_file {
     ost_value *root; /* of any kind. Each place in it has an ost_tensor of its own, not yet sealed */
     ost_torch_view *views;
     size_t view_count;
-    ost_check *checks;   /* of the zip's CRCs, for `verify` */
-    const char *warning; /* about what could not be kept, or NULL */
-    ost_value *record;   /* what ost_torch_write_recorded was given, or NULL. It lasts as the sources do */
+    ost_check *checks;    /* of the zip's CRCs, for `verify` */
+    const char *warning;  /* about what could not be kept, or NULL */
+    ost_value *record;    /* what ost_torch_write_recorded was given, or NULL. It lasts as the sources do */
+    ost_value *versioned; /* a list of each module's state_dict, followed by its _metadata but for version 1 */
 } ost_torch_file;
 
 /* Whether a file that starts with these bytes is a zip, or torch.save's older form. */

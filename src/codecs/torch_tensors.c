@@ -330,6 +330,7 @@ optstate_status ost_torch_build(ost_pickle_graph *graph, ost_arena *lasting, ost
     tensor_builder tensors = {.file = file};
     ost_pickle_builder builder = {
         .graph = graph, .arena = scratch, .lasting = lasting, .claim = claim, .context = &tensors};
+    OST_NEED(file->versioned = builder.versioned = ost_value_new(scratch, OPTSTATE_LIST), error);
     OST_TRY(ost_pickle_build(&builder, graph->root, &file->root, error));
     if (file->view_count) {
         OST_NEED(file->views = ost_arena_copy(scratch, file->views, file->view_count * sizeof *file->views), error);

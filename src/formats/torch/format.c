@@ -5,6 +5,7 @@
 #include "codecs/torch_file.h"
 #include "training/attributes.h"
 #include "training/pytorch_target.h"
+#include "training/training.h"
 
 static optstate_status probe(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error) {
     (void)scratch;
@@ -104,6 +105,21 @@ static optstate_status mark_ties(tie_search *search, const ost_value *map, optst
     return OPTSTATE_OK;
 }
 
+static optstate_status keep_versions(ost_arena *arena, const ost_value *versioned, optstate_error *error) {
+    for (size_t i = 0; i < ost_value_count(versioned); i += 2) {
+        const ost_value *state_dict = versioned->items[i];
+        ost_value *versions = versioned->items[i + 1];
+        ost_tensor *first = NULL;
+        for (size_t at = 0; !first && at < state_dict->count; at++) {
+            first = ost_value_as_tensor(state_dict->items[at]);
+        }
+        OST_NEED(
+            !first || ost_holds_tensor(versions) || ost_attribute_set(arena, first, OST_ATTR_MODULE_VERSIONS, versions),
+            error);
+    }
+    return OPTSTATE_OK;
+}
+
 static optstate_status read_bare_pickle(ost_state *state, const char *path, optstate_error *error) {
     ost_source *source = NULL;
     ost_value *root = NULL;
@@ -119,6 +135,7 @@ static optstate_status read_file(ost_state *state, const ost_input *input, optst
     ost_torch_file file;
     OST_TRY(ost_torch_load(state, input->path, &file, error));
     OST_TRY(set_root(state, file.root, error));
+    OST_TRY(keep_versions(&state->arena, file.versioned, error));
     state->record = file.record;
     state->keeps_model_order = true;
     tie_search search = {.state = state, .file = &file};

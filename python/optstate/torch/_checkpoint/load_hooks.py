@@ -1,12 +1,10 @@
 """Which parts of a module run code of their own in load_state_dict, and the versions that such code asks for."""
 
-import json
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from optstate._errors import UnsupportedError
 from optstate.torch._checkpoint.objects import ModuleView, plain_name
 
 VERSIONS = "module_versions"  # the attribute of a module's first tensor that has its state_dict()'s _metadata
@@ -46,17 +44,13 @@ def replaces_load(module: nn.Module) -> bool:
     return method is not nn.Module.load_state_dict and _is_own_code(method)
 
 
-def versions_of(view: ModuleView) -> str:
-    """As JSON, by plain name. It is saved even if empty: a later version of a class asks what this one was."""
-    versions = {
+def versions_of(view: ModuleView) -> dict[str, Any]:
+    """By plain name. It is saved even if empty: a later version of a class asks what this one was."""
+    return {
         plain_name(view.module, path): entry
         for path, entry in getattr(view.state_dict, "_metadata", {}).items()
         if entry != UNVERSIONED and not (path in view.children and is_stock_norm(view.children[path]))
     }
-    try:
-        return json.dumps(versions)
-    except (TypeError, ValueError) as error:
-        raise UnsupportedError(f"{view.name}: the _metadata of its state_dict() must be plain data: {error}") from None
 
 
 def is_stock_norm(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -158,14 +158,13 @@ class SavedWrapper(NamedTuple):
             raise UnsupportedError("one of its attributes is more than data")
         attributes = {key: read(item) for key, item in self.attributes.items()}
         attributes = {key: item.to(device) if torch.is_tensor(item) else item for key, item in attributes.items()}
-        tensor: torch.Tensor
         if self.settings is None:
             tensor = torch.Tensor._make_wrapper_subclass(kind, self.shape, dtype=_dtype(self.dtype), device=device)
             vars(tensor).update(attributes)
         else:
             size, strides = torch.Size(self.shape), torch.empty(self.shape, device="meta").stride()
             tensor = kind.__tensor_unflatten__(attributes, _decoded(json.loads(self.settings), device), size, strides)
-        return tensor
+        return cast(torch.Tensor, tensor)
 
 
 def _holds_elements(saved: Any) -> bool:

@@ -14,7 +14,7 @@ from optstate._checkpoint import Path
 from optstate._errors import StorageError
 from optstate.torch._checkpoint.objects import PerRank, is_optimizer, is_stateful, parameters_of
 from optstate.torch._checkpoint.subclasses import inner_tensors, is_wrapper
-from optstate.torch._core.placement import is_instance, local_tensor
+from optstate.torch._core.placement import is_instance, is_lazy, local_tensor
 from optstate.torch._core.protocols import leaving_subtrees_out, subtrees_left_out
 
 
@@ -33,7 +33,7 @@ def _locals(tensor: Any) -> Iterator[torch.Tensor]:
     elif is_wrapper(local := local_tensor(tensor)):
         for inner in inner_tensors(local).values():
             yield from _locals(inner)
-    elif local.layout is torch.strided and not torch.nn.parameter.is_lazy(local):  # type: ignore[attr-defined,unused-ignore]
+    elif local.layout is torch.strided and not is_lazy(local):
         yield local
 
 
@@ -99,7 +99,7 @@ def _add_mark(item: Any, path: str) -> None:
 
 
 def _clear(items: Iterable[Any]) -> None:
-    addresses = set()
+    addresses: set[int] = set()
     for item in _with_storages(items):
         _marks.pop(id(item), None)
         if isinstance(item, torch.Tensor):
@@ -126,7 +126,7 @@ def overwriting(path: Path, touched: list[Any], modules: Iterable[torch.nn.Modul
             _add_mark(item, os.fspath(path))
         for module in modules:
             if _clear_reloaded not in module._load_state_dict_post_hooks.values():
-                module.register_load_state_dict_post_hook(_clear_reloaded)  # type: ignore[no-untyped-call]
+                module.register_load_state_dict_post_hook(_clear_reloaded)
         raise
     if _marks:
         _clear(touched)

@@ -82,6 +82,11 @@ def is_dtensor(tensor: object) -> bool:
     return type(tensor) not in PLAIN and is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
+def is_lazy(tensor: object) -> bool:
+    """Whether it belongs to a lazy module, and has no shape yet."""
+    return isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that holds this rank's elements."""
     if type(tensor) in PLAIN:
@@ -254,7 +259,7 @@ class Held(NamedTuple):
 
 def _check_plain(name: str, local: Any) -> None:
     if type(local) not in PLAIN:
-        if torch.nn.parameter.is_lazy(local):  # type: ignore[attr-defined,unused-ignore]
+        if is_lazy(local):
             raise ArgumentError(f"{name} belongs to a lazy module and has no shape yet; run one forward pass first")
         if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise UnsupportedError(f"{name} is a {type(local).__name__}; use the plain tensors inside it")

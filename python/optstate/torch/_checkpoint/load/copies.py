@@ -49,10 +49,10 @@ def _contents(saved: Any) -> Iterator[Any]:
 def _digest(handle: _native.State, share: int, shares: int) -> int:
     """Of a share of the contents. The sum over all shares does not depend on their number."""
     buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-    total, counts = 0, {str: 0, tuple: 0}
+    total, chunks = 0, 0
     for position, part in enumerate(_contents(handle.tree())):
-        counts[type(part)] += 1
-        if counts[type(part)] % shares != share:
+        chunks += isinstance(part, tuple)
+        if chunks % shares != share:
             continue
         if isinstance(part, tuple):
             saved, begin, end = part

@@ -4,12 +4,10 @@ import copy
 import functools
 import inspect
 import itertools
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from optstate._errors import MismatchError
 from optstate._values import StoredTensor, join_name
@@ -28,6 +26,7 @@ from optstate.torch._checkpoint.load.values import refilled
 from optstate.torch._checkpoint.load.weights import Weights
 from optstate.torch._checkpoint.objects import ModuleView, listed, plain_name
 from optstate.torch._checkpoint.subclasses import SavedWrapper, is_wrapper
+from optstate.torch._core.placement import is_lazy
 from optstate.torch._core.protocols import leaving_subtrees_out
 
 Entry = tuple[str, Any]  # a full name, and what is saved there
@@ -168,7 +167,7 @@ class ModuleLoad:
         given = reading.like(name, saved, None if is_parameter else tensor)
         self._given.update({self.view.keys[plain]: given for plain in entries})
         self._weights.note_handed_over(tensor)
-        if isinstance(saved, StoredTensor) and not isinstance(tensor, UninitializedTensorMixin):
+        if isinstance(saved, StoredTensor) and not is_lazy(tensor):
             stored = torch_dtype(saved.dtype)
             is_alike = saved.shape == tensor.shape and stored.is_floating_point == tensor.is_floating_point()
             if is_alike and tensor.itemsize > 1 and loses_precision(stored, tensor.dtype):
@@ -205,17 +204,21 @@ class ModuleLoad:
 
     def _saved_versions(self) -> dict[str, Any] | None:
         tensors = (saved for saved in self._found.values() if isinstance(saved, StoredTensor))
-        texts = [self._reading.handle.attributes(saved.address).get(load_hooks.VERSIONS) for saved in tensors]
-        if not any(texts):
-            return None
-        return {path: entry for text in texts if text for path, entry in json.loads(text).items()}
+        found = [self._reading.handle.attributes(saved.address).get(load_hooks.VERSIONS) for saved in tensors]
+        maps = [each for each in found if isinstance(each, dict)]
+        pairs = ((path, entry) for each in maps for path, entry in each.items() if isinstance(entry, dict))
+        return {plain_name(None, str(path)): entry for path, entry in pairs} if maps else None
 
     def _versions(self) -> dict[str, Any]:
         """Where a file has none, a module whose keys all match is taken to be of the version that saved them."""
         versions = copy.deepcopy(dict(getattr(self.view.state_dict, "_metadata", {})))
         saved = self._saved_versions() if self._edited else None
         differing = {path for key in self._strange for path in _owners(key)}
+        present = {path for key in self._found for path in _owners(plain_name(None, key))} if saved else set()
+        renamed = [entry for path, entry in (saved or {}).items() if path not in present]  # by a plan, say
         for plain, path in self._paths.items():
+            if plain not in (saved or ()) and versions.get(path) in renamed:
+                continue
             if saved is None and plain in differing:
                 versions.pop(path, None)
             elif saved is not None and not load_hooks.is_stock_norm(self.view.module.get_submodule(path)):

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from optstate import _native
 from optstate._errors import ArgumentError, UnsupportedError
@@ -18,7 +17,7 @@ from optstate.torch._checkpoint.load.saved_optimizer import SavedOptimizer
 from optstate.torch._checkpoint.load.surplus import Surplus
 from optstate.torch._checkpoint.objects import Names, parameters_of, unwrap_optimizer
 from optstate.torch._checkpoint.subclasses import SavedWrapper, is_wrapper
-from optstate.torch._core.placement import held_by, is_dtensor, place_of
+from optstate.torch._core.placement import held_by, is_dtensor, is_lazy, place_of
 from optstate.torch._core.protocols import SpanOptimizer
 
 _BETA_POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -262,7 +261,7 @@ class OptimizerLoad:
         self, parameter: torch.Tensor, field: str, saved: Any, needed: bool, live: Any
     ) -> torch.Tensor | None:
         """The tensor, laid out as the parameter is, that takes this state; None for a state that is not like that."""
-        if field == "step" or not isinstance(saved, StoredTensor) or isinstance(parameter, UninitializedTensorMixin):
+        if field == "step" or not isinstance(saved, StoredTensor) or is_lazy(parameter):
             return None
         if is_dtensor(live):
             return live  # type: ignore[no-any-return]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, UnsupportedError, escaped_lines
@@ -26,6 +25,7 @@ from optstate.torch._core.placement import (
     is_dtensor,
     is_expanded,
     is_instance,
+    is_lazy,
     local_tensor,
     place_of,
     span_pieces,
@@ -79,7 +79,7 @@ def children(saved: Any) -> dict[str, Any]:
 
 def is_unsharded(live: Any) -> bool:
     """Whether it is a tensor in whose place a whole saved one may stand."""
-    if isinstance(live, UninitializedTensorMixin):
+    if is_lazy(live):
         return True
     if not isinstance(live, torch.Tensor) or is_instance(
         live, "torch.distributed._shard.sharded_tensor", "ShardedTensor"

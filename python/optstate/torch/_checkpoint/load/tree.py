@@ -67,6 +67,20 @@ def _is_data(item: Any) -> bool:
     return _is_data_tensor(item) or not _loads_in_place(item)
 
 
+def _is_sequence(saved: Any) -> bool:
+    """Some formats keep a list as a dict of its positions."""
+    keys = list(children(saved))
+    return isinstance(saved, (list, tuple)) or (bool(keys) and keys == list(map(str, range(len(keys)))))
+
+
+def _is_of_other_form(saved: Any, item: Any) -> bool:
+    if not is_branch(saved):
+        return True
+    if isinstance(item, (list, tuple)):
+        return not _is_sequence(saved)
+    return isinstance(item, Mapping) and not isinstance(saved, dict) and children(saved).keys() != set(map(str, item))
+
+
 class TreeLoad:
     """Plans a load. Each method takes a live item and what was saved for it, and returns what it will have become."""
 
@@ -202,7 +216,7 @@ class TreeLoad:
             self._through(name, saved, item, item.get_state(), item.set_state)
         elif is_stateful(item):
             self._through(name, saved, item, item.state_dict(), item.load_state_dict)
-        elif own and not is_branch(saved) and self.reading.is_strict and _is_data(item):
+        elif own and self.reading.is_strict and _is_of_other_form(saved, item) and _is_data(item):
             return self._value(name, saved, item, own)
         elif isinstance(item, Mapping) and own and _loads_in_place(item):
             return self._own_mapping(name, saved, item, may_shrink=True)
@@ -396,9 +410,7 @@ class TreeLoad:
     def _sequence(self, name: str, saved: Any, items: list[Any] | tuple[Any, ...], own: bool) -> Any:
         found, kept = children(saved), items
         is_data = _is_data(items)
-        is_whole = isinstance(saved, (list, tuple)) or (
-            bool(found) and list(found) == list(map(str, range(len(found))))
-        )
+        is_whole = _is_sequence(saved)
         if is_data and is_whole and self._may_shrink:
             kept = items[: len(found)]
         left = list(found)[len(items) :] if is_whole or own else []
@@ -406,15 +418,15 @@ class TreeLoad:
         is_rebuilt = own or (is_data and (len(kept) < len(items) or bool(left)))
         if len(kept) < len(items) or left:
             self._reshaped.append(name)
+        if is_whole and not is_branch(saved):
+            self.reading.used.add(name)
         results = [
             self._item(join_name(name, i), found.get(str(i), ABSENT), item, is_rebuilt) for i, item in enumerate(kept)
         ]
         if is_rebuilt:
             results += [self._gained(name, key, found[key], items) for key in left]
         else:
-            self.surplus.offer(
-                name, left, lambda keys: [self.reading.has_no_place(join_name(name, key), _NO_OBJECT) for key in keys]
-            )
+            self.surplus.offer(name, left, functools.partial(self._refuse_items, name))
         if own or not isinstance(items, list):
             return sequence_like(items, results)
         if is_rebuilt:
@@ -423,6 +435,10 @@ class TreeLoad:
             for i, result in enumerate(results):
                 self._assign(items, i, result)
         return items
+
+    def _refuse_items(self, name: str, keys: list[str]) -> None:
+        for key in keys:
+            self.reading.has_no_place(join_name(name, key), _NO_OBJECT)
 
     def _per_rank(self, name: str, saved: Any, entry: PerRank[Any]) -> None:
         found = children(saved) if isinstance(saved, dict) else {}

@@ -1,6 +1,7 @@
 """Gives loaded values the classes that a checkpoint's tree does not have."""
 
 import collections
+import contextlib
 import copy
 import datetime
 import decimal
@@ -41,7 +42,8 @@ def example_in(mapping: Mapping[Any, Any], key: Any) -> Any:
 def typed_like(live: Any, loaded: Any) -> Any:
     """`loaded` with the classes that the live value shows."""
     if isinstance(live, np.ndarray) and isinstance(loaded, torch.Tensor):
-        return loaded.numpy()
+        with contextlib.suppress(TypeError):  # NumPy has no bf16
+            return loaded.numpy()
     if isinstance(live, dict) and type(loaded) is dict:
         keys = {str(key): key for key in live}
         entries = {keys.get(key, key): item for key, item in loaded.items()}
