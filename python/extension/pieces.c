@@ -365,8 +365,9 @@ PyObject *ost_py_hash_pieces(PyObject *module, PyObject *pieces) {
     parsed_piece *parsed = PyMem_Calloc((size_t)count + 1, sizeof *parsed);
     optstate_tensor **tensors = (optstate_tensor **)PyMem_Calloc((size_t)count + 1, sizeof *tensors);
     uint64_t *hashes = PyMem_Calloc((size_t)count + 1, sizeof *hashes);
-    PyObject *result = parsed && tensors && hashes ? PyList_New(count) : PyErr_NoMemory();
-    bool fine = result != NULL;
+    const bool has_room = parsed && tensors && hashes;
+    PyObject *result = has_room ? PyList_New(count) : PyErr_NoMemory();
+    bool fine = has_room && result;
     for (Py_ssize_t i = 0; fine && i < count; i++) {
         fine = parse_piece(PyList_GetItem(pieces, i), -1, &parsed[i]);
     }
