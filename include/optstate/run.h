@@ -68,8 +68,9 @@ OPTSTATE_FALLIBLE optstate_job_continue(optstate_job *job, const char *name, opt
  * `step`. Saving the last step again without metrics keeps those that it had. */
 OPTSTATE_FALLIBLE optstate_job_begin_save(optstate_job *job, int64_t step, const optstate_metric *metrics,
                                           size_t metric_count, optstate_error *error);
-/* Call it once that save is committed. It removes the old steps of the job's own line, and unfinished saves. The save
- * counts whether or not this call succeeds. */
+/* Call it once that save is committed. It removes the old steps of the job's own line, and unfinished saves; if
+ * another job has begun a save meanwhile, it fails and removes nothing. The commit stands whether or not it succeeds.
+ */
 OPTSTATE_FALLIBLE optstate_job_end_save(optstate_job *job, const optstate_prune_options *options,
                                         optstate_error *error);
 

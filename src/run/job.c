@@ -101,15 +101,18 @@ static const char *token_of(ost_arena *arena, const ost_save_record *record) {
     return ost_arena_printf(arena, "%" PRId64 "\n", record->order);
 }
 
-/* If it cannot be read, the job reads the whole folder, which tells the same. */
-static bool holds_token(const optstate_job *job, ost_arena *scratch) {
+static optstate_status find_token(const optstate_job *job, ost_arena *scratch, bool *is_held, optstate_error *error) {
     ost_step_paths paths;
     const char *own = token_of(scratch, &job->begun);
+    OST_NEED(own, error);
+    OST_TRY(locate(scratch, job->folder, job->begun_step, &paths, error));
     const char *found = NULL;
     size_t size = 0;
-    return own && locate(scratch, job->folder, job->begun_step, &paths, NULL) == OPTSTATE_OK &&
-           ost_file_slurp(scratch, paths.token, LARGEST_TOKEN_BYTES, &found, &size, NULL) == OPTSTATE_OK &&
-           strcmp(found, own) == 0;
+    optstate_error cause;
+    const optstate_status status = ost_file_slurp(scratch, paths.token, LARGEST_TOKEN_BYTES, &found, &size, &cause);
+    *is_held = status == OPTSTATE_OK && strcmp(found, own) == 0;
+    return status == OPTSTATE_IO || status == OPTSTATE_NO_MEMORY ? OST_FAIL(error, status, "%s", cause.message)
+                                                                 : OPTSTATE_OK;
 }
 
 static void continue_own_save(optstate_job *job) {
@@ -213,7 +216,9 @@ static optstate_status take_token(const optstate_job *job, ost_arena *scratch, o
 
 static optstate_status begin_locked(optstate_job *job, ost_arena *scratch, int64_t number,
                                     const optstate_metric *metrics, size_t count, optstate_error *error) {
-    OST_TRY(job->has_ended && holds_token(job, scratch) ? OPTSTATE_OK : look_again(job, error));
+    bool holds_token = false;
+    OST_IGNORE(job->has_ended ? find_token(job, scratch, &holds_token, NULL) : OPTSTATE_OK); /* a look tells too */
+    OST_TRY(holds_token ? OPTSTATE_OK : look_again(job, error));
     OST_TRY(job->base_step < 0 ? refuse_to_overtake(job, number, error) : OPTSTATE_OK);
     const optstate_run_step id = optstate_run_step_of(number);
     ost_save_record record;
@@ -262,8 +267,13 @@ static optstate_status end_locked(optstate_job *job, ost_arena *scratch, const o
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: no save has been committed there since this one began",
                         paths.folder);
     }
-    if (!holds_token(job, scratch)) {
-        return OPTSTATE_OK; /* the folder is another job's now, which this one's next save will say */
+    bool holds_token = false;
+    OST_TRY(find_token(job, scratch, &holds_token, error));
+    if (!holds_token) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s: another job began to save there while this one saved %s, which it may replace or abandon. "
+                        "Stop one of the two, or give each a folder of its own",
+                        job->folder, id.name);
     }
     ost_step *step = ost_steps_add(&job->steps, &id);
     OST_NEED(step, error);

@@ -289,7 +289,8 @@ static void a_job_that_was_overtaken_in_mid_save_removes_nothing(UNUSED void **u
     optstate_job *second = job_at(test_path("race"), 1);
     assert_ok(optstate_job_begin_save(second, 3, NULL, 0, &test_error));
     save(step_path("race", 2), 2, true);
-    assert_ok(optstate_job_end_save(first, &(optstate_prune_options){.keep = 1}, &test_error));
+    assert_fails(optstate_job_end_save(first, &(optstate_prune_options){.keep = 1}, &test_error), OPTSTATE_BAD_ARGUMENT,
+                 "another job began");
     assert_entries(test_path("race"), "01 02 03");
     assert_fails(optstate_job_begin_save(first, 4, NULL, 0, &test_error), OPTSTATE_BAD_ARGUMENT, "another job");
     save(step_path("race", 3), 3, true);

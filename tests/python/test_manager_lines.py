@@ -134,6 +134,29 @@ def test_a_run_whose_first_saves_never_finished_starts_at_0(tmp_path, when):
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 1
 
 
+def test_a_killed_second_save_of_a_step_leaves_the_first(tmp_path):
+    manager = saved(tmp_path, 1, 2, 3)
+    manager.resume(marked(), step=1)
+    save_and_die("before the commit", manager, marked("killed"), 2, metrics={"loss": 1})
+    assert [(row["status"], row["metrics"]) for row in listing(tmp_path)] == [("whole", {})] * 3
+    assert len(list(manager.path(2).glob("*.safetensors"))) == 2
+    assert manager.resume(marked()) == 3
+    manager.save(marked(), 4).result()
+    assert len(list(manager.path(2).glob("*.safetensors"))) == 1
+    assert resumed(tmp_path, step=2) == (2, 2)
+
+
+@quietly
+def test_a_released_first_save_that_was_killed_starts_at_0(tmp_path):
+    save_and_die("before the commit", manage(tmp_path), marked(), 10)
+    for file in tmp_path.glob("*/.*"):
+        file.unlink()
+    (tmp_path / "step-00000010/.managed-step-00000010").touch()
+    assert resumed(tmp_path) == (0, None)
+    saved(tmp_path, 20)
+    assert statuses(tmp_path) == {20: "whole"}
+
+
 def lose_manifests(run, steps):
     for step in steps:
         (step / "optstate.manifest").unlink()
@@ -176,7 +199,7 @@ def test_steps_out_of_reach_are_an_error(tmp_path, write, lose):
 def test_what_is_left_of_a_run_shows_that_it_is_not_new(tmp_path):
     lose_manifests(None, [saved(tmp_path / "one", 10).path(10)])
     manager = saved(tmp_path / "two", 10)
-    save_and_die("in mid-write", manager, marked(), 20)
+    save_and_die("before the commit", manager, marked(), 20)
     shutil.rmtree(manager.path(10))
     for name in ("one", "two"):
         with pytest.raises(optstate.CorruptError):
@@ -215,7 +238,7 @@ def test_a_run_goes_on_from_another_trainers_steps(tmp_path):
     assert resumed(tmp_path, step=4) == (4, 4)
     manager = manage(tmp_path, keep=1)
     assert manager.resume(marked()) == 5
-    save_and_die("in mid-write", manager, marked(), 6)
+    save_and_die("before the commit", manager, marked(), 6)
     assert manager.resume(marked()) == 5
     manager.save(marked(), 7).result()
     cut_short(manager.path(7))

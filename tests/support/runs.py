@@ -1,9 +1,10 @@
 """Small states for a run's folder, and ways to look at it and to harm it."""
 
+import fcntl
 import json
 import os
-import resource
 import signal
+import time
 
 import torch
 
@@ -11,7 +12,7 @@ import optstate.torch as ost
 from optstate import _native
 from support.cli import optstate
 
-KILLS = ("before the first write", "in mid-write", "after the commit")
+KILLS = ("before the first write", "before the commit", "after the commit")
 
 
 def marked(mark=0, weight=1.0):
@@ -61,19 +62,25 @@ def save_and_die(when, manager, state, step, **options):
     def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def begin_and_block_the_commit(*arguments):
+        begin(*arguments)
+        fcntl.lockf(os.open(path / "optstate.lock", os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX)
+
+    begin, path = _native.job_begin_save, manager.path(step)
+    old_parts = set(path.glob("*.part"))
     if (child := os.fork()) == 0:
         try:
             if when == "before the first write":
-                begin = _native.job_begin_save
                 _native.job_begin_save = lambda *arguments: die(begin(*arguments))
-            elif when == "in mid-write":
-                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-                resource.setrlimit(resource.RLIMIT_FSIZE, (16384, 16384))
-                signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            elif when == "before the commit":
+                _native.job_begin_save = begin_and_block_the_commit
             else:
                 _native.job_end_save = die
-            manager.save(state, step, **options).exception()
-            die()
+            pending = manager.save(state, step, **options)
+            while not pending.done():
+                if when == "before the commit" and set(path.glob("*.part")) - old_parts:
+                    die()
+                time.sleep(0.002)
         finally:
             os._exit(1)
     assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
