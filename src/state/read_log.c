@@ -3,6 +3,7 @@
 #include <libdeflate.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <zlib.h>
 
 #include "base/alloc.h"
@@ -10,19 +11,35 @@
 
 /* A read that continues one of this many newest runs joins it: there is about one such run for each thread. */
 #define OPEN_RUNS 16
+/* A checkpoint may have a file for each tensor, so a short log takes nothing from the heap. */
+#define FIRST_RUNS 4
 
 struct ost_read_log {
     pthread_mutex_t lock;
     atomic_long *runs_left;
     ost_read_run *runs;
     size_t count;
-    size_t capacity;
+    size_t capacity; /* on the heap */
     bool incomplete; /* a run was not kept, which costs a second read and no more */
     bool closed;
+    ost_read_run first_runs[FIRST_RUNS];
 };
 
-static void free_runs(void *log) {
-    ost_free(((ost_read_log *)log)->runs);
+static void free_runs(void *context) {
+    const ost_read_log *log = context;
+    ost_free(log->capacity ? log->runs : NULL);
+}
+
+static bool make_room(ost_read_log *log) {
+    if (log->count < FIRST_RUNS) {
+        return true;
+    }
+    ost_read_run *runs = log->capacity ? log->runs : NULL;
+    if (!OST_RESERVE(runs, log->capacity, log->count + 1)) {
+        return false;
+    }
+    log->runs = log->count == FIRST_RUNS ? memcpy(runs, log->first_runs, sizeof log->first_runs) : runs;
+    return true;
 }
 
 ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left) {
@@ -30,7 +47,7 @@ ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left) {
     if (!log) {
         return NULL;
     }
-    *log = (ost_read_log){PTHREAD_MUTEX_INITIALIZER, runs_left};
+    *log = (ost_read_log){PTHREAD_MUTEX_INITIALIZER, runs_left, log->first_runs};
     return ost_arena_defer(arena, free_runs, log) ? log : NULL;
 }
 
@@ -43,7 +60,7 @@ static void keep(ost_read_log *log, ost_read_run run) {
             return;
         }
     }
-    if (--*log->runs_left >= 0 && OST_RESERVE(log->runs, log->capacity, log->count + 1)) {
+    if (--*log->runs_left >= 0 && make_room(log)) {
         log->runs[log->count++] = run;
     } else {
         log->incomplete = true;
