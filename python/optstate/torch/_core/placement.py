@@ -63,6 +63,10 @@ def mark_shard(tensor: AnyTensor, global_shape: Sequence[int], offset: Sequence[
     return tensor
 
 
+def is_marked(tensor: torch.Tensor) -> bool:
+    return _MARK in vars(tensor)
+
+
 def _check_mark(extent: Shape, shape: Shape, offset: Shape) -> None:
     if not len(extent) == len(shape) == len(offset) or any(
         start < 0 or start + length > whole for start, length, whole in zip(offset, extent, shape, strict=True)

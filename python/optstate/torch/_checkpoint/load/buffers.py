@@ -43,6 +43,8 @@ class RankBuffers:
 
     def plan_copy(self, name: str, live: Live) -> None:
         """Puts this rank's statistics, if they were kept, in the place of the lowest rank's once those are loaded."""
+        if name not in self._copies:
+            return
         teams = [children(team) for team in children(self._copies.get(name)).values()]
         if self._saved_ranks != self._ranks.count:
             if not all(team.get("interchangeable") for team in teams):

@@ -24,6 +24,11 @@ class Masters:
     def _owned(self) -> set[str]:
         return {name for name, _ in self._of_weight.values()}
 
+    @property
+    def are_known(self) -> bool:
+        """Whether the files tell of any."""
+        return bool(self._of_weight)
+
     def source_of(
         self, names: Iterable[str], saved: StoredTensor, dtype: torch.dtype, bound: Master | None = None
     ) -> StoredTensor:

@@ -26,7 +26,7 @@ from optstate.torch._checkpoint.load.values import refilled
 from optstate.torch._checkpoint.load.weights import Weights
 from optstate.torch._checkpoint.objects import ModuleView, listed, plain_name
 from optstate.torch._checkpoint.subclasses import SavedWrapper, is_wrapper
-from optstate.torch._core.placement import is_lazy
+from optstate.torch._core.placement import PLAIN, is_lazy
 from optstate.torch._core.protocols import leaving_subtrees_out
 
 Entry = tuple[str, Any]  # a full name, and what is saved there
@@ -133,6 +133,11 @@ class ModuleLoad:
 
     def _plan_tensor(self, tensor: torch.Tensor, entries: dict[str, Entry]) -> None:
         """`entries` has each name of the tensor: a tied weight may be saved under only one."""
+        if not self._judged and type(tensor) in PLAIN and tensor.numel():
+            saved_entries = list(entries.values())
+            if type(saved_entries[0][1]) is StoredTensor:  # as nearly all are
+                self._weights.plan(tensor, saved_entries)
+                return
         name, saved = next((entry for entry in entries.values() if entry[1] is not ABSENT), (None, ABSENT))
         if name is None:
             if all(map(self._is_judged, entries)):

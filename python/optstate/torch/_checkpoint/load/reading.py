@@ -16,6 +16,7 @@ from optstate.torch._checkpoint.save.describe import NUMPY
 from optstate.torch._checkpoint.subclasses import SavedWrapper, inner_tensors, is_wrapper
 from optstate.torch._core import staging
 from optstate.torch._core.placement import (
+    PLAIN,
     Held,
     Place,
     Span,
@@ -26,8 +27,8 @@ from optstate.torch._core.placement import (
     is_expanded,
     is_instance,
     is_lazy,
+    is_marked,
     local_tensor,
-    place_of,
     span_pieces,
     tensor_pieces,
 )
@@ -79,13 +80,15 @@ def children(saved: Any) -> dict[str, Any]:
 
 def is_unsharded(live: Any) -> bool:
     """Whether it is a tensor in whose place a whole saved one may stand."""
+    if type(live) in PLAIN:
+        return not (live.is_meta or is_marked(live))
     if is_lazy(live):
         return True
     if not isinstance(live, torch.Tensor) or is_instance(
         live, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
     ):
         return False
-    return not (is_dtensor(live) or live.is_meta or place_of(live).described)
+    return not (is_dtensor(live) or live.is_meta or is_marked(live))
 
 
 def parse_torch_saved(data: bytes, with_classes: bool) -> Any:
@@ -181,11 +184,12 @@ class Reading:
             self.written.append(tensor)
 
     def into_tensor(self, name: str, saved: Any, tensor: torch.Tensor, narrows_quietly: bool = False) -> bool:
-        if is_wrapper(tensor) and is_unsharded(tensor):
+        if type(tensor) not in PLAIN and is_wrapper(tensor) and is_unsharded(tensor):
             return self._into_wrapper(name, saved, tensor)
         held = held_by(name, tensor)
-        if any(is_expanded(local) for local, _ in held.shards):
-            raise ArgumentError(f"{name} is an expanded view, whose elements share memory; load into its clone()")
+        for local, _ in held.shards:
+            if is_expanded(local):
+                raise ArgumentError(f"{name} is an expanded view, whose elements share memory; load into its clone()")
         if fits := self.fits(name, saved, held.shape, tensor.dtype, narrows_quietly):
             self.into_held(saved, tensor, held)
         return fits

@@ -278,15 +278,15 @@ class TreeLoad:
             self.reading.used.add(name)
             self._later.append(lambda: tensor.detach().fill_(saved))
             return tensor
-        if isinstance(saved, StoredTensor):
+        if isinstance(saved, StoredTensor) and self._weights.masters.are_known:
             saved = self._weights.masters.source_of([name], saved, tensor.dtype)
         target = tensor
         if _is_data_tensor(tensor) and tensor.numel():
             # Such as `best = model.state_dict()`, which shares the weights' memory until the run first replaces it.
-            if tensor.data_ptr() in self._addresses:
+            if (address := tensor.data_ptr()) in self._addresses:
                 target = torch.empty_like(tensor)
                 self._twins.add(id(target))
-            self._addresses.add(tensor.data_ptr())
+            self._addresses.add(address)
         if not self.reading.into_tensor(name, saved, target):
             self._twins.discard(id(target))
             return tensor

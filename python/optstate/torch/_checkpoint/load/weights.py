@@ -50,6 +50,9 @@ class Weights:
         self.handed_over.append(tensor)
 
     def source_of(self, tensor: torch.Tensor, entries: list[tuple[str, Any]]) -> tuple[str, Any]:
+        if len(entries) == 1 and not (self._bound_masters or self.masters.are_known):
+            self._reading.used.add(entries[0][0])
+            return entries[0]
         names = [name for name, _ in entries]
         self._reading.used.update(names)
         name, saved = next((entry for entry in entries if entry[1] is not ABSENT), entries[0])
