@@ -16,6 +16,14 @@ from optstate._native import training
 from optstate._values import RankMap, StoredTensor, join_name
 from optstate.torch._checkpoint.load import branches
 from optstate.torch._checkpoint.load.buffers import RankBuffers
+from optstate.torch._checkpoint.load.forms import (
+    is_data,
+    is_data_tensor,
+    is_of_other_form,
+    is_plain_module,
+    is_sequence,
+    loads_in_place,
+)
 from optstate.torch._checkpoint.load.modules import NO_PLACE, ModuleLoad, partly_loaded
 from optstate.torch._checkpoint.load.optimizer import OptimizerLoad
 from optstate.torch._checkpoint.load.reading import (
@@ -23,7 +31,6 @@ from optstate.torch._checkpoint.load.reading import (
     Reading,
     children,
     is_branch,
-    is_unsharded,
     loses_precision,
     torch_dtype,
 )
@@ -45,42 +52,6 @@ from optstate.torch._core.ranks import Ranks
 _NO_OBJECT = "in the checkpoint, and the state has no object to load it into"
 
 
-def _is_plain_module(item: Any) -> bool:
-    return isinstance(item, torch.nn.Module) and not isinstance(item, SubtreeModule)
-
-
-def _loads_in_place(item: Any) -> bool:
-    """Whether it is, or holds, something that a load fills rather than replaces."""
-    if isinstance(item, (Mapping, list, tuple)):
-        return any(map(_loads_in_place, item.values() if isinstance(item, Mapping) else item))
-    return isinstance(item, (torch.Tensor, torch.Generator, PerRank)) or is_stateful(item) or is_optimizer(item)
-
-
-def _is_data_tensor(item: Any) -> bool:
-    """Whether another tensor can take its place: no optimizer holds it, and it is all of what was saved."""
-    return type(item) is torch.Tensor and not item.requires_grad and item.layout is torch.strided and is_unsharded(item)
-
-
-def _is_data(item: Any) -> bool:
-    if isinstance(item, (Mapping, list, tuple)) and not is_stateful(item):
-        return all(map(_is_data, item.values() if isinstance(item, Mapping) else item))
-    return _is_data_tensor(item) or not _loads_in_place(item)
-
-
-def _is_sequence(saved: Any) -> bool:
-    """Some formats keep a list as a dict of its positions."""
-    keys = list(children(saved))
-    return isinstance(saved, (list, tuple)) or (bool(keys) and keys == list(map(str, range(len(keys)))))
-
-
-def _is_of_other_form(saved: Any, item: Any) -> bool:
-    if not is_branch(saved):
-        return True
-    if isinstance(item, (list, tuple)):
-        return not _is_sequence(saved)
-    return isinstance(item, Mapping) and not isinstance(saved, dict) and children(saved).keys() != set(map(str, item))
-
-
 class TreeLoad:
     """Plans a load. Each method takes a live item and what was saved for it, and returns what it will have become."""
 
@@ -97,7 +68,7 @@ class TreeLoad:
         self._tops = children(self._root)
         self._top_keys = list(self._tops)
         self._sorts = collections.Counter(
-            sort for item in state.values() for sort in (is_optimizer, _is_plain_module) if sort(item)
+            sort for item in state.values() for sort in (is_optimizer, is_plain_module) if sort(item)
         )
         # What `exclude` left out must not be replaced by its likeness, as a model by its averaged copy.
         if not options.get("exclude"):
@@ -120,7 +91,7 @@ class TreeLoad:
     def _take_branches(self, handle: _native.State, state: Mapping[Any, Any]) -> None:
         for key, suits, take in (
             ("optimizer", is_optimizer, branches.take_optimizer),
-            ("model", _is_plain_module, branches.take_model),
+            ("model", is_plain_module, branches.take_model),
         ):
             if suits(state.get(key)) and self._top_level(state, key)[1] is ABSENT and take(handle, state):
                 self._root = handle.tree()
@@ -176,7 +147,7 @@ class TreeLoad:
         # A file may hold one state_dict() and nothing around it.
         if is_optimizer(item) and self._sorts[is_optimizer] == 1 and root.keys() >= {"state", "param_groups"}:
             return "", self._root
-        if _is_plain_module(item) and self._sorts[_is_plain_module] == 1:
+        if is_plain_module(item) and self._sorts[is_plain_module] == 1:
             tensors = {plain_name(None, key) for key, saved in root.items() if isinstance(saved, StoredTensor)}
             if not tensors.isdisjoint(self._names.view(name, item).keys):
                 return "", self._root
@@ -196,7 +167,7 @@ class TreeLoad:
 
     def _item(self, name: str, saved: Any, item: Any, own: bool = False) -> Any:
         """`own` is true inside a state_dict(), whose containers are not the caller's and may be rebuilt."""
-        if _is_plain_module(item):
+        if is_plain_module(item):
             self.modules.append(
                 ModuleLoad(name, self._names.view(name, item), saved, self.reading, self._weights, self._buffers)
             )
@@ -216,13 +187,13 @@ class TreeLoad:
             self._through(name, saved, item, item.get_state(), item.set_state)
         elif is_stateful(item):
             self._through(name, saved, item, item.state_dict(), item.load_state_dict)
-        elif own and self.reading.is_strict and _is_of_other_form(saved, item) and _is_data(item):
+        elif own and self.reading.is_strict and is_of_other_form(saved, item) and is_data(item):
             return self._value(name, saved, item, own)
-        elif isinstance(item, Mapping) and own and _loads_in_place(item):
+        elif isinstance(item, Mapping) and own and loads_in_place(item):
             return self._own_mapping(name, saved, item, may_shrink=True)
         elif isinstance(item, Mapping) and not own and item:
             self._mapping(name, saved, item)
-        elif isinstance(item, (list, tuple)) and _loads_in_place(item):
+        elif isinstance(item, (list, tuple)) and loads_in_place(item):
             return self._sequence(name, saved, item, own)
         else:
             return self._value(name, saved, item, own)
@@ -259,7 +230,7 @@ class TreeLoad:
         """An object's load_state_dict is given what was saved, where that does not go into the live tensor."""
         if self.reading.outgrows(saved, tensor):
             return True
-        if not (own and _is_data_tensor(tensor)):
+        if not (own and is_data_tensor(tensor)):
             return False
         if not isinstance(saved, StoredTensor):
             is_number = isinstance(saved, int) or (isinstance(saved, float) and tensor.is_floating_point())
@@ -281,7 +252,7 @@ class TreeLoad:
         if isinstance(saved, StoredTensor) and self._weights.masters.are_known:
             saved = self._weights.masters.source_of([name], saved, tensor.dtype)
         target = tensor
-        if _is_data_tensor(tensor) and tensor.numel():
+        if is_data_tensor(tensor) and tensor.numel():
             # Such as `best = model.state_dict()`, which shares the weights' memory until the run first replaces it.
             if (address := tensor.data_ptr()) in self._addresses:
                 target = torch.empty_like(tensor)
@@ -343,9 +314,9 @@ class TreeLoad:
         may_shrink = may_shrink and not self._is_of_module(name, mapping, found)
         for key, item in mapping.items():
             entry, child = found.get(str(key), ABSENT), join_name(name, key)
-            if entry is ABSENT and may_shrink and _is_data(item):
+            if entry is ABSENT and may_shrink and is_data(item):
                 self._dropped.append(child)
-            elif entry is ABSENT and str(key).startswith("_") and not _loads_in_place(item):
+            elif entry is ABSENT and str(key).startswith("_") and not loads_in_place(item):
                 results[key] = item  # PyTorch's schedulers gain and lose private fields from version to version
             else:
                 results[key] = self._item(child, entry, item, own=True)
@@ -387,7 +358,7 @@ class TreeLoad:
     def _grow(self, name: str, saved: dict[Any, Any], mapping: Any, unclaimed: list[str]) -> None:
         keys = {str(key): key for key in saved}
         is_of_module = self._is_of_module(name, mapping, children(saved))
-        has_modules = any(map(_is_plain_module, mapping.values()))
+        has_modules = any(map(is_plain_module, mapping.values()))
         has_optimizers = any(map(is_optimizer, mapping.values()))
         are_objects = not (has_modules or has_optimizers) and all(map(is_stateful, mapping.values()))
         for key in map(keys.__getitem__, unclaimed):
@@ -400,7 +371,7 @@ class TreeLoad:
                 (is_optimizers and has_optimizers) or (is_modules and has_modules) or (are_objects and is_branch(entry))
             ):
                 self.reading.has_no_place(child, _NO_OBJECT)
-            elif is_optimizers or (is_modules and not _is_data(mapping)):
+            elif is_optimizers or (is_modules and not is_data(mapping)):
                 continue  # as at the top level, a load may take the model and leave the optimizer
             elif not isinstance(mapping, MutableMapping):
                 self.reading.has_no_place(child, f"in the checkpoint, and a {type(mapping).__name__} cannot gain it")
@@ -409,13 +380,13 @@ class TreeLoad:
 
     def _sequence(self, name: str, saved: Any, items: list[Any] | tuple[Any, ...], own: bool) -> Any:
         found, kept = children(saved), items
-        is_data = _is_data(items)
-        is_whole = _is_sequence(saved)
-        if is_data and is_whole and self._may_shrink:
+        holds_data = is_data(items)
+        is_whole = is_sequence(saved)
+        if holds_data and is_whole and self._may_shrink:
             kept = items[: len(found)]
         left = list(found)[len(items) :] if is_whole or own else []
         # Once the length differs, an item need not be the one that was saved at its position.
-        is_rebuilt = own or (is_data and (len(kept) < len(items) or bool(left)))
+        is_rebuilt = own or (holds_data and (len(kept) < len(items) or bool(left)))
         if len(kept) < len(items) or left:
             self._reshaped.append(name)
         if is_whole and not is_branch(saved):
