@@ -155,9 +155,12 @@ static bool trains(const ost_optimizer *optimizer, const char *model) {
 
 optstate_status ost_training_choose_optimizer(const ost_training *training, ost_optimizer **optimizer,
                                               optstate_error *error) {
-    *optimizer = ost_optimizer_named(training, OST_OPTIMIZER);
-    if (*optimizer || training->optimizer_count <= 1) {
-        *optimizer = *optimizer || !training->optimizer_count ? *optimizer : training->optimizers;
+    if (training->optimizer_count <= 1) {
+        *optimizer = training->optimizer_count ? training->optimizers : NULL;
+        return OPTSTATE_OK;
+    }
+    if (ost_map_get(training->optimizer_index, OST_OPTIMIZER)) {
+        *optimizer = ost_optimizer_named(training, OST_OPTIMIZER);
         return OPTSTATE_OK;
     }
     /* Those that are known to train other models do not fit. */

@@ -21,12 +21,12 @@ def test_errors_warnings_and_reprs_escape_it(control, shown, tmp_path):
     torch.save({name: {"b": 1}, f"{name}.b": 2, "model": {**model.state_dict(), name: torch.ones(1)}}, path)
     with pytest.raises(optstate.MismatchError) as misfit:
         ost.load({"absent": 0}, path)
-    with pytest.warns(optstate.CheckpointWarning) as surplus:
-        report = ost.load(model, path)
+    with pytest.warns(optstate.CheckpointWarning) as narrowed:
+        report = ost.load({"model": {name: torch.ones(1).half()}}, path, strict=False)
     with pytest.raises(optstate.ArgumentError) as clash:
         ost.StorageReader(path).read_metadata()
     texts = [misfit.value, misfit.value.args[0], pickle.loads(pickle.dumps(misfit.value)), clash.value]
-    for text in map(str, [*texts, surplus[0].message, report.warnings[0]]):
+    for text in map(str, [*texts, narrowed[0].message, report.warnings[0]]):
         assert f"é{shown}x" in text
         assert control not in text
     with optstate.open(path) as checkpoint, pytest.raises(KeyError) as absent:
