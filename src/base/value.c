@@ -17,16 +17,8 @@ typedef struct default_dict {
     ost_value *factory;
 } default_dict;
 
-static size_t bytes_of(optstate_kind kind) {
-    if (kind >= OPTSTATE_LIST && kind <= OPTSTATE_OBJECT) {
-        return sizeof(ost_value);
-    }
-    const bool has_text = kind >= OPTSTATE_STRING && kind <= OPTSTATE_BIG_INT;
-    return has_text ? offsetof(ost_value, size) + sizeof(size_t) : offsetof(ost_value, integer) + sizeof(int64_t);
-}
-
 ost_value *ost_value_new(ost_arena *arena, optstate_kind none_or_container) {
-    ost_value *value = ost_arena_alloc(arena, 1, bytes_of(none_or_container));
+    ost_value *value = OST_NEW(arena, ost_value, 1);
     if (value) {
         value->kind = none_or_container;
     }
@@ -58,8 +50,11 @@ ost_value *ost_value_like(ost_arena *arena, const ost_value *model) {
 }
 
 static ost_value *store(ost_arena *arena, ost_value contents) {
-    ost_value *value = ost_arena_alloc(arena, 1, bytes_of(contents.kind));
-    return value ? memcpy(value, &contents, bytes_of(contents.kind)) : NULL;
+    ost_value *value = OST_NEW(arena, ost_value, 1);
+    if (value) {
+        *value = contents;
+    }
+    return value;
 }
 
 static ost_value *store_text(ost_arena *arena, optstate_kind kind, const void *data, size_t size) {
@@ -177,7 +172,7 @@ ost_value *ost_value_copy(ost_arena *arena, const ost_value *value) {
         return text;
     }
     if (!ost_value_is_container(value)) {
-        return store(arena, (ost_value){value->kind, .python_class = value->python_class, .integer = value->integer});
+        return store(arena, *value);
     }
     ost_value *copy = ost_value_like(arena, value);
     if (!ost_value_reserve(arena, copy, value->count)) {

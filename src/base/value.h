@@ -17,7 +17,7 @@
 typedef struct optstate_value ost_value;
 typedef struct optstate_tensor ost_tensor;
 
-/* One in an arena has only the fields of its kind, so copy it with ost_value_copy. Equal strings may be one value. */
+/* Equal strings may be one value, so none is changed once it is made. */
 struct optstate_value {
     optstate_kind kind;
     bool per_rank;        /* a map keyed by rank */

@@ -34,10 +34,10 @@ def least_mib(tmp_path_factory):
     ("target", "written_bytes", "read_bytes"),
     [
         ("native", 800, 800),
-        ("safetensors", 950, 1200),
-        ("torch", 950, 1150),
+        ("safetensors", 1000, 1200),
+        ("torch", 1000, 1200),
         ("dcp", 2600, 2900),
-        ("deepspeed --stage 3 --dp 2", 800, 1150),
+        ("deepspeed --stage 3 --dp 2", 850, 1250),
     ],
 )
 def test_memory_for_each_tensor(many, least_mib, tmp_path, target, written_bytes, read_bytes):
