@@ -8,9 +8,9 @@
 #include "formats/registry.h"
 #include "io/folder.h"
 #include "io/open_log.h"
-#include "state/omissions.h"
 #include "training/edit/edits.h"
 #include "training/names.h"
+#include "training/omissions.h"
 #include "training/rules.h"
 
 #define MAX_PROBED_CHILDREN 200
@@ -171,16 +171,16 @@ static optstate_status read_input(ost_state *state, ost_input *input, optstate_e
     return ost_copy_check_exports(state, format, input, error);
 }
 
-/* A reader's own complaint about a pointer file or a partial download would only mislead, so the cause goes first. */
+/* A reader's own message about a pointer file or a partial download would only mislead, so the cause goes first. */
 static void add_diagnosis(ost_state *state, optstate_status status, optstate_error *error) {
     const bool is_unrecognised = status == OPTSTATE_BAD_ARGUMENT && !state->format;
     if (!error || (status != OPTSTATE_CORRUPT && !is_unrecognised)) {
         return;
     }
     const char *cause = ost_input_diagnose(&state->arena, state->path);
-    const char *complaint = ost_arena_strdup(&state->arena, error->message);
-    if (cause && complaint) {
-        ost_error_set(error, status, "%s\n(%s)", cause, complaint);
+    const char *message = ost_arena_strdup(&state->arena, error->message);
+    if (cause && message) {
+        ost_error_set(error, status, "%s\n(%s)", cause, message);
     }
 }
 

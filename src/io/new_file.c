@@ -13,8 +13,8 @@
 #define SMALLEST_DIRECT_BYTES (8 * OST_MIB)
 #define SLOT_BYTES (OST_RANGE_MEMORY_BYTES / OST_RANGE_SLOTS)
 
-struct ost_odd_bytes {
-    struct ost_odd_bytes *next;
+struct ost_unaligned_tail {
+    struct ost_unaligned_tail *next;
     uint64_t offset;
     size_t size;
     char data[];
@@ -54,18 +54,18 @@ optstate_status ost_new_file_settle(ost_new_file *file, optstate_error *error) {
     if (file->direct) {
         ost_file_set_direct(&file->file, false);
     }
-    for (const struct ost_odd_bytes *odd = file->odd_bytes; odd; odd = odd->next) {
-        OST_TRY(ost_file_write(&file->file, odd->offset, odd->data, odd->size, error));
+    for (const struct ost_unaligned_tail *tail = file->unaligned_tails; tail; tail = tail->next) {
+        OST_TRY(ost_file_write(&file->file, tail->offset, tail->data, tail->size, error));
     }
     return OPTSTATE_OK;
 }
 
 void ost_new_file_close(ost_new_file *file) {
     ost_file_close(&file->file);
-    while (file->odd_bytes) {
-        struct ost_odd_bytes *next = file->odd_bytes->next;
-        ost_free(file->odd_bytes);
-        file->odd_bytes = next;
+    while (file->unaligned_tails) {
+        struct ost_unaligned_tail *next = file->unaligned_tails->next;
+        ost_free(file->unaligned_tails);
+        file->unaligned_tails = next;
     }
 }
 
@@ -78,14 +78,14 @@ static optstate_status put_off(const ost_range *range, size_t begin, size_t end,
     if (begin >= end) {
         return OPTSTATE_OK;
     }
-    struct ost_odd_bytes *odd = ost_malloc(sizeof *odd + end - begin);
-    OST_NEED(odd, error);
-    memcpy(odd->data, current_slot(range) + begin, end - begin);
-    odd->offset = range->offset + begin;
-    odd->size = end - begin;
+    struct ost_unaligned_tail *tail = ost_malloc(sizeof *tail + end - begin);
+    OST_NEED(tail, error);
+    memcpy(tail->data, current_slot(range) + begin, end - begin);
+    tail->offset = range->offset + begin;
+    tail->size = end - begin;
     pthread_mutex_lock(&range->target->lock);
-    odd->next = range->target->odd_bytes;
-    range->target->odd_bytes = odd;
+    tail->next = range->target->unaligned_tails;
+    range->target->unaligned_tails = tail;
     pthread_mutex_unlock(&range->target->lock);
     return OPTSTATE_OK;
 }

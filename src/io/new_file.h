@@ -2,7 +2,7 @@
  *
  * A large file on a disk bypasses the page cache, with several requests in flight: that is faster, and evicts nothing
  * of the training run's. Direct writes need whole pages, and not every file system lets them mix with buffered ones, so
- * the odd bytes at the ends of each range wait until all direct writes are done.
+ * the unaligned bytes at the ends of each range wait until all direct writes are done.
  */
 #ifndef OST_IO_NEW_FILE_H
 #define OST_IO_NEW_FILE_H
@@ -24,7 +24,7 @@ typedef struct ost_new_file {
     pthread_mutex_t lock;
     ost_file file;
     bool direct;
-    struct ost_odd_bytes *odd_bytes;
+    struct ost_unaligned_tail *unaligned_tails;
 } ost_new_file;
 
 /* Call it once all ranges have ended. After it, `file` takes ordinary writes and the sync. */

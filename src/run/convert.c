@@ -12,9 +12,9 @@
 #include "run/left_out.h"
 #include "run/verify.h"
 #include "state/metadata.h"
-#include "state/omissions.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
+#include "training/omissions.h"
 
 #define LEFT_OUT "files of the source that are left out"
 

@@ -7,8 +7,8 @@
 #include "kernels/cast.h"
 #include "optstate/check.h"
 #include "run/scan.h"
-#include "state/omissions.h"
 #include "state/state.h"
+#include "training/omissions.h"
 
 #define BLOCK_ELEMS 1024
 #define VALUE_TEXT_BYTES 120

@@ -54,7 +54,7 @@ typedef struct optstate_state {
     ost_value *left_out;
     size_t dropped_tensors; /* by --include and --exclude */
     const char *unmended;   /* why an optimizer no longer fits what they kept of its model, or NULL */
-    ost_value *unread;      /* name to reason, or NULL; state/omissions.h */
+    ost_value *unread;      /* name to reason, or NULL; training/omissions.h */
     ost_value *unmatched;   /* texts as the keys of a map, or NULL */
 } ost_state;
 

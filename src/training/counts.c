@@ -1,8 +1,8 @@
 #include "training/counts.h"
 
-#include "state/omissions.h"
 #include "state/planner.h"
 #include "state/transfer.h"
+#include "training/omissions.h"
 
 #define SAMPLES_A_FILE 8
 

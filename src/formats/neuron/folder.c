@@ -8,8 +8,8 @@
 #include "formats/neuron/neuron.h"
 #include "formats/neuron/rank_file.h"
 #include "io/folder.h"
-#include "state/omissions.h"
 #include "training/build.h"
+#include "training/omissions.h"
 
 #define RANK_FILE_PATTERN "dp_rank_#_tp_rank_#_pp_rank_#.pt"
 #define MOST_SIDE_FILE_BYTES (64 * OST_MIB)

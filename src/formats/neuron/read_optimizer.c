@@ -6,10 +6,10 @@
 #include "formats/neuron/naming.h"
 #include "formats/neuron/neuron.h"
 #include "formats/neuron/rank_file.h"
-#include "state/omissions.h"
 #include "state/transfer.h"
 #include "state/view.h"
 #include "training/build.h"
+#include "training/omissions.h"
 
 #define MASTER "master"
 

@@ -2,11 +2,11 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "state/omissions.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
 #include "training/edit/selection.h"
 #include "training/edit/tree.h"
+#include "training/omissions.h"
 
 #define NO_MATCH " '%s' matches nothing; a glob must match a whole name"
 

@@ -3,13 +3,13 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "state/omissions.h"
 #include "state/sample.h"
 #include "state/view.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
 #include "training/edit/tree.h"
 #include "training/names.h"
+#include "training/omissions.h"
 #include "training/record.h"
 #include "training/rules.h"
 

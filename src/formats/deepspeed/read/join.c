@@ -2,9 +2,9 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/reader.h"
 #include "formats/deepspeed/read/splits.h"
-#include "state/omissions.h"
 #include "state/view.h"
 #include "training/attributes.h"
+#include "training/omissions.h"
 #include "training/rules.h"
 
 typedef struct joiner {

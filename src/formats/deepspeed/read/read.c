@@ -4,8 +4,8 @@
 
 #include "base/checked.h"
 #include "formats/deepspeed/read/names.h"
-#include "state/omissions.h"
 #include "training/attributes.h"
+#include "training/omissions.h"
 #include "training/training.h"
 
 static int count_in(const ost_value *map, const char *key) {

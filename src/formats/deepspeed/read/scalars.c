@@ -5,9 +5,9 @@
 
 #include "base/words.h"
 #include "formats/deepspeed/read/reader.h"
-#include "state/omissions.h"
 #include "state/sample.h"
 #include "training/build.h"
+#include "training/omissions.h"
 
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
 

@@ -3,8 +3,8 @@
 #include "base/checked.h"
 #include "formats/deepspeed/read/names.h"
 #include "formats/deepspeed/read/owners.h"
-#include "state/omissions.h"
 #include "training/names.h"
+#include "training/omissions.h"
 
 typedef struct shaped {
     ost_dsr_reader *reader;

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "formats/deepspeed/read/names.h"
 #include "formats/deepspeed/read/samples.h"
-#include "state/omissions.h"
+#include "training/omissions.h"
 
 typedef struct member {
     ost_value *name;

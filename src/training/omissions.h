@@ -1,6 +1,6 @@
 /* What an opened state does not have although its files do, or although its options ask for it. */
-#ifndef OST_STATE_OMISSIONS_H
-#define OST_STATE_OMISSIONS_H
+#ifndef OST_TRAINING_OMISSIONS_H
+#define OST_TRAINING_OMISSIONS_H
 
 #include "state/state.h"
 

@@ -1,9 +1,10 @@
-#include "state/omissions.h"
+#include "training/omissions.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
 #include "base/text.h"
+#include "training/training.h"
 
 /* Warns, and keeps the text in `*notes` under `key`, or under itself. */
 __attribute__((format(printf, 4, 0))) static optstate_status note(ost_state *state, ost_value **notes, const char *key,
@@ -30,7 +31,7 @@ optstate_status ost_state_note_unread(ost_state *state, const char *name, optsta
 optstate_status ost_state_refuse_unread(const ost_state *state, bool weights_only, optstate_error *error) {
     for (size_t i = 0; i < ost_value_count(state->unread); i++) {
         const char *name = state->unread->keys[i]->text;
-        if (!weights_only || !(ost_starts_with(name, "optimizer/") || ost_starts_with(name, "trainer/"))) {
+        if (!weights_only || !(ost_starts_with(name, OST_OPTIMIZER "/") || ost_starts_with(name, OST_TRAINER "/"))) {
             return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
                             "a conversion of %s would not be whole: %s\nTo convert what was read, pass --exclude '%s'",
                             state->path, state->unread->items[i]->text, name);
