@@ -1,6 +1,5 @@
 """Slips that would otherwise pass for success."""
 
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
