@@ -21,11 +21,13 @@
 #include "base/pool.h"
 #include "optstate/spill.h"
 
-/* With the transfer's 64 MiB at most, these leave a margin below 128 MiB. */
-#define HEAP_BYTES (32 * OST_MIB)
+/* The heap's share is what the transfer's buffers leave. With the mapped pages, that keeps a margin below 128 MiB. */
+#define PRIVATE_BYTES (96 * OST_MIB)
+#define TRANSFER_BYTES_A_THREAD (10 * OST_MIB)
+#define MOST_TRANSFER_BYTES (64 * OST_MIB)
 #define MAPPED_BYTES (16 * OST_MIB) /* may always stay, and more while the process is below the next */
 #define RESIDENT_BYTES (64 * OST_MIB)
-/* Requests of this size always go to the file: several could be granted before any of them is resident. */
+/* Requests of this size count as resident for good: several could be granted before any of them is. */
 #define LARGE_BYTES (4 * OST_MIB)
 #define BYTES_BETWEEN_LOOKS OST_MIB
 #define NANOSECONDS_BETWEEN_LOOKS 250000
@@ -46,7 +48,9 @@ static struct {
     char path[PATH_MAX];
     int statm;
     atomic_size_t bytes_since_look;
-    atomic_bool heap_is_full;
+    size_t heap_bytes;
+    atomic_size_t private_bytes; /* at the last look */
+    atomic_size_t large_bytes;   /* granted so far */
     bool was_opened;
     int file;
     char *_Atomic base; /* NULL until the file is mapped */
@@ -152,9 +156,16 @@ static block *append(size_t size) {
 static bool belongs_in_file(size_t size) {
     if (atomic_fetch_add(&spill.bytes_since_look, size) + size >= BYTES_BETWEEN_LOOKS) {
         spill.bytes_since_look = 0;
-        spill.heap_is_full = look().private_bytes > HEAP_BYTES;
+        spill.private_bytes = look().private_bytes;
     }
-    return (spill.heap_is_full || size >= LARGE_BYTES) && size < LARGEST_FILE_BYTES;
+    if (size < LARGE_BYTES) {
+        return spill.private_bytes + spill.large_bytes > spill.heap_bytes;
+    }
+    if (size < spill.heap_bytes && spill.private_bytes + spill.large_bytes + size <= spill.heap_bytes) {
+        spill.large_bytes += size;
+        return false;
+    }
+    return size < LARGEST_FILE_BYTES;
 }
 
 static void *allocate(size_t size) {
@@ -197,10 +208,19 @@ static void release(void *memory) {
     pthread_mutex_unlock(&spill.lock);
 }
 
+static size_t heap_budget(void) {
+    const size_t threads = (size_t)optstate_default_threads();
+    const size_t budget = PRIVATE_BYTES - OST_MIN(threads * TRANSFER_BYTES_A_THREAD, MOST_TRANSFER_BYTES);
+    /* `ulimit -d` also counts stacks and what is not resident, so the heap gets less than half of it. */
+    struct rlimit limit;
+    return getrlimit(RLIMIT_DATA, &limit) == 0 ? OST_MIN(budget, limit.rlim_cur / 5 * 2) : budget;
+}
+
 void optstate_spill_metadata(const char *folder) {
     static const ost_heap heap = {allocate, size_of, release, trim};
     pthread_mutex_lock(&spill.lock);
     if (!*spill.path && folder) {
+        spill.heap_bytes = heap_budget();
         spill.statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
         snprintf(spill.path, sizeof spill.path, "%s/optstate-XXXXXX", folder);
         ost_alloc_set_second_heap(&heap);
