@@ -3,6 +3,7 @@
 #include "dlpack.h"
 
 #define TABLE "optstate.optim.Table"
+#define PREFETCH_DISTANCE 8
 
 ost_py_table *ost_py_optim_table(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, TABLE);
@@ -117,6 +118,19 @@ typedef struct accessors {
     dlpack_look look; /* answers all but `grad` in one call; NULL with an older PyTorch */
 } accessors;
 
+static int parse_accessors(PyObject *tuple, void *pointer) {
+    accessors *access = pointer;
+    PyObject *exchange;
+    if (!PyArg_ParseTuple(tuple, "OOO!O!O!O", &access->data_ptr, &access->is_contiguous, &PyGetSetDescr_Type,
+                          &access->grad, &PyGetSetDescr_Type, &access->dtype, &PyGetSetDescr_Type, &access->nbytes,
+                          &exchange)) {
+        return 0;
+    }
+    access->get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
+    access->look = dlpack_look_of(exchange);
+    return 1;
+}
+
 /* Takes over `answer`. An accessor that raises, as data_ptr does for a sparse tensor, counts as a difference. */
 static bool is(PyObject *answer, PyObject *expected) {
     const bool same = answer && PyObject_RichCompareBool(answer, expected, Py_EQ) == 1;
@@ -126,6 +140,14 @@ static bool is(PyObject *answer, PyObject *expected) {
 
 static PyObject *call(PyObject *method, PyObject *tensor) {
     return PyObject_CallFunctionObjArgs(method, tensor, NULL);
+}
+
+/* A sweep over thousands of objects would wait for a cache miss at each. */
+static PyObject *item_at(PyObject *list, Py_ssize_t index) {
+    if (index + PREFETCH_DISTANCE < PyList_Size(list)) {
+        __builtin_prefetch(PyList_GetItem(list, index + PREFETCH_DISTANCE));
+    }
+    return PyList_GetItem(list, index);
 }
 
 static bool is_dense_at(const accessors *access, PyObject *tensor, PyObject *address) {
@@ -161,7 +183,7 @@ static bool find_data(const accessors *access, PyObject *tensor, PyObject *layou
 static bool collect_gradients(const accessors *access, PyObject *listed, PyObject *addresses, PyObject *grads) {
     Py_ssize_t row = 0;
     for (Py_ssize_t i = 0; i < PyList_Size(listed); i++) {
-        PyObject *weight = PyList_GetItem(listed, i), *address = PyList_GetItem(addresses, i);
+        PyObject *weight = item_at(listed, i), *address = item_at(addresses, i);
         PyObject *grad = address ? access->get(access->grad, weight, NULL) : NULL;
         if (grad == Py_None && address == Py_None) {
             Py_DECREF(grad);
@@ -179,7 +201,7 @@ static bool collect_gradients(const accessors *access, PyObject *listed, PyObjec
 /* `layouts` has each gradient's dtype and size in bytes. */
 static bool point_at_gradients(const accessors *access, ost_py_table *rows, PyObject *grads, PyObject *layouts) {
     for (Py_ssize_t i = 0; i < rows->count; i++) {
-        PyObject *grad = PyList_GetItem(grads, i), *layout = PyList_GetItem(layouts, i);
+        PyObject *grad = item_at(grads, i), *layout = item_at(layouts, i);
         optstate_optim_param *param = &rows->params[i];
         const char *data;
         if (!layout || !find_data(access, grad, layout, param->grad_dtype, &data)) {
@@ -191,18 +213,14 @@ static bool point_at_gradients(const accessors *access, ost_py_table *rows, PyOb
 }
 
 static PyObject *bind_gradients(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *capsule, *listed, *addresses, *layouts, *exchange;
+    PyObject *capsule, *listed, *addresses, *layouts;
     ost_py_table *rows = NULL;
     accessors access;
-    if (!PyArg_ParseTuple(arguments, "OO!(O!O!)(OOO!O!O!O)", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
-                          &PyList_Type, &layouts, &access.data_ptr, &access.is_contiguous, &PyGetSetDescr_Type,
-                          &access.grad, &PyGetSetDescr_Type, &access.dtype, &PyGetSetDescr_Type, &access.nbytes,
-                          &exchange) ||
+    if (!PyArg_ParseTuple(arguments, "OO!(O!O!)O&", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
+                          &PyList_Type, &layouts, parse_accessors, &access) ||
         !(rows = ost_py_optim_table(capsule))) {
         return NULL;
     }
-    access.get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
-    access.look = dlpack_look_of(exchange);
     PyObject *grads = PyList_New(rows->count);
     if (!grads ||
         (collect_gradients(&access, listed, addresses, grads) && point_at_gradients(&access, rows, grads, layouts))) {
@@ -217,13 +235,18 @@ static PyObject *bind_gradients(PyObject *Py_UNUSED(module), PyObject *arguments
 }
 
 static PyObject *have_addresses(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *tensors, *addresses, *data_ptr;
-    if (!PyArg_ParseTuple(arguments, "O!O!O", &PyList_Type, &tensors, &PyList_Type, &addresses, &data_ptr)) {
+    PyObject *tensors, *addresses;
+    accessors access;
+    if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyList_Type, &tensors, &PyList_Type, &addresses, parse_accessors,
+                          &access)) {
         return NULL;
     }
     bool same = PyList_Size(tensors) == PyList_Size(addresses);
     for (Py_ssize_t i = 0; same && i < PyList_Size(tensors); i++) {
-        same = is(call(data_ptr, PyList_GetItem(tensors, i)), PyList_GetItem(addresses, i));
+        same = is_dense_at(&access, item_at(tensors, i), item_at(addresses, i));
+    }
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }
@@ -256,7 +279,7 @@ static PyObject *hold_same_objects(PyObject *Py_UNUSED(module), PyObject *argume
     Py_ssize_t at = 0;
     bool same = true;
     for (Py_ssize_t i = 0; same && i < PyList_Size(containers); i++) {
-        same = holds_next(PyList_GetItem(containers, i), items, &at);
+        same = holds_next(item_at(containers, i), items, &at);
     }
     return PyBool_FromLong(same && at == PyList_Size(items));
 }

@@ -13,7 +13,7 @@ def bind_gradients(
 ) -> list[Any] | None:
     """Points the table at the gradients and returns them; None if a parameter no longer matches its facts."""
 
-def have_addresses(tensors: list[Any], addresses: list[int], data_ptr: Any, /) -> bool: ...
+def have_addresses(tensors: list[Any], addresses: list[int], accessors: tuple[Any, ...], /) -> bool: ...
 def hold_same_objects(containers: list[Any], items: list[Any], /) -> bool:
     """Whether the lists' items and the dicts' keys and values, in order, are the very objects in `items`."""
 

@@ -9,7 +9,7 @@ import torch
 
 from optstate._errors import UnsupportedError
 from optstate._values import InertObject, Shape, StoredTensor, join_name
-from optstate.torch._core.placement import PLAIN, dtype_name, local_tensor
+from optstate.torch._core.placement import PLAIN, dtype_name, is_dtensor, local_tensor
 
 _OURS = {"module": "optstate", "name": "TensorSubclass", "call": "reduce"}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "Size": torch.Size}
@@ -18,6 +18,7 @@ _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "Size": torch.Size}
 def is_wrapper(tensor: Any) -> bool:
     return (
         type(tensor) not in PLAIN
+        and not is_dtensor(tensor)
         and isinstance(tensor, torch.Tensor)
         and hasattr(tensor, "__tensor_flatten__")
         and local_tensor(tensor) is tensor

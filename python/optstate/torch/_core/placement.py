@@ -76,14 +76,23 @@ def _check_mark(extent: Shape, shape: Shape, offset: Shape) -> None:
         )
 
 
+def _is_subclass(kind: type, module: str, name: str) -> bool:
+    loaded = getattr(sys.modules.get(module), name, None)
+    return loaded is not None and issubclass(kind, loaded)
+
+
 def is_instance(item: object, module: str, name: str) -> bool:
     """isinstance, without importing the class: if its module is not loaded, nothing is an instance."""
-    loaded = getattr(sys.modules.get(module), name, None)
-    return loaded is not None and isinstance(item, loaded)
+    return _is_subclass(type(item), module, name)
+
+
+# A walk asks several times of each tensor. Modules are not cached, since a class made for one may keep it alive.
+_is_tensor_subclass = functools.lru_cache(maxsize=64)(_is_subclass)
 
 
 def is_dtensor(tensor: object) -> bool:
-    return type(tensor) not in PLAIN and is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    kind: type = type(tensor)
+    return kind not in PLAIN and _is_tensor_subclass(kind, "torch.distributed.tensor", "DTensor")
 
 
 def is_lazy(tensor: object) -> bool:
@@ -275,7 +284,8 @@ def _check_plain(name: str, local: Any) -> None:
 
 def held_by(name: str, tensor: Any, place: Place | None = None) -> Held:
     """`place` is that of the parameter whose state this is."""
-    if type(tensor) not in PLAIN and is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
+    kind: type = type(tensor)
+    if kind not in PLAIN and _is_tensor_subclass(kind, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
         shape = tuple(tensor.size())
         shards = [
             (shard.tensor, box_place(shape, tuple(shard.metadata.shard_offsets), tuple(shard.tensor.shape)))

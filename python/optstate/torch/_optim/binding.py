@@ -93,7 +93,7 @@ class Binding:
             and optim.hold_same_objects([group["params"] for group in groups], self._listed)
             and optim.hold_same_objects([state], self._state_items)
             and optim.hold_same_objects(self._entries, self._entry_items)
-            and optim.have_addresses(self._arrays, self._addresses, torch.Tensor.data_ptr)
+            and optim.have_addresses(self._arrays, self._addresses, _ACCESSORS)
         )
 
     def fits(self, tensors: Tensors) -> bool:

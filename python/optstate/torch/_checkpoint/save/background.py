@@ -68,7 +68,10 @@ class LazyTensors:
 
 
 def _version(tensor: Any) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        return int(tensor._version)
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 class Job(Protocol):
