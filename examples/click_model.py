@@ -99,6 +99,8 @@ def main():
 
     ost.save(state, checkpoint)
     say(f"saved at step {state['step']}: {describe(model)}")
+    # Left as the group's last owner, DDP would free it under the GIL, which a gloo thread may be waiting for.
+    del parallel
     dist.destroy_process_group()
 
 
