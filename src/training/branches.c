@@ -36,10 +36,6 @@ bool ost_holds_tensor(const ost_value *value) {
     return value && holds_tensor(value, 0);
 }
 
-ost_value *ost_branch_at(ost_value *root, const char *name) {
-    return *name ? ost_tree_find(root, name) : root;
-}
-
 /* As a module's state_dict names its entries. */
 static bool is_named_like_weight(const char *key) {
     return strchr(key, '.') || strcmp(key, "weight") == 0 || strcmp(key, "bias") == 0;

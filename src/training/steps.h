@@ -11,8 +11,6 @@
 
 /* branches.c: lists the models, and the optimizers with their names, branches, states and groups. */
 OST_FALLIBLE ost_find_branches(ost_arena *arena, const ost_state *state, ost_training *training, optstate_error *error);
-/* The branch of that name; "" is the root. */
-ost_value *ost_branch_at(ost_value *root, const char *name);
 
 /* flattened.c: gives a flattened optimizer its `states` and `group_list`. */
 OST_FALLIBLE ost_optimizer_unflatten(ost_arena *arena, ost_optimizer *optimizer, optstate_error *error);

@@ -103,11 +103,6 @@ ost_optimizer *ost_optimizer_named(const ost_training *training, const char *nam
     return position ? &training->optimizers[position->integer] : NULL;
 }
 
-/* As an option takes it. */
-static const char *spelling(const char *name) {
-    return *name ? name : "/";
-}
-
 /* app/model has the usual name, where the other models are in app too. */
 static ost_model *usual_among_siblings(const ost_training *training) {
     const char *first = training->models[0].name, *slash = strrchr(first, '/');
@@ -136,7 +131,7 @@ optstate_status ost_training_choose_model(const ost_training *training, ost_mode
     }
     ost_name_list names = {0};
     for (size_t i = 0; i < training->model_count; i++) {
-        ost_name_list_add(&names, spelling(training->models[i].name));
+        ost_name_list_add(&names, ost_branch_spelling(training->models[i].name));
     }
     *model = NULL;
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
@@ -168,7 +163,7 @@ optstate_status ost_training_choose_optimizer(const ost_training *training, ost_
     size_t fitting = 0;
     for (size_t i = 0; i < training->optimizer_count; i++) {
         ost_optimizer *next = &training->optimizers[i];
-        ost_name_list_add(&names, spelling(next->name));
+        ost_name_list_add(&names, ost_branch_spelling(next->name));
         if (!next->is_owned || trains(next, OST_MODEL)) {
             *optimizer = next;
             fitting++;

@@ -79,6 +79,11 @@ OST_FALLIBLE ost_training_survey(ost_arena *arena, const ost_state *state, ost_t
 /* Call it after changing the tree, or the record. */
 void ost_training_changed(ost_state *state);
 
+/* A branch's name as --model and --optimizer take it. */
+static inline const char *ost_branch_spelling(const char *name) {
+    return *name ? name : "/";
+}
+
 /* NULL if there is none of that name. */
 ost_model *ost_model_named(const ost_training *training, const char *name);
 ost_optimizer *ost_optimizer_named(const ost_training *training, const char *name);

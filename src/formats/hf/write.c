@@ -176,7 +176,7 @@ static OST_FALLIBLE name_the_rest(exporter *job, optstate_error *error) {
     ost_name_list others = {0};
     for (const ost_model *model = training->models; model < training->models + training->model_count; model++) {
         if (model != job->model) {
-            ost_name_list_add(&others, *model->name ? model->name : "/");
+            ost_name_list_add(&others, ost_branch_spelling(model->name));
         }
     }
     if (others.count) {

@@ -89,7 +89,7 @@ static optstate_status refuse_strays(const ost_training *training, const ost_opt
                   "model's: %s. ",
                   target, ost_name_list_text(&strays));
     if (other && strays.count == optimizer->count) {
-        ost_error_append(error, "Pass --model '%s' for the model that it trains, or leave", *other ? other : "/");
+        ost_error_append(error, "Pass --model '%s' for the model that it trains, or leave", ost_branch_spelling(other));
     } else if (other) {
         ost_error_append(error, "Leave out their weights with --exclude '%s', or leave", other);
     } else {

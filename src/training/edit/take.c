@@ -137,7 +137,7 @@ static optstate_status find_model(ost_state *state, const char *typed, ost_train
     OST_TRY(ost_training_of(state, training, error));
     ost_name_list found = {0};
     for (size_t i = 0; i < (*training)->model_count; i++) {
-        ost_name_list_add(&found, *(*training)->models[i].name ? (*training)->models[i].name : "/");
+        ost_name_list_add(&found, ost_branch_spelling((*training)->models[i].name));
     }
     if (!ost_model_named(*training, name) && !ost_optimizer_named(*training, name)) {
         OST_TRY(optstate_state_record_model(state, name, error));
@@ -173,7 +173,7 @@ static optstate_status find_optimizer(ost_state *state, const ost_training *trai
     OST_NEED(name, error);
     ost_name_list found = {0};
     for (size_t i = 0; i < training->optimizer_count; i++) {
-        ost_name_list_add(&found, *training->optimizers[i].name ? training->optimizers[i].name : "/");
+        ost_name_list_add(&found, ost_branch_spelling(training->optimizers[i].name));
     }
     *optimizer = ost_optimizer_named(training, name);
     return *optimizer ? OPTSTATE_OK : refuse_choice(state, "optimizer", typed, &found, error);
