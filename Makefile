@@ -66,6 +66,9 @@ frameworks: programs
 	@scripts/make-overlay $(BIN)/python .venv-trl requirements/trl.txt
 	@scripts/make-overlay $(BIN)/python .venv-arctic requirements/arctic.txt
 	@scripts/make-overlay $(BIN)/python .venv-neuron requirements/neuron.txt
+	@scripts/make-overlay $(BIN)/python .venv-megatron requirements/megatron.txt
+	@scripts/make-overlay $(BIN)/python .venv-verl requirements/verl.txt
+	@scripts/make-overlay $(BIN)/python .venv-torchtitan requirements/torchtitan.txt
 
 # Two files at a time on any machine, since most of them start several ranks.
 test-frameworks: frameworks sanitized

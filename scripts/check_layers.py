@@ -10,6 +10,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["base", "kernels", "io", "state", "codecs", "training", "config", "formats", "optim", "table", "run"]
 FORMATS_USED_BY = {
+    "megatron": {"dcp"},
+    "torchtitan": {"dcp"},
+    "verl": {"hf"},
     "paddleformers": {"paddle", "hf"},
     "accelerate": {"hf", "deepspeed", "dcp"},
     "trainer": {"hf", "deepspeed", "accelerate"},

@@ -1,0 +1,27 @@
+/* Model layouts: the names and shapes under which each trainer holds the same model. */
+#ifndef OST_TRAINING_LAYOUT_LAYOUT_H
+#define OST_TRAINING_LAYOUT_LAYOUT_H
+
+#include "training/layout/sizes.h"
+
+typedef enum ost_model_layout {
+    OST_LAYOUT_HF,   /* what save_pretrained writes */
+    OST_LAYOUT_LIVE, /* the state_dict() of a model of transformers 5 */
+    OST_LAYOUT_MEGATRON,
+    OST_LAYOUT_TORCHTITAN,
+} ost_model_layout;
+
+typedef struct ost_layout_target {
+    ost_model_layout layout;
+    /* Where a trainer has several spellings, those of these maps' keys are taken. Either may be NULL. */
+    const ost_value *like_weights;
+    const ost_value *like_states;
+    int64_t padded_vocabulary; /* the rows of the embedding and the head, where the layout pads them; 0 for no padding */
+} ost_layout_target;
+
+/* Brings `model`, and the state and groups of its optimizers, from the layout that their names show into the target's.
+ * The weights of a known family come out in the order of its modules. A state that is in that layout already stays as it
+ * is. It leaves the state unfinished. */
+OST_FALLIBLE ost_edit_model_layout(ost_state *state, const ost_layout_target *target, optstate_error *error);
+
+#endif

@@ -1,0 +1,27 @@
+/* Which model a state holds: its config.json, and the sizes in that. */
+#ifndef OST_TRAINING_LAYOUT_SIZES_H
+#define OST_TRAINING_LAYOUT_SIZES_H
+
+#include "training/training.h"
+
+/* Where the readers put Megatron's `args`, as a map. */
+#define OST_MEGATRON_ARGS OST_TRAINER "/framework/megatron/args"
+
+/* 0 where the config does not say. */
+typedef struct ost_model_sizes {
+    const char *model_type;
+    int64_t layers;
+    int64_t hidden;
+    int64_t heads;
+    int64_t key_value_heads;
+    int64_t head_size;
+    int64_t vocabulary; /* without padding */
+    int64_t experts;
+    bool is_tied;
+} ost_model_sizes;
+
+/* That of --hf-config, else the source's own, else the one that Megatron's arguments determine. NULL if there is none. */
+OST_FALLIBLE ost_model_config(ost_state *state, const ost_value **config, optstate_error *error);
+ost_model_sizes ost_model_sizes_of(const ost_value *config);
+
+#endif
