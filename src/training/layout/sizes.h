@@ -16,7 +16,9 @@ typedef struct ost_model_sizes {
     int64_t key_value_heads;
     int64_t head_size;
     int64_t vocabulary; /* without padding */
+    int64_t intermediate;
     int64_t experts;
+    int64_t expert_intermediate;
     bool is_tied;
 } ost_model_sizes;
 
