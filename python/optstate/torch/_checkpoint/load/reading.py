@@ -12,6 +12,7 @@ import torch
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, UnsupportedError, escaped_lines
 from optstate._values import InertObject, Piece, Shape, StoredTensor, WithClass, join_name
+from optstate.torch._checkpoint.load.uploads import Staged, read_to_devices
 from optstate.torch._checkpoint.save.describe import NUMPY
 from optstate.torch._checkpoint.subclasses import SavedWrapper, inner_tensors, is_wrapper
 from optstate.torch._core import staging
@@ -125,7 +126,7 @@ class Reading:
         self.touched: list[Any] = []  # the tensors and objects that may have been changed so far
         self.staged_bytes = 0
         self._requests: list[tuple[int, Piece]] = []
-        self._staged: list[tuple[StoredTensor, torch.Tensor, Place]] = []
+        self._staged: list[Staged] = []
         self._narrowed: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
         self.report.warnings += map(escaped_lines, handle.facts()["warnings"])
 
@@ -175,7 +176,7 @@ class Reading:
     def into_held(self, saved: StoredTensor, tensor: torch.Tensor, held: Held) -> None:
         for local, place in held.shards:
             if staging.needs_staging(local):
-                self._staged.append((saved, local, place))
+                self._staged.append(Staged(saved.address, local, place))
                 self.staged_bytes += local.nbytes
             else:
                 self._requests += [(saved.address, piece) for piece in tensor_pieces(local, place)]
@@ -290,12 +291,5 @@ class Reading:
             begin()
         torch.autograd.graph.increment_version([tensor for tensor in self.written if not tensor.is_inference()])
         self.handle.read(self._requests)
-        staging.upload([local for _, local, _ in self._staged], self._read_staged)
+        read_to_devices(self.handle, self._staged)
         self.beginnings, self.written, self._requests, self._staged, self.staged_bytes = [], [], [], [], 0
-
-    def _read_staged(self, buffers: dict[int, torch.Tensor]) -> None:
-        requests = []
-        for index, buffer in buffers.items():
-            saved, _, place = self._staged[index]
-            requests += [(saved.address, piece) for piece in tensor_pieces(buffer, place)]
-        self.handle.read(requests)
