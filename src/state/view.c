@@ -1,6 +1,7 @@
 #include "state/view.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/checked.h"
 #include "state/planner.h"
@@ -58,6 +59,8 @@ typedef struct paste {
     const ost_tensor *from;
     int64_t shift[OPTSTATE_MAX_DIMS];
     int swapped[2];   /* two axes that trade places */
+    int axis;         /* that only one of the two tensors has */
+    int64_t index;    /* on that axis, where `to` has it */
     ost_box to_box;   /* of a flat paste */
     int64_t distance; /* from a row-major position in `from` to the one in `to_box` */
 } paste;
@@ -71,6 +74,30 @@ static void swap(int64_t *axes, const int *which) {
     const int64_t first = axes[which[0]];
     axes[which[0]] = axes[which[1]];
     axes[which[1]] = first;
+}
+
+/* Both take the axes of a shape, or of a piece, of `ndim` axes. */
+static void remove_axis(int64_t *axes, int ndim, int axis) {
+    memmove(axes + axis, axes + axis + 1, (size_t)(ndim - axis - 1) * sizeof *axes);
+}
+
+static void insert_axis(int64_t *axes, int ndim, int axis, int64_t value) {
+    memmove(axes + axis + 1, axes + axis, (size_t)(ndim - axis) * sizeof *axes);
+    axes[axis] = value;
+}
+
+static void match_axes(const paste *work, ost_piece *piece) {
+    const int ndim = piece->box.ndim, axis = work->axis;
+    if (work->to->ndim < ndim) {
+        remove_axis(piece->box.offset, ndim, axis);
+        remove_axis(piece->box.extent, ndim, axis);
+        remove_axis(piece->strides, ndim, axis);
+    } else if (work->to->ndim > ndim) {
+        insert_axis(piece->box.offset, ndim, axis, work->index);
+        insert_axis(piece->box.extent, ndim, axis, 1);
+        insert_axis(piece->strides, ndim, axis, 0);
+    }
+    piece->box.ndim = work->to->ndim;
 }
 
 static optstate_status paste_piece(void *context, const ost_piece *found, optstate_error *error) {
@@ -87,6 +114,7 @@ static optstate_status paste_piece(void *context, const ost_piece *found, optsta
         swap(piece.box.extent, work->swapped);
         swap(piece.strides, work->swapped);
     }
+    match_axes(work, &piece);
     return ost_tensor_add(work->arena, work->to, &piece, error);
 }
 
@@ -218,6 +246,13 @@ optstate_status ost_view_narrow(ost_arena *arena, const ost_tensor *from, int ax
     return ost_view_slice(arena, from, &box, view, error);
 }
 
+static optstate_status refuse_parts(ost_tensor *const *parts, size_t odd, int axis, optstate_error *error) {
+    const ost_tensor *first = parts[0], *other = parts[odd];
+    return OST_FAIL(error, OPTSTATE_CORRUPT, "part 0 (%s %s) and part %zu (%s %s) cannot be joined on axis %d",
+                    optstate_dtype_name(first->dtype), ost_shape_format(first->ndim, first->shape).text, odd,
+                    optstate_dtype_name(other->dtype), ost_shape_format(other->ndim, other->shape).text, axis);
+}
+
 optstate_status ost_view_concat(ost_arena *arena, ost_tensor *const *parts, size_t count, int axis, ost_tensor **view,
                                 optstate_error *error) {
     if (count == 0) {
@@ -230,10 +265,7 @@ optstate_status ost_view_concat(ost_arena *arena, ost_tensor *const *parts, size
         joined.extent[axis] = parts[i]->ndim == joined.ndim ? parts[i]->shape[axis] : 0;
         if (parts[i]->dtype != parts[0]->dtype || !ost_tensor_has_shape(parts[i], joined.ndim, joined.extent) ||
             !OST_CHECKED_ADD(length, joined.extent[axis], &length)) {
-            return OST_FAIL(
-                error, OPTSTATE_CORRUPT, "part 0 (%s %s) and part %zu (%s %s) cannot be joined on axis %d",
-                optstate_dtype_name(parts[0]->dtype), ost_shape_format(parts[0]->ndim, parts[0]->shape).text, i,
-                optstate_dtype_name(parts[i]->dtype), ost_shape_format(parts[i]->ndim, parts[i]->shape).text, axis);
+            return refuse_parts(parts, i, axis, error);
         }
     }
     joined.extent[axis] = length;
@@ -245,6 +277,42 @@ optstate_status ost_view_concat(ost_arena *arena, ost_tensor *const *parts, size
         joined.offset[axis] += parts[i]->shape[axis];
     }
     *view = made;
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_view_select(ost_arena *arena, const ost_tensor *from, int axis, int64_t index, ost_tensor **view,
+                                optstate_error *error) {
+    OST_TRY(check_axis(from, axis, error));
+    ost_box taken = ost_tensor_box(from), left = taken;
+    taken.offset[axis] = index;
+    taken.extent[axis] = 1;
+    OST_TRY(check_fit(&taken, from, error));
+    remove_axis(left.extent, from->ndim, axis);
+    paste work = {arena, .from = from, .axis = axis};
+    OST_TRY(ost_tensor_create(arena, from->dtype, from->ndim - 1, left.extent, &work.to, error));
+    *view = work.to;
+    return visit_all(&taken, paste_piece, &work, error);
+}
+
+optstate_status ost_view_stack(ost_arena *arena, ost_tensor *const *parts, size_t count, int axis, ost_tensor **view,
+                               optstate_error *error) {
+    if (count == 0 || axis < 0 || axis > parts[0]->ndim || parts[0]->ndim == OPTSTATE_MAX_DIMS) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%zu tensors cannot be stacked on axis %d", count, axis);
+    }
+    const ost_box whole = ost_tensor_box(parts[0]);
+    ost_box stacked = whole;
+    insert_axis(stacked.extent, whole.ndim, axis, (int64_t)count);
+    paste work = {arena, .axis = axis};
+    OST_TRY(ost_tensor_create(arena, parts[0]->dtype, whole.ndim + 1, stacked.extent, &work.to, error));
+    for (size_t i = 0; i < count; i++) {
+        if (parts[i]->dtype != parts[0]->dtype || !ost_tensor_has_shape(parts[i], whole.ndim, whole.extent)) {
+            return refuse_parts(parts, i, axis, error);
+        }
+        work.from = parts[i];
+        work.index = (int64_t)i;
+        OST_TRY(visit_all(&whole, paste_piece, &work, error));
+    }
+    *view = work.to;
     return OPTSTATE_OK;
 }
 

@@ -23,6 +23,12 @@ OST_FALLIBLE ost_view_narrow(ost_arena *arena, const ost_tensor *from, int axis,
 /* The parts must agree in dtype and on every other axis. */
 OST_FALLIBLE ost_view_concat(ost_arena *arena, ost_tensor *const *parts, size_t count, int axis, ost_tensor **view,
                              optstate_error *error);
+/* from[..., index, ...], which has one axis less. */
+OST_FALLIBLE ost_view_select(ost_arena *arena, const ost_tensor *from, int axis, int64_t index, ost_tensor **view,
+                             optstate_error *error);
+/* The parts must agree in dtype and shape. They lie along a new axis. */
+OST_FALLIBLE ost_view_stack(ost_arena *arena, ost_tensor *const *parts, size_t count, int axis, ost_tensor **view,
+                            optstate_error *error);
 /* The elements of `from` that start at the row-major position `begin`, under another shape. */
 OST_FALLIBLE ost_view_reshape(ost_arena *arena, const ost_tensor *from, int64_t begin, int ndim, const int64_t *shape,
                               ost_tensor **view, optstate_error *error);

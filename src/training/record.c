@@ -10,11 +10,20 @@ static ost_value *map_under(ost_arena *arena, ost_value *parent, const char *key
     return ost_map_set(arena, parent, key, map) ? map : NULL;
 }
 
-static ost_value *section_of(ost_state *state, const char *section) {
+static ost_value *record_of(ost_state *state) {
     if (!ost_value_is(state->record, OPTSTATE_MAP)) {
         state->record = ost_value_new(&state->arena, OPTSTATE_MAP);
     }
-    return map_under(&state->arena, state->record, section);
+    return state->record;
+}
+
+static ost_value *section_of(ost_state *state, const char *section) {
+    return map_under(&state->arena, record_of(state), section);
+}
+
+optstate_status ost_record_put(ost_state *state, const char *key, const ost_value *value, optstate_error *error) {
+    OST_NEED(ost_map_set(&state->arena, record_of(state), key, ost_value_copy(&state->arena, value)), error);
+    return OPTSTATE_OK;
 }
 
 static ost_value *entry_of(ost_state *state, const char *optimizer) {

@@ -9,6 +9,8 @@ static inline const ost_value *ost_recorded(const ost_state *state, const char *
     return ost_map_get(ost_map_get(state->record, section), name);
 }
 
+/* Sets one key of the record itself. */
+OST_FALLIBLE ost_record_put(ost_state *state, const char *key, const ost_value *value, optstate_error *error);
 /* Sets one key of an optimizer's entry. */
 OST_FALLIBLE ost_record_set(ost_state *state, const char *optimizer, const char *key, ost_value *value,
                             optstate_error *error);

@@ -27,8 +27,7 @@ static ost_glob_list glob_list_of(ost_arena *arena, const char *const *globs) {
     return list;
 }
 
-/* The plain name of a branch stands for all that is under it. */
-static bool selects(const char *glob, const char *name) {
+bool ost_glob_selects(const char *glob, const char *name) {
     const size_t size = strlen(glob);
     return ost_glob_match(glob, name) ||
            (size && ost_starts_with(name, glob) && (name[size] == '/' || glob[size - 1] == '/'));
@@ -37,7 +36,7 @@ static bool selects(const char *glob, const char *name) {
 static bool any_selects(const ost_glob_list *list, const char *name) {
     bool found = false;
     for (size_t i = 0; i < list->count; i++) {
-        if (selects(list->globs[i], name)) {
+        if (ost_glob_selects(list->globs[i], name)) {
             found = list->has_matched[i] = true;
         }
     }

@@ -15,6 +15,8 @@ typedef struct ost_selection {
     ost_glob_list exclude;
 } ost_selection;
 
+/* The plain name of a branch stands for all that is under it. */
+bool ost_glob_selects(const char *glob, const char *name);
 /* Notes which globs match the name. */
 bool ost_selection_drops(const ost_selection *selection, const char *name);
 /* Before the leaves go: takes out of each optimizer the parameters whose weights are dropped, and lists in

@@ -7,6 +7,7 @@
 #include "training/edit/edits.h"
 #include "training/edit/take.h"
 #include "training/edit/tree.h"
+#include "training/layout/sizes.h"
 #include "training/record.h"
 #include "training/steps.h"
 
@@ -164,6 +165,9 @@ optstate_status ost_edit_move_model(ost_state *state, const char *from, const ch
     }
     if (!model || strcmp(model->name, to) == 0) {
         return OPTSTATE_OK;
+    }
+    if (ost_model_named(training, to) && ost_map_get(state->record, OST_RECORDED_CONFIG)) {
+        ost_map_remove(state->record, OST_RECORDED_CONFIG); /* it is that of the model which gives way */
     }
     move how = {state, model->name, to, .is_chosen = from != NULL};
     ost_value *lifted = NULL;

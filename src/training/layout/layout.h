@@ -16,18 +16,20 @@ typedef struct ost_layout_target {
     /* Where a trainer has several spellings, those of these maps' keys are taken. Either may be NULL. */
     const ost_value *like_weights;
     const ost_value *like_states;
-    int64_t padded_vocabulary; /* the rows of the embedding and the head, where the layout pads them; 0 for no padding */
-    bool weights_only;         /* the optimizers stay as they are, for a writer that has no use for them */
-    bool needs_family; /* refuse a model that nothing shows to be one of transformers', in place of passing it on */
+    int64_t
+        padded_vocabulary; /* the rows of the embedding and the head, where the layout pads them; 0 for no padding */
+    bool weights_only;     /* the optimizers stay as they are, for a writer that has no use for them */
+    bool needs_family;     /* refuse a model that nothing shows to be one of transformers', in place of passing it on */
+    bool keeps_buffers;    /* the result is no model, so a buffer that its family lacks may stay in it */
     const char *const *exclude; /* the globs of an --exclude that is yet to run, or NULL */
 } ost_layout_target;
 
 /* OST_LAYOUT_HF stands for any names but Megatron's and torchtitan's. */
 OST_FALLIBLE ost_model_layout_of(ost_state *state, ost_model_layout *layout, optstate_error *error);
 
-/* Brings the model, and the state and groups of its optimizers, from the layout that their names show into the target's.
- * The weights of a known family come out in the order of its modules. A state that is in that layout already stays as it
- * is. It leaves the state unfinished. */
+/* Brings the model, and the state and groups of its optimizers, from the layout that their names show into the
+ * target's. Unless both are Hugging Face's, the weights of a known family come out in the order of its modules. A state
+ * that is in that layout already stays as it is. It leaves the state unfinished. */
 OST_FALLIBLE ost_edit_model_layout(ost_state *state, const ost_layout_target *target, optstate_error *error);
 
 #endif

@@ -15,19 +15,17 @@ typedef enum ost_fusion {
 } ost_fusion;
 
 enum {
-    OST_RULE_ROTARY = 1 << 0,     /* the first part has query heads, the second key heads: see `pairs_adjoin` */
-    OST_RULE_ROTARY_KEY = 1 << 1, /* the only part has key heads */
-    OST_RULE_PADDED = 1 << 2,     /* its rows are the vocabulary, padded */
-    OST_RULE_TRANSPOSED = 1 << 3, /* the layout holds the transpose of the fused matrix */
+    OST_RULE_ROTARY = 1 << 0,     /* the first two parts are queries or keys: see `pairs_adjoin` */
+    OST_RULE_PADDED = 1 << 1,     /* its rows are the vocabulary, padded */
+    OST_RULE_TRANSPOSED = 1 << 2, /* the layout holds the transpose of the fused matrix */
     /* Of the rules for one Hugging Face name, the first is written. These are passed over: */
-    OST_RULE_STATES = 1 << 4,  /* for weights, unless `like_weights` has the name */
-    OST_RULE_VARIANT = 1 << 5, /* unless `like_weights` or `like_states` has the name */
-    /* A rule without Hugging Face names drops a buffer that is computed again. This one only if it is all zeros. */
-    OST_RULE_ZERO = 1 << 6,
+    OST_RULE_STATES = 1 << 3,  /* for weights, unless `like_weights` has the name */
+    OST_RULE_VARIANT = 1 << 4, /* unless `like_weights` or `like_states` has the name */
 };
 
-/* In a pattern, '#' is a number and '*' any text; each stands for the same in all patterns of a rule. Numbers that only
- * the Hugging Face names have, which are the last ones, are the leading axes on which the layout stacks them. */
+/* The names are patterns, whose wildcards stand for the same in all of them. Numbers that only the Hugging Face names
+ * have, which are the last ones, are the leading axes on which the layout stacks them. A rule without Hugging Face
+ * names drops a buffer that the model computes again. */
 typedef struct ost_mapping_rule {
     const char *own;
     const char *hf[OST_MOST_FUSED];

@@ -7,6 +7,9 @@
 /* Where the readers put Megatron's `args`, as a map. */
 #define OST_MEGATRON_ARGS OST_TRAINER "/framework/megatron/args"
 
+/* The record's key for the config. */
+#define OST_RECORDED_CONFIG "hf_config"
+
 /* 0 where the config does not say. */
 typedef struct ost_model_sizes {
     const char *model_type;
@@ -22,7 +25,8 @@ typedef struct ost_model_sizes {
     bool is_tied;
 } ost_model_sizes;
 
-/* That of --hf-config, else the source's own, else the one that Megatron's arguments determine. NULL if there is none. */
+/* That of --hf-config, else the source's own or recorded one, else the one that Megatron's arguments determine. NULL if
+ * there is none. */
 OST_FALLIBLE ost_model_config(ost_state *state, const ost_value **config, optstate_error *error);
 ost_model_sizes ost_model_sizes_of(const ost_value *config);
 

@@ -1,0 +1,14 @@
+/* Megatron's arguments as the config.json of the same model. */
+#ifndef OST_TRAINING_LAYOUT_MEGATRON_ARGS_H
+#define OST_TRAINING_LAYOUT_MEGATRON_ARGS_H
+
+#include "base/value.h"
+
+/* OPTSTATE_UNSUPPORTED names the argument that no known family has. A size that the arguments lack is left out. */
+OST_FALLIBLE ost_megatron_args_config(ost_arena *arena, const ost_value *args, ost_value **config,
+                                      optstate_error *error);
+/* Fails where a model with `config` would compute something else than the run did. */
+OST_FALLIBLE ost_megatron_args_check(ost_arena *arena, const ost_value *args, const ost_value *config,
+                                     optstate_error *error);
+
+#endif

@@ -1,0 +1,38 @@
+#include "training/layout/sizes.h"
+
+#include "training/layout/megatron_args.h"
+
+optstate_status ost_model_config(ost_state *state, const ost_value **config, optstate_error *error) {
+    *config = state->hf_config ? state->hf_config : ost_map_get(state->record, OST_RECORDED_CONFIG);
+    if (ost_value_is(*config, OPTSTATE_MAP)) {
+        return OPTSTATE_OK;
+    }
+    const ost_value *args = ost_tree_find(state->root, OST_MEGATRON_ARGS);
+    ost_value *derived = NULL;
+    const optstate_status status = args ? ost_megatron_args_config(&state->arena, args, &derived, NULL) : OPTSTATE_OK;
+    *config = derived;
+    return status == OPTSTATE_NO_MEMORY ? OST_NO_MEMORY(error) : OPTSTATE_OK;
+}
+
+static int64_t size_or(const ost_value *config, const char *key, int64_t fallback) {
+    const int64_t size = ost_value_int_or(ost_map_get(config, key), 0);
+    return size > 0 ? size : fallback;
+}
+
+ost_model_sizes ost_model_sizes_of(const ost_value *config) {
+    const int64_t hidden = size_or(config, "hidden_size", 0), heads = size_or(config, "num_attention_heads", 0);
+    const int64_t intermediate = size_or(config, "intermediate_size", 0);
+    return (ost_model_sizes){
+        .model_type = ost_value_as_string(ost_map_get(config, "model_type")),
+        .layers = size_or(config, "num_hidden_layers", 0),
+        .hidden = hidden,
+        .heads = heads,
+        .key_value_heads = size_or(config, "num_key_value_heads", heads),
+        .head_size = size_or(config, "head_dim", heads ? hidden / heads : 0),
+        .vocabulary = size_or(config, "vocab_size", 0),
+        .intermediate = intermediate,
+        .experts = size_or(config, "num_local_experts", size_or(config, "num_experts", 0)),
+        .expert_intermediate = size_or(config, "moe_intermediate_size", intermediate),
+        .is_tied = ost_value_int_or(ost_map_get(config, "tie_word_embeddings"), false),
+    };
+}
