@@ -22,10 +22,17 @@ typedef struct optstate_save_options {
     double timeout_seconds; /* how long to wait for other ranks; 1800 by default */
     bool hold;              /* a saver does not commit before optstate_saver_release */
     bool part_only;         /* a saver does what optstate_save_part does, and the caller meets the other ranks */
+    bool paused;            /* a saver reads no lazy or stable piece before optstate_saver_resume */
     optstate_work_options work;
 } optstate_save_options;
 
 OPTSTATE_FALLIBLE optstate_save_id_create(optstate_save_id *id, optstate_error *error);
+
+/* The elements [*begin, *end) of a replicated box, in row-major order, that a save has the holder number `holder`
+ * write. `name` is the tensor's full name, or that of the one it is tied to. A caller whose bytes are on a device
+ * fetches only these, and adds them as a flat piece with one holder. */
+OPTSTATE_FALLIBLE optstate_save_share(const char *name, optstate_dtype dtype, int ndim, const int64_t *extent,
+                                      int holder, int holders, int64_t *begin, int64_t *end, optstate_error *error);
 
 /* Writes and syncs this rank's pieces. */
 OPTSTATE_FALLIBLE optstate_save_part(optstate_state *state, const char *path, const optstate_save_options *options,
@@ -51,12 +58,14 @@ OPTSTATE_FALLIBLE optstate_saver_create(optstate_saver **saver, optstate_error *
 /* Waits for a running save. */
 OPTSTATE_API void optstate_saver_destroy(optstate_saver *saver);
 /* Waits for the previous save, which fails if it is still held, and reports its error if no wait has. Then copies the
- * pieces in memory that are not lazy, and returns while optstate_save runs on the copy. `state` is borrowed until
- * optstate_saver_wait; lazy pieces, and streams that are not `in_memory`, must not change until
- * optstate_saver_wait_copied. */
+ * pieces in memory that are neither lazy nor stable, and returns while optstate_save runs on the copy, by default on
+ * all but one of the rank's cores. `state` is borrowed until optstate_saver_wait; lazy pieces, and streams that are not
+ * `in_memory`, must not change until optstate_saver_wait_copied. */
 OPTSTATE_FALLIBLE optstate_saver_start(optstate_saver *saver, optstate_state *state, const char *path,
                                        const optstate_save_options *options, optstate_error *error);
-/* Returns once the caller's memory and streams are no longer needed. Errors are left for optstate_saver_wait. */
+/* Lets a save with `paused` go on. optstate_saver_release does so too. */
+OPTSTATE_API void optstate_saver_resume(optstate_saver *saver);
+/* Returns once the lazy pieces and the streams are no longer needed. Errors are left for optstate_saver_wait. */
 OPTSTATE_API void optstate_saver_wait_copied(optstate_saver *saver);
 /* Lets a save with `hold` be committed, or with a `refusal` fails it on every rank with that message. */
 OPTSTATE_API void optstate_saver_release(optstate_saver *saver, const char *refusal);

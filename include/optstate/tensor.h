@@ -30,7 +30,8 @@ typedef struct optstate_piece {
      * once, and the work is spread over them. */
     int holder;
     int holders;
-    bool lazy; /* for a saver: copy it in the background, not before the save starts */
+    bool lazy;   /* for a saver: copy it in the background, not before the save starts */
+    bool stable; /* for a saver: `data` stays as it is until the save has ended, so it is written with no copy */
 } optstate_piece;
 
 /* Given NULL, each returns zero or NULL. */

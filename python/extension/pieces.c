@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "optstate/optim.h"
+#include "optstate/save.h"
 
 #define STREAM_CAPSULE "optstate_stream"
 
@@ -11,7 +12,8 @@ enum {
     SAMPLE_RUNS = 32,
     SAMPLE_STREAM_RUNS = 2,
     SAMPLE_RUN_ELEMS = 16,
-    MAX_ELEMENT_BYTES = 16
+    MAX_ELEMENT_BYTES = 16,
+    LINE_BYTES = 64
 };
 
 /* A caller's stream, entered `start` bytes in. */
@@ -141,10 +143,12 @@ static bool parse_piece(PyObject *object, int ndim, parsed_piece *parsed) {
     *piece = (optstate_piece){.offset = parsed->offset, .extent = parsed->extent};
     PyObject *offset, *extent, *strides, *range, *stream, *owner;
     unsigned long long address;
-    if (!PyArg_ParseTuple(object, "O!O!O&KOOOO", &PyTuple_Type, &offset, &PyTuple_Type, &extent, ost_py_parse_dtype,
-                          &piece->dtype, &address, &owner, &strides, &range, &stream)) {
+    int stable;
+    if (!PyArg_ParseTuple(object, "O!O!O&KOOOOp", &PyTuple_Type, &offset, &PyTuple_Type, &extent, ost_py_parse_dtype,
+                          &piece->dtype, &address, &owner, &strides, &range, &stream, &stable)) {
         return false;
     }
+    piece->stable = stable;
     parsed->ndim = ndim < 0 ? (int)PyTuple_Size(extent) : ndim;
     if (!parse_matching_axes(offset, parsed->ndim, parsed->offset) ||
         !parse_matching_axes(extent, parsed->ndim, parsed->extent) ||
@@ -328,6 +332,88 @@ PyObject *ost_py_sample(PyObject *module, PyObject *piece) {
     (void)module;
     parsed_piece parsed;
     return parse_piece(piece, -1, &parsed) ? sample_piece(&parsed) : NULL;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash << 29 | hash >> 35;
+}
+
+static uint64_t hash_run(uint64_t hash, const char *data, size_t size) {
+    uint64_t word;
+    for (; size >= sizeof word; data += sizeof word, size -= sizeof word) {
+        memcpy(&word, data, sizeof word);
+        hash = mix(hash, word);
+    }
+    for (; size > 0; data++, size--) {
+        hash = mix(hash, (uint8_t)*data);
+    }
+    return hash;
+}
+
+/* Each run misses the cache, so all are asked for before the first is read. Those in between are whole lines. */
+static uint64_t hash_sample(const char *data, size_t size) {
+    if (size <= (size_t)SAMPLE_RUNS * LINE_BYTES) {
+        return hash_run(0, data, size);
+    }
+    const char *runs[SAMPLE_RUNS];
+    for (size_t i = 0; i < SAMPLE_RUNS; i++) {
+        runs[i] = data + (size - LINE_BYTES) * i / (SAMPLE_RUNS - 1);
+        runs[i] -= i > 0 && i < SAMPLE_RUNS - 1 ? (uintptr_t)runs[i] % LINE_BYTES : 0;
+        __builtin_prefetch(runs[i]);
+    }
+    uint64_t hash = 0;
+    for (size_t i = 0; i < SAMPLE_RUNS; i++) {
+        hash = mix(hash, hash_run(0, runs[i], LINE_BYTES));
+    }
+    return hash;
+}
+
+/* Takes the addresses and the sizes of ranges of memory. Gives 8 bytes for each, to tell later if it has changed. */
+PyObject *ost_py_sample_ranges(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *addresses, *sizes;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &addresses, &PyList_Type, &sizes)) {
+        return NULL;
+    }
+    const Py_ssize_t count = PyList_Size(addresses);
+    if (PyList_Size(sizes) != count) {
+        return PyErr_Format(PyExc_ValueError, "%zd addresses need as many sizes", count);
+    }
+    PyObject *hashes = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(uint64_t));
+    for (Py_ssize_t i = 0; hashes && i < count; i++) {
+        const char *data = PyLong_AsVoidPtr(PyList_GetItem(addresses, i));
+        const size_t size = PyLong_AsSize_t(PyList_GetItem(sizes, i));
+        if (PyErr_Occurred()) {
+            Py_CLEAR(hashes);
+        } else {
+            const uint64_t hash = hash_sample(data, size);
+            memcpy(PyBytes_AsString(hashes) + i * sizeof hash, &hash, sizeof hash);
+        }
+    }
+    return hashes;
+}
+
+/* Takes a tensor's name, a piece of it, and which of how many holders this rank is. */
+PyObject *ost_py_save_share(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *name;
+    Py_ssize_t name_size;
+    PyObject *piece;
+    int holder, holders;
+    parsed_piece parsed;
+    if (!PyArg_ParseTuple(arguments, "y#Oii", &name, &name_size, &piece, &holder, &holders) ||
+        !parse_piece(piece, -1, &parsed)) {
+        return NULL;
+    }
+    const int64_t elems = piece_elems(&parsed);
+    const bool flat = parsed.piece.flat;
+    int64_t begin, end;
+    optstate_error error;
+    const optstate_status status =
+        optstate_save_share(name, parsed.piece.dtype, flat ? 1 : parsed.ndim, flat ? &elems : parsed.extent, holder,
+                            holders, &begin, &end, &error);
+    return status == OPTSTATE_OK ? Py_BuildValue("LL", (long long)begin, (long long)end) : ost_py_raise(&error);
 }
 
 /* A tensor of just the piece's elements. */

@@ -9,6 +9,8 @@ optstate_tensor *ost_py_to_tensor(PyObject *handle, PyObject *description);
 
 PyObject *ost_py_read(PyObject *handle, PyObject *arguments);
 PyObject *ost_py_sample(PyObject *module, PyObject *piece);
+PyObject *ost_py_sample_ranges(PyObject *module, PyObject *arguments);
+PyObject *ost_py_save_share(PyObject *module, PyObject *arguments);
 PyObject *ost_py_hash_pieces(PyObject *module, PyObject *pieces);
 PyObject *ost_py_master_stream(PyObject *module, PyObject *arguments);
 

@@ -1,5 +1,5 @@
 /* Saving in the native format, at once or through a saver. */
-#include "binding.h"
+#include "pieces.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -140,7 +140,8 @@ static PyObject *saver_start(PyObject *self, PyObject *arguments) {
     saver_handle *handle = (saver_handle *)self;
     PyObject *state_handle;
     save_request request;
-    if (!PyArg_ParseTuple(arguments, "OO&", &state_handle, parse_request, &request)) {
+    int paused = 0;
+    if (!PyArg_ParseTuple(arguments, "OO&|p", &state_handle, parse_request, &request, &paused)) {
         return NULL;
     }
     if (handle->state) {
@@ -152,6 +153,7 @@ static PyObject *saver_start(PyObject *self, PyObject *arguments) {
     }
     handle->state = state_handle;
     request.options.hold = request.options.part_only = true;
+    request.options.paused = paused;
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
     optstate_status status = optstate_saver_start(handle->saver, state, request.path, &request.options, &error);
@@ -160,6 +162,12 @@ static PyObject *saver_start(PyObject *self, PyObject *arguments) {
         return_state(handle);
     }
     return ost_py_result(status, &error);
+}
+
+static PyObject *saver_resume(PyObject *self, PyObject *unused) {
+    (void)unused;
+    optstate_saver_resume(((saver_handle *)self)->saver);
+    Py_RETURN_NONE;
 }
 
 static PyObject *saver_wait_copied(PyObject *self, PyObject *unused) {
@@ -197,15 +205,24 @@ static PyObject *saver_wait(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef saver_methods[] = {
-    {"start", saver_start, METH_VARARGS, NULL},     {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
-    {"release", saver_release, METH_VARARGS, NULL}, {"cancel", saver_cancel, METH_NOARGS, NULL},
-    {"wait", saver_wait, METH_NOARGS, NULL},        {NULL},
+    {"start", saver_start, METH_VARARGS, NULL},
+    {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
+    {"release", saver_release, METH_VARARGS, NULL},
+    {"cancel", saver_cancel, METH_NOARGS, NULL},
+    {"wait", saver_wait, METH_NOARGS, NULL},
+    {"resume", saver_resume, METH_NOARGS, NULL},
+    {NULL},
 };
 
 static PyMethodDef functions[] = {
-    {"save_part", save_part, METH_VARARGS, NULL},      {"save_commit", save_commit, METH_O, NULL},
-    {"save_discard", save_discard, METH_O, NULL},      {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
-    {"create_saver", create_saver, METH_NOARGS, NULL}, {NULL},
+    {"save_part", save_part, METH_VARARGS, NULL},
+    {"save_commit", save_commit, METH_O, NULL},
+    {"save_discard", save_discard, METH_O, NULL},
+    {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
+    {"create_saver", create_saver, METH_NOARGS, NULL},
+    {"save_share", ost_py_save_share, METH_VARARGS, NULL},
+    {"sample_ranges", ost_py_sample_ranges, METH_VARARGS, NULL},
+    {NULL},
 };
 
 int ost_py_add_save(PyObject *module) {

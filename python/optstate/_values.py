@@ -17,6 +17,7 @@ class Piece(NamedTuple):
     strides: Shape | None = None  # in elements; None for row-major
     flat: tuple[int, int] | None = None  # only the elements [begin, end) of the box
     stream: object = None
+    stable: bool = False  # the memory is the save's own, so it takes no snapshot of it
 
 
 class NewTensor(NamedTuple):

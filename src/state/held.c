@@ -91,7 +91,7 @@ optstate_status optstate_tensor_add_piece(optstate_state *state, optstate_tensor
         ost_held *held = OST_NEW(arena, ost_held, 1);
         OST_NEED(held, error);
         OST_TRY(ost_tensor_add(arena, tensor, &part, error));
-        *held = (ost_held){part, piece->holder, holders, piece->lazy};
+        *held = (ost_held){part, piece->holder, holders, piece->lazy, piece->stable};
         *(tensor->held ? &tensor->held->last->next : &tensor->held) = held;
         tensor->held->last = held;
         part.byte_offset += (uint64_t)ost_box_elems(&part.box) * optstate_dtype_bytes(part.dtype);

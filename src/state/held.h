@@ -10,6 +10,7 @@ typedef struct ost_held {
     int holder;
     int holders;
     bool lazy;
+    bool stable;
     struct ost_held *next;
     struct ost_held *last; /* set in the first */
 } ost_held;

@@ -53,6 +53,55 @@ static void a_saver_can_be_cancelled_and_can_leave_the_commit_to_its_caller(UNUS
     optstate_state_close(state);
 }
 
+static void a_paused_saver_writes_stable_memory_as_it_is_when_resumed(UNUSED void **unused) {
+    optstate_state *state, *opened;
+    optstate_saver *saver;
+    optstate_tensor *tensor;
+    const char *path = test_path("paused");
+    int32_t arriving[2] = {0}, loaded[2];
+    assert_ok(optstate_state_create(&state, &test_error));
+    assert_ok(optstate_saver_create(&saver, &test_error));
+    assert_ok(optstate_tensor_create(state, OPTSTATE_I32, 1, (int64_t[]){2}, &tensor, &test_error));
+    for (int i = 0; i < 2; i++) {
+        const optstate_piece piece = {.flat = true, .begin = i, .end = i + 1, .data = &arriving[i], .stable = i == 1};
+        assert_ok(optstate_tensor_add_piece(state, tensor, &piece, &test_error));
+    }
+    assert_ok(optstate_state_put(state, "t", optstate_value_new_tensor(state, tensor), &test_error));
+
+    assert_ok(optstate_saver_start(saver, state, path, &(optstate_save_options){.paused = true}, &test_error));
+    arriving[0] = arriving[1] = 7;
+    assert_false(optstate_saver_is_done(saver));
+    optstate_saver_resume(saver);
+    assert_ok(optstate_saver_wait(saver, &test_error));
+    assert_ok(optstate_state_open(path, NULL, &opened, &test_error));
+    const optstate_read read = {optstate_value_tensor(optstate_state_find(opened, "t")), {.data = loaded}};
+    assert_ok(optstate_tensors_read(&read, 1, NULL, &test_error));
+    assert_true(loaded[0] == 0 && loaded[1] == 7);
+    optstate_state_close(opened);
+    optstate_saver_destroy(saver);
+    optstate_state_close(state);
+}
+
+static void the_holders_shares_make_up_the_box(UNUSED void **unused) {
+    const int64_t extents[][3] = {{1, 1001, 2048}, {2, 3, 1 << 20}, {5, 5, 5}, {1, 1, 1}, {4, 0, 4}};
+    int64_t begin, end;
+    for (size_t i = 0; i < sizeof extents / sizeof *extents; i++) {
+        const int64_t *extent = extents[i], elems = extent[0] * extent[1] * extent[2];
+        int64_t sum = 0, squares = 0;
+        for (int holder = 0; holder < 3; holder++) {
+            assert_ok(optstate_save_share("t", OPTSTATE_F32, 3, extent, holder, 3, &begin, &end, &test_error));
+            assert_true(i > 0 || end - begin <= INT64_C(334) * 2048);
+            sum += end - begin;
+            squares += end * end - begin * begin;
+        }
+        assert_true(sum == elems && squares == elems * elems);
+    }
+    assert_fails(optstate_save_share("t", OPTSTATE_F32, 0, NULL, 3, 3, &begin, &end, &test_error),
+                 OPTSTATE_BAD_ARGUMENT, "holder 3 of 3");
+    assert_fails(optstate_save_share("t", OPTSTATE_F32, 1, (int64_t[]){INT64_MAX}, 0, 1, &begin, &end, &test_error),
+                 OPTSTATE_BAD_ARGUMENT, "extent");
+}
+
 static void a_hash_follows_the_elements_and_not_the_threads(UNUSED void **unused) {
     optstate_state *state;
     assert_ok(optstate_state_create(&state, &test_error));
@@ -73,6 +122,8 @@ static void a_hash_follows_the_elements_and_not_the_threads(UNUSED void **unused
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_saver_can_be_cancelled_and_can_leave_the_commit_to_its_caller),
+        cmocka_unit_test(a_paused_saver_writes_stable_memory_as_it_is_when_resumed),
+        cmocka_unit_test(the_holders_shares_make_up_the_box),
         cmocka_unit_test(a_hash_follows_the_elements_and_not_the_threads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

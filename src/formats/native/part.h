@@ -10,6 +10,7 @@
 typedef struct ost_share {
     uint32_t tensor_number;
     bool lazy;
+    bool stable;
     uint8_t refused;       /* an ost_refused_numbers */
     const int64_t *offset; /* of the box, whose extents are the view's; NULL for zeros */
     ost_tensor *view;

@@ -28,6 +28,7 @@ struct optstate_saver {
     size_t copy_count;
 
     /* Guarded by the lock while the thread runs. */
+    bool resumed;
     bool copied;
     bool released;
     bool done;
@@ -65,7 +66,7 @@ static void await_flag(optstate_saver *saver, const bool *flag) {
 }
 
 static bool is_copied(const ost_share *share) {
-    return share->extent && !ost_tensor_needs_io(share->view);
+    return share->extent && !share->stable && !ost_tensor_needs_io(share->view);
 }
 
 static optstate_status reserve_snapshot(optstate_saver *saver, optstate_error *error) {
@@ -117,14 +118,15 @@ static optstate_status plan_copies(optstate_saver *saver, optstate_error *error)
     return OPTSTATE_OK;
 }
 
-static optstate_status copy(const optstate_saver *saver, size_t begin, size_t end, optstate_error *error) {
-    const optstate_work_options quietly = {.threads = saver->part.options.work.threads};
+static optstate_status copy(const optstate_saver *saver, size_t begin, size_t end, int threads, optstate_error *error) {
+    const optstate_work_options quietly = {.threads = threads};
     return optstate_tensors_read(saver->copies + begin, end - begin, &quietly, error);
 }
 
 static optstate_status write_part(optstate_saver *saver, optstate_error *error) {
     ost_part *part = &saver->part;
-    OST_TRY(copy(saver, saver->eager_count, saver->copy_count, error));
+    await_flag(saver, &saver->resumed);
+    OST_TRY(copy(saver, saver->eager_count, saver->copy_count, part->options.work.threads, error));
     OST_TRY(ost_part_check_folder(part, error));
     OST_TRY(part->unstable.first ? ost_part_write_shards(part, &part->unstable, error) : OPTSTATE_OK);
     raise_flag(saver, &saver->copied);
@@ -166,8 +168,9 @@ static optstate_status begin(optstate_saver *saver, ost_state *state, const char
     OST_TRY(ost_path_absolute(&saver->part.arena, path, &path, error)); /* the caller goes on, and may change folder */
     OST_TRY(ost_part_plan(&saver->part, state, path, error));
     OST_TRY(plan_copies(saver, error));
-    OST_TRY(copy(saver, 0, saver->eager_count, error));
+    OST_TRY(copy(saver, 0, saver->eager_count, saver->callers_work.threads, error));
     saver->copied = saver->done = false;
+    saver->resumed = !saver->part.options.paused;
     saver->released = !saver->part.options.hold;
     saver->refusal.status = OPTSTATE_OK;
     saver->owner = getpid();
@@ -186,9 +189,12 @@ optstate_status optstate_saver_start(optstate_saver *saver, optstate_state *stat
     optstate_saver_release(saver, "the next save was started while this one was held back");
     optstate_status status = optstate_saver_wait(saver, error);
     if (status == OPTSTATE_OK) {
-        /* The other ranks of this host go on training on their cores. */
-        settled.work.threads = settled.work.threads > 0 ? settled.work.threads : ost_rank_cores(0);
         saver->callers_work = settled.work;
+        if (settled.work.threads <= 0) {
+            /* The other ranks of this host go on training on their cores, and so does the caller on one. */
+            saver->callers_work.threads = ost_rank_cores(0);
+            settled.work.threads = OST_MAX(saver->callers_work.threads - 1, 1);
+        }
         saver->cancelled = false;
         settled.work.progress = may_go_on;
         settled.work.progress_context = saver;
@@ -200,6 +206,12 @@ optstate_status optstate_saver_start(optstate_saver *saver, optstate_state *stat
         return conclude(path, &settled, status, error);
     }
     return OPTSTATE_OK;
+}
+
+void optstate_saver_resume(optstate_saver *saver) {
+    if (runs_here(saver)) {
+        raise_flag(saver, &saver->resumed);
+    }
 }
 
 void optstate_saver_wait_copied(optstate_saver *saver) {
@@ -216,7 +228,7 @@ void optstate_saver_release(optstate_saver *saver, const char *refusal) {
     if (refusal && !saver->released) {
         ost_error_set(&saver->refusal, OPTSTATE_CANCELLED, "%s", refusal);
     }
-    saver->released = true;
+    saver->resumed = saver->released = true;
     pthread_cond_broadcast(&saver->changed);
     pthread_mutex_unlock(&saver->lock);
 }

@@ -39,30 +39,68 @@ static optstate_status find_twin(const choosing *work, ost_share *share, optstat
     return OPTSTATE_OK;
 }
 
-/* `whole` holds the box `held` of the tensor. */
-static optstate_status take_slab(const choosing *work, ost_tensor *whole, const ost_box *held, int holder, int holders,
-                                 bool lazy, optstate_error *error) {
-    int axis = 0;
-    while (axis + 1 < whole->ndim && whole->shape[axis] == 1) {
-        axis++;
+/* `count` of the `length` indices of `axis`, from `begin` on. The axes before it have one index each. */
+typedef struct slab {
+    int axis;
+    int64_t length;
+    int64_t begin;
+    int64_t count;
+} slab;
+
+static slab slab_of(const char *name, int ndim, const int64_t *extent, uint64_t bytes, int holder, int holders) {
+    slab own = {0};
+    while (own.axis + 1 < ndim && extent[own.axis] == 1) {
+        own.axis++;
     }
-    const int64_t length = whole->ndim && !ost_tensor_is_forward_only(whole) ? whole->shape[axis] : 1;
-    const int64_t affordable = (int64_t)OST_MAX(ost_tensor_bytes(whole) / SMALLEST_SLAB_BYTES, 1);
-    const int64_t slabs = OST_MIN(OST_MIN(length, affordable), holders);
-    const uint64_t turn = ost_hash(work->name, strlen(work->name), 0) % (uint64_t)holders;
-    const int64_t slab = (int64_t)(((uint64_t)holder + turn) % (uint64_t)holders);
-    if (slab >= slabs) {
+    own.length = ndim ? extent[own.axis] : 1;
+    const int64_t affordable = (int64_t)OST_MAX(bytes / SMALLEST_SLAB_BYTES, 1);
+    const int64_t slabs = OST_MIN(OST_MIN(own.length, affordable), holders);
+    const uint64_t turn = ost_hash(name, strlen(name), 0) % (uint64_t)holders;
+    const int64_t number = (int64_t)(((uint64_t)holder + turn) % (uint64_t)holders);
+    if (number < slabs) {
+        own.begin = own.length / slabs * number + OST_MIN(number, own.length % slabs);
+        own.count = own.length / slabs + (number < own.length % slabs);
+    }
+    return own;
+}
+
+optstate_status optstate_save_share(const char *name, optstate_dtype dtype, int ndim, const int64_t *extent, int holder,
+                                    int holders, int64_t *begin, int64_t *end, optstate_error *error) {
+    OST_REQUIRE(name && begin && end && (extent || ndim == 0), "a name, an extent and a place for the share", error);
+    if (holder < 0 || holder >= holders) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: a piece cannot have holder %d of %d", name, holder, holders);
+    }
+    const int64_t elem_bytes = (int64_t)optstate_dtype_bytes(dtype);
+    int64_t bytes = elem_bytes;
+    bool is_valid = elem_bytes > 0 && ndim >= 0;
+    for (int axis = 0; is_valid && axis < ndim; axis++) {
+        is_valid = extent[axis] >= 0 && OST_CHECKED_MUL(bytes, extent[axis], &bytes);
+    }
+    if (!is_valid) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: no tensor has this dtype and extent", name);
+    }
+    const slab own = slab_of(name, ndim, extent, (uint64_t)bytes, holder, holders);
+    const int64_t stride = own.count ? bytes / elem_bytes / own.length : 0;
+    *begin = own.begin * stride;
+    *end = *begin + own.count * stride;
+    return OPTSTATE_OK;
+}
+
+/* `whole` has the elements of `held`'s box of the tensor. */
+static optstate_status take_slab(const choosing *work, ost_tensor *whole, const ost_held *held, optstate_error *error) {
+    const int ndim = ost_tensor_is_forward_only(whole) ? 0 : whole->ndim; /* such a stream is not cut */
+    const slab own = slab_of(work->name, ndim, whole->shape, ost_tensor_bytes(whole), held->holder, held->holders);
+    if (own.count == 0) {
         return OPTSTATE_OK;
     }
     ost_part *part = work->part;
-    ost_share share = {work->tensor_number, lazy,       (uint8_t)work->refused,
+    ost_share share = {work->tensor_number, held->lazy, held->stable,       (uint8_t)work->refused,
                        .view = whole,       .twin = -1, .shard = UINT64_MAX};
-    ost_box box = *held;
-    if (slabs > 1) {
-        const int64_t begin = length / slabs * slab + OST_MIN(slab, length % slabs);
-        box.offset[axis] += begin;
-        box.extent[axis] = length / slabs + (slab < length % slabs);
-        OST_TRY(ost_view_narrow(&part->arena, whole, axis, begin, box.extent[axis], &share.view, error));
+    ost_box box = held->piece.box;
+    if (own.count < own.length) {
+        box.offset[own.axis] += own.begin;
+        box.extent[own.axis] = own.count;
+        OST_TRY(ost_view_narrow(&part->arena, whole, own.axis, own.begin, own.count, &share.view, error));
     }
     for (int i = 0; i < box.ndim && !share.offset; i++) {
         OST_NEED(box.offset[i] == 0 ||
@@ -84,14 +122,14 @@ static optstate_status take_tensor(const choosing *work, ost_tensor *tensor, opt
         ost_piece moved = *piece;
         moved.box = ost_tensor_box(whole);
         OST_TRY(ost_tensor_add(arena, whole, &moved, error));
-        OST_TRY(take_slab(work, whole, &piece->box, held->holder, held->holders, held->lazy, error));
+        OST_TRY(take_slab(work, whole, held, error));
     }
     if (tensor->held || tensor->elems == 0 || !ost_tensor_has_pieces(tensor)) {
         return OPTSTATE_OK;
     }
     /* It comes from a checkpoint, which every rank can read. */
-    const ost_box box = ost_tensor_box(tensor);
-    return take_slab(work, tensor, &box, work->part->options.rank, work->part->options.ranks, false, error);
+    const ost_held all = {{.box = ost_tensor_box(tensor)}, work->part->options.rank, work->part->options.ranks};
+    return take_slab(work, tensor, &all, error);
 }
 
 static optstate_status take_leaves(choosing *work, const ost_value *leaves, optstate_error *error) {
