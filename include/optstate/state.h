@@ -28,6 +28,7 @@ typedef struct optstate_open_options {
     bool allow_unmatched;
     const char *model;     /* the branch to take as `model`; "/" for weights at the top level */
     const char *optimizer; /* the branch to take as `optimizer` */
+    bool as_stored;        /* torchtitan's folder keeps the tree that its dcp.save was given */
 } optstate_open_options;
 
 /* Opens a checkpoint of any format, read-only. Only metadata is read. `options` may be NULL. */

@@ -229,8 +229,9 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *path, *names_file, *plan_file, *model, *optimizer;
     PyObject *include, *exclude, *set;
-    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzz", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
-                          &PyTuple_Type, &set, &names_file, &plan_file, &model, &optimizer)) {
+    int as_stored = 0;
+    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzz|p", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
+                          &PyTuple_Type, &set, &names_file, &plan_file, &model, &optimizer, &as_stored)) {
         return NULL;
     }
     const char **strings =
@@ -242,7 +243,8 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
     optstate_open_options options = {.names_file = *names_file ? names_file : NULL,
                                      .plan_file = *plan_file ? plan_file : NULL,
                                      .model = model,
-                                     .optimizer = optimizer};
+                                     .optimizer = optimizer,
+                                     .as_stored = as_stored};
     options.include = ost_py_borrow_strings(include, &next);
     options.exclude = ost_py_borrow_strings(exclude, &next);
     options.set = ost_py_borrow_strings(set, &next);

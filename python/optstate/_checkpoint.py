@@ -32,12 +32,21 @@ def open_state(
     plan: Path | None = None,
     model: str | None = None,
     optimizer: str | None = None,
+    as_stored: bool = False,
 ) -> _native.State:
     if isinstance(set, Mapping):
         set = [f"{glob}={json.dumps(value)}" for glob, value in set.items()]
     names_file, plan_file = os.fsencode(names or ""), os.fsencode(plan or "")
     return _native.open_state(
-        os.fsencode(path), _strings(include), _strings(exclude), _strings(set), names_file, plan_file, model, optimizer
+        os.fsencode(path),
+        _strings(include),
+        _strings(exclude),
+        _strings(set),
+        names_file,
+        plan_file,
+        model,
+        optimizer,
+        as_stored,
     )
 
 

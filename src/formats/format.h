@@ -59,6 +59,13 @@ typedef struct ost_cut {
     bool is_proved;    /* or else a whole save could look the same */
 } ost_cut;
 
+/* What a trainer would resume in a run's folder. */
+typedef struct ost_found_step {
+    const char *subfolder;  /* that holds the steps: "", or a name and a '/' */
+    const char *name;       /* NULL if there is none */
+    const char *unfinished; /* the highest above it that the trainer passes over, or NULL */
+} ost_found_step;
+
 /* Its lists end with NULL, and any of them may be NULL. */
 typedef struct ost_format {
     const char *name;
@@ -108,6 +115,13 @@ typedef struct ost_format {
     optstate_status (*probe)(ost_arena *scratch, const ost_input *input, ost_bid *bid, optstate_error *error);
     /* Fills an empty state. The caller finishes it. */
     optstate_status (*read)(ost_state *state, const ost_input *input, optstate_error *error);
+    /* In place of those two, for a trainer whose folder is simply one of the format that it wraps. It runs after that
+     * one's `read`, if `is_its_run` holds, and gives the tree the usual names. */
+    optstate_status (*adopt)(ost_state *state, optstate_error *error);
+    /* With it: looks for steps in a folder that no format claims. */
+    optstate_status (*find_step)(ost_arena *arena, const char *folder, ost_found_step *found, optstate_error *error);
+    /* For a trainer that finds a step by its folder's name: checks the destination, and may put it one level down. */
+    optstate_status (*place)(ost_state *state, const char **destination, optstate_error *error);
     /* Runs before --names is applied to a state of any format. For a run of its own trainer it may change the list,
      * which is NULL for model-order. May be NULL itself. */
     optstate_status (*fit_names)(ost_state *state, const ost_value **names, optstate_error *error);

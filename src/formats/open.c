@@ -155,19 +155,78 @@ static optstate_status read_folder(ost_state *state, const ost_format *format, c
     return OPTSTATE_OK;
 }
 
-static optstate_status read_input(ost_state *state, ost_input *input, optstate_error *error) {
+/* `*adopter` stays NULL where the tree is no trainer's. */
+static optstate_status adopt(ost_state *state, const ost_format *stored, const optstate_open_options *options,
+                             const ost_format **adopter, optstate_error *error) {
+    /* Only the stored tree has weights at its top level. */
+    const bool keeps_tree = options->as_stored || (options->model && strcmp(options->model, "/") == 0);
+    for (size_t i = 0; !*adopter && ost_format_at(i); i++) {
+        const ost_format *format = ost_format_at(i);
+        if (format->adopt && ost_format_wraps(format, stored) && format->is_its_run(state)) {
+            *adopter = format;
+            state->format = format->name;
+            OST_TRY(keeps_tree ? OPTSTATE_OK : format->adopt(state, error));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+/* Other programs name their steps alike, and nothing says that they resume the highest. */
+static optstate_status read_newest_step(ost_state *state, const optstate_open_options *options, ost_input *input,
+                                        optstate_error *error) {
+    ost_arena *arena = &state->arena;
+    const ost_input run = *input;
+    const ost_format *format = NULL, *adopter = NULL;
+    ost_bid bid = OST_BID_NO;
+    ost_found_step found;
+    OST_TRY(ost_format_find_step(arena, run.path, &found, error));
+    if (!found.name) {
+        return explain_folder(arena, &run, error);
+    }
+    const char *step = ost_path_join(arena, run.path, ost_arena_printf(arena, "%s%s", found.subfolder, found.name));
+    OST_NEED(step, error);
+    OST_TRY(ost_input_look(arena, step, input, error));
+    OST_TRY(ost_format_detect(arena, input, &format, &bid, error));
+    if (format) {
+        state->path = step;
+        state->format = format->name;
+        OST_TRY(read_folder(state, format, input, error));
+        OST_TRY(adopt(state, format, options, &adopter, error));
+    }
+    if (!adopter) {
+        return *found.subfolder
+                   ? OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                              "%s is not a checkpoint, but holds steps; pass one of them, such as %s", run.path, step)
+                   : explain_folder(arena, &run, error);
+    }
+    if (found.unfinished) {
+        OST_TRY(ost_state_warn(state, error, "%s is an unfinished save, so %s is read", found.unfinished, step));
+    }
+    if (!ost_map_get(state->root, OST_OPTIMIZER)) {
+        OST_TRY(ost_state_warn(state, error,
+                               "%s is the newest step, and has only weights. For the optimizer's state, pass an "
+                               "earlier one",
+                               step));
+    }
+    return ost_copy_check_exports(state, format, input, error);
+}
+
+static optstate_status read_input(ost_state *state, const optstate_open_options *options, ost_input *input,
+                                  optstate_error *error) {
     const ost_format *format = NULL;
     ost_bid bid = OST_BID_NO;
     OST_TRY(ost_input_look(&state->arena, state->path, input, error));
     OST_TRY(ost_format_detect(&state->arena, input, &format, &bid, error));
     if (!format) {
-        return input->entries ? explain_folder(&state->arena, input, error) : explain_file(&state->arena, input, error);
+        return input->entries ? read_newest_step(state, options, input, error)
+                              : explain_file(&state->arena, input, error);
     }
     state->format = format->name;
     if (format->is_one_file) {
         OST_TRY(note_if_one_part(state, error));
     }
     OST_TRY(input->entries ? read_folder(state, format, input, error) : format->read(state, input, error));
+    OST_TRY(adopt(state, format, options, &(const ost_format *){NULL}, error));
     return ost_copy_check_exports(state, format, input, error);
 }
 
@@ -187,7 +246,7 @@ static void add_diagnosis(ost_state *state, optstate_status status, optstate_err
 static optstate_status fill_state(ost_state *state, const optstate_open_options *options, optstate_error *error) {
     ost_input input = {0};
     OST_TRY(load_options(&state->arena, options, &input, error));
-    const optstate_status status = read_input(state, &input, error);
+    const optstate_status status = read_input(state, options, &input, error);
     if (status != OPTSTATE_OK) {
         add_diagnosis(state, status, error);
         return status;

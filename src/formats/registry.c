@@ -8,10 +8,12 @@
 #include "optstate/formats.h"
 
 /* The first is the default. Of two that bid alike, the one that wraps the other comes first. */
-#define FORMATS(ROW) \
-    ROW(native)      \
-    ROW(safetensors) \
-    ROW(torch) ROW(dcp) ROW(hf) ROW(deepspeed) ROW(accelerate) ROW(neuron) ROW(paddleformers) ROW(trainer) ROW(paddle)
+#define FORMATS(ROW)                                                                                        \
+    ROW(native)                                                                                             \
+    ROW(safetensors)                                                                                        \
+    ROW(torch)                                                                                              \
+    ROW(dcp) ROW(hf) ROW(deepspeed) ROW(accelerate) ROW(neuron) ROW(paddleformers) ROW(trainer) ROW(paddle) \
+        ROW(torchtitan)
 
 #define DECLARE(name) extern const ost_format ost_format_##name;
 #define ADDRESS(name) &ost_format_##name,
@@ -146,7 +148,7 @@ optstate_status ost_format_detect(ost_arena *scratch, const ost_input *input, co
     *format = NULL;
     *bid = OST_BID_NO;
     for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
-        OST_TRY(formats[i]->probe(scratch, input, &bids[i], error));
+        OST_TRY(formats[i]->probe ? formats[i]->probe(scratch, input, &bids[i], error) : OPTSTATE_OK);
         best = bids[i] > bids[best] || is_export_beside(formats[best], formats[i], bids[i]) ? i : best;
     }
     *bid = bids[best];
@@ -157,6 +159,15 @@ optstate_status ost_format_detect(ost_arena *scratch, const ost_input *input, co
             ost_format_set_rivalry(error, input->path, *format, formats[i]);
             return OPTSTATE_BAD_ARGUMENT;
         }
+    }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_format_find_step(ost_arena *arena, const char *folder, ost_found_step *found,
+                                     optstate_error *error) {
+    *found = (ost_found_step){.subfolder = ""};
+    for (size_t i = 0; i < OST_COUNT_OF(formats) && !found->name && !found->unfinished; i++) {
+        OST_TRY(formats[i]->find_step ? formats[i]->find_step(arena, folder, found, error) : OPTSTATE_OK);
     }
     return OPTSTATE_OK;
 }

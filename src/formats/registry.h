@@ -40,6 +40,8 @@ OST_FALLIBLE ost_format_of_path(const char *path, const ost_format **format, ost
 /* The same for the entries of a folder that are not the files of `own`. */
 OST_FALLIBLE ost_format_of_rest(ost_arena *scratch, const ost_format *own, const char *folder, const ost_value *entries,
                                 const ost_format **format, ost_bid *bid, optstate_error *error);
+/* Asks the formats whose runs have no file that names the newest step. */
+OST_FALLIBLE ost_format_find_step(ost_arena *arena, const char *folder, ost_found_step *found, optstate_error *error);
 /* Refuses to write `format` into a folder where another's checkpoint would stay, for its own readers to load. */
 OST_FALLIBLE ost_format_refuse_sharing(const ost_format *format, const char *folder, optstate_error *error);
 /* Sets OPTSTATE_BAD_ARGUMENT: the folder holds both. */

@@ -277,6 +277,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     OST_TRY(check_options(to, job.writer, options, error));
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
     OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL, error));
+    OST_TRY(to->place ? to->place(state, &destination, error) : OPTSTATE_OK);
     OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
     OST_TRY(ost_namesakes_look(state, to, destination, options->force, &job.namesakes, error));
     OST_TRY(verify_source(&job, error));

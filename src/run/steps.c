@@ -266,6 +266,26 @@ static optstate_status ask_lightning_step(ost_arena *scratch, const char *folder
     return status == OPTSTATE_BAD_ARGUMENT ? OPTSTATE_OK : unless_damage(status, &cause, error);
 }
 
+/* A trainer may keep its steps in a subfolder of its own. Their names then begin with that. */
+static optstate_status list_entries(const char *folder, ost_arena *scratch, ost_value **names, const char **subfolder,
+                                    optstate_error *error) {
+    OST_TRY(ost_folder_list(scratch, folder, names, error));
+    for (size_t i = 0; i < (*names)->count; i++) {
+        const char *name = (*names)->keys[i]->text;
+        if (optstate_run_step_number(name) >= 0 || ost_ends_with(name, OST_LIGHTNING_ENDING)) {
+            return OPTSTATE_OK;
+        }
+    }
+    ost_found_step found;
+    OST_TRY(ost_format_find_step(scratch, folder, &found, error));
+    if (!found.name && !found.unfinished) {
+        return OPTSTATE_OK;
+    }
+    *subfolder = found.subfolder;
+    OST_NEED(folder = ost_path_join(scratch, folder, found.subfolder), error);
+    return ost_folder_list(scratch, folder, names, error);
+}
+
 static optstate_status list_names(ost_steps *steps, ost_arena *scratch, optstate_error *error) {
     ost_file_info info;
     ost_value *names = NULL;
@@ -277,15 +297,15 @@ static optstate_status list_names(ost_steps *steps, ost_arena *scratch, optstate
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a folder; pass the one that holds the numbered steps",
                         steps->folder);
     }
-    OST_TRY(ost_folder_list(scratch, steps->folder, &names, error));
+    const char *subfolder = "";
+    OST_TRY(list_entries(steps->folder, scratch, &names, &subfolder, error));
     OST_NEED(OST_GROW(&steps->arena, steps->items, steps->capacity, (size_t)names->count + 1), error);
     int64_t highest = 0;
     for (size_t i = 0; i < names->count; i++) {
         optstate_run_step id = {.step = optstate_run_step_number(names->keys[i]->text)};
-        if (names->keys[i]->size >= sizeof id.name) {
+        if ((size_t)snprintf(id.name, sizeof id.name, "%s%s", subfolder, names->keys[i]->text) >= sizeof id.name) {
             continue;
         }
-        memcpy(id.name, names->keys[i]->text, names->keys[i]->size + 1);
         if (id.step < 0 && ost_ends_with(id.name, OST_LIGHTNING_ENDING)) {
             OST_TRY(ask_lightning_step(scratch, steps->folder, &id, error));
         }

@@ -172,7 +172,7 @@ optstate_status ost_dcp_write_subfolder(ost_state *state, ost_value *root, const
 optstate_status ost_dcp_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                               optstate_error *error) {
     /* dcp.load would have run a DCP source's objects anyway. */
-    const bool is_trusted = options->trust_objects || (state->format && strcmp(state->format, "dcp") == 0);
+    const bool is_trusted = options->trust_objects || ost_is_among(state->format, OST_WORDS("dcp", "torchtitan"));
     ost_value *root = NULL;
     OST_TRY(ost_pytorch_prepare(state, &root, error));
     OST_TRY(is_trusted ? OPTSTATE_OK : ost_pytorch_refuse_code(root, error));

@@ -23,9 +23,10 @@ from torch.futures import Future
 from optstate import _native
 from optstate._checkpoint import Path, open_state
 from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
+from optstate._native import training
 from optstate._values import InertObject, StoredTensor, WithClass, join_name
 from optstate.torch._checkpoint import unfinished
-from optstate.torch._checkpoint.load.branches import check_optimizer, saved_optimizers
+from optstate.torch._checkpoint.load.branches import check_optimizer, names_as_stored, saved_optimizers
 from optstate.torch._checkpoint.load.copies import copy_of, require_one_save
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.masters import Masters
@@ -45,12 +46,19 @@ _SWITCHES = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "
 class _Entries(dict[str, Any]):
     """dcp.load insists on every field of a live group. This admits those that a saved group lacks, as ost.load does."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.unlisted: dict[str, Any] = {}  # second names, which a load of everything does not get
+
+    def _has(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.unlisted
+
     def __contains__(self, name: object) -> bool:
         group = str(name).rpartition(".")[0]
-        return super().__contains__(name) or (".param_groups." in group and super().__contains__(f"{group}.params"))
+        return self._has(name) or (".param_groups." in group and self._has(f"{group}.params"))
 
-    def __missing__(self, name: str) -> BytesStorageMetadata:
-        return BytesStorageMetadata()
+    def __missing__(self, name: str) -> Any:
+        return self.unlisted.get(name) or BytesStorageMetadata()
 
 
 def _bare(node: Any) -> Any:
@@ -111,21 +119,35 @@ class StorageReader(storage.StorageReader):
         if self.path is None:
             raise ArgumentError("StorageReader has no path; give it one, or pass checkpoint_id")
         background.wait_for_pending()
-        self._handle = open_state(self.path, **self._options)
+        self._handle = open_state(self.path, **{"as_stored": names_as_stored(self._options)} | self._options)
         self._copy = copy_of(self._handle, self.path)
         self._reading, tree = Reading(self._handle, with_classes=True), self._handle.tree_with_classes()
         self._masters = Masters(self._reading)
-        metadata = Metadata(_Entries(), planner_data={})
-        self._leaves, self._paths = {}, metadata.planner_data
+        entries = _Entries()
+        self._leaves, self._paths = {}, {}
         for path, leaf in _flatten(self._handle, (), tree):
             name = ".".join(map(str, path))
             if name in self._leaves:
                 raise ArgumentError(f"{self.path}: two entries are both {name} to dcp.load; use ost.load")
-            self._leaves[name] = leaf
-            metadata.planner_data[name] = path
-            is_tensor = _is_tensor(self._handle, leaf)
-            metadata.state_dict_metadata[name] = _describe(leaf) if is_tensor else BytesStorageMetadata()
+            entries[name] = self._offer(name, path, leaf)
+        metadata = Metadata(entries, planner_data=dict(self._paths))
+        if self._copy.format == "torchtitan":
+            self._offer_usual_names(entries.unlisted)
         return metadata
+
+    def _offer(self, name: str, path: tuple[Any, ...], leaf: Any) -> TensorStorageMetadata | BytesStorageMetadata:
+        self._leaves[name], self._paths[name] = leaf, path
+        return _describe(leaf) if _is_tensor(self._handle, leaf) else BytesStorageMetadata()
+
+    def _offer_usual_names(self, entries: dict[str, Any]) -> None:
+        """torchtitan asks for its own keys, and other programs for those of get_state_dict."""
+        if "" in training.branches(self._handle)[0]:
+            training.take_model(self._handle, b"/")
+        if "optimizer" in saved_optimizers(self._handle):
+            training.take_optimizer(self._handle, b"optimizer", b"optimizer")
+        for path, leaf in _flatten(self._handle, (), self._handle.tree_with_classes()):
+            if (name := ".".join(map(str, path))) not in self._leaves:
+                entries[name] = self._offer(name, path, leaf)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """read_metadata has done it all."""

@@ -10,6 +10,7 @@ from optstate import _native
 from optstate._checkpoint import Globs, Path, Settings, open_state
 from optstate._values import join_name
 from optstate.torch._checkpoint import origins, unfinished
+from optstate.torch._checkpoint.load.branches import is_shaped_as_stored, names_as_stored
 from optstate.torch._checkpoint.load.copies import Copy, copy_of, require_one_save
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.modules import NO_PLACE, partly_loaded
@@ -43,7 +44,7 @@ def run_load(
     def plan() -> tuple[Copy, bool]:
         background.wait_for_pending()
         live = as_state(state)
-        handles.append(open_state(path, **options))
+        handles.append(open_state(path, **options, as_stored=names_as_stored(options) and is_shaped_as_stored(live)))
         handles[0].watch_crcs()
         loads.append(load := TreeLoad(handles[0], live, ranks, strict, options))
         load.plan(live, optional)

@@ -54,6 +54,21 @@ def entries(name: str, item: Any) -> Iterator[tuple[str, Any]]:
         yield name, item
 
 
+def names_as_stored(options: Mapping[str, Any]) -> bool:
+    """Whether the reading options leave torchtitan's own names standing."""
+    return options.get("model") in (None, "/") and not options.get("model_layout")
+
+
+def is_shaped_as_stored(state: Mapping[Any, Any]) -> bool:
+    """Whether the state is laid out as torchtitan's own is: with no `model`, or with a flattened optimizer."""
+    optimizer = state.get("optimizer")
+    if isinstance(optimizer, Mapping) and optimizer:
+        return not optimizer.keys() & {"state", "param_groups"}
+    if is_stateful(optimizer) and not is_optimizer(optimizer):
+        return True
+    return not state.keys() & {"model", "trainer", "global_steps"}
+
+
 def _choose(what: str, branches: Iterable[str], state: Mapping[Any, Any]) -> bytes | None:
     """The branch that no other entry of the state loads."""
     taken = {name for name, _ in entries("", state)}
