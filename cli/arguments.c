@@ -42,6 +42,8 @@ typedef enum option_id {
     OPTIMIZER,
     NAMES,
     PLAN,
+    MODEL_LAYOUT,
+    HF_CONFIG,
     MEMORY,
     HELP,
     OPTION_COUNT,
@@ -89,6 +91,9 @@ static const struct {
     [OPTIMIZER] = {"optimizer", "KEY", TAKES_READING, "take that branch as `optimizer`"},
     [NAMES] = {"names", "FILE", TAKES_READING, "a JSON list with the name of each optimizer index, or model-order"},
     [PLAN] = {"plan", "FILE", TAKES_READING, "rules for splits, ties and roles that the files do not record"},
+    [MODEL_LAYOUT] = {"model-layout", "hf", TAKES_READING,
+                      "give weights and optimizer state Hugging Face's names and shapes"},
+    [HF_CONFIG] = {"hf-config", "FILE", TAKES_READING, "the model's config.json, for sizes that the files lack"},
     [MEMORY] = {"memory", "SIZE", TAKES_READING, "memory for the data on its way through (default: 64MiB)"},
     [HELP] = {"help", NULL, 0, "print this"},
 };
@@ -145,10 +150,17 @@ static void append(const char **list, const char *text) {
 
 static bool apply_option(option_id id, const char *text, size_t list_length, arguments *given) {
     optstate_convert_options *convert = &given->convert;
-    const char **texts[OPTION_COUNT] = {
-        [TO] = &convert->format,         [CONFIG] = &convert->config_file,     [LAYOUT] = &given->layout_of,
-        [MODEL] = &given->open.model,    [OPTIMIZER] = &given->open.optimizer, [NAMES] = &given->open.names_file,
-        [PLAN] = &given->open.plan_file, [LIKE] = &given->like_path,           [ASSETS] = &convert->assets_folder};
+    const char **texts[OPTION_COUNT] = {[TO] = &convert->format,
+                                        [CONFIG] = &convert->config_file,
+                                        [LAYOUT] = &given->layout_of,
+                                        [MODEL] = &given->open.model,
+                                        [OPTIMIZER] = &given->open.optimizer,
+                                        [NAMES] = &given->open.names_file,
+                                        [PLAN] = &given->open.plan_file,
+                                        [LIKE] = &given->like_path,
+                                        [ASSETS] = &convert->assets_folder,
+                                        [MODEL_LAYOUT] = &given->open.model_layout,
+                                        [HF_CONFIG] = &given->open.hf_config_file};
     bool *switches[OPTION_COUNT] = {[FORCE] = &convert->force,
                                     [DRY_RUN] = &convert->dry_run,
                                     [IGNORE_CRCS] = &convert->ignore_crcs,

@@ -2,7 +2,7 @@
 
 _optstate() {
     local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]} choices=
-    local reading='--include --exclude --set --model --optimizer --names --plan --memory'
+    local reading='--include --exclude --set --model --optimizer --names --plan --model-layout --hf-config --memory'
     # bash splits --to=hf into three words.
     if [[ $word == = ]]; then
         word=
@@ -28,6 +28,7 @@ _optstate() {
         --to) choices='native safetensors hf torch dcp deepspeed trainer neuron paddle' ;;
         --dtype) choices='fp32 bf16 fp16' ;;
         --stage) choices='1 2 3' ;;
+        --model-layout) choices=hf ;;
         --weights) choices=master ;;
         esac
     fi

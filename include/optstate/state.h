@@ -29,6 +29,10 @@ typedef struct optstate_open_options {
     const char *model;     /* the branch to take as `model`; "/" for weights at the top level */
     const char *optimizer; /* the branch to take as `optimizer` */
     bool as_stored;        /* torchtitan's folder keeps the tree that its dcp.save was given */
+    /* "hf" gives the model and its optimizer's state Hugging Face's names and shapes, before `set` and the globs apply
+     */
+    const char *model_layout;
+    const char *hf_config_file; /* the model's config.json, for sizes that the files lack */
 } optstate_open_options;
 
 /* Opens a checkpoint of any format, read-only. Only metadata is read. `options` may be NULL. */

@@ -227,11 +227,12 @@ const char *const *ost_py_borrow_strings(PyObject *tuple, const char ***next) {
 
 static PyObject *open_state(PyObject *module, PyObject *arguments) {
     (void)module;
-    const char *path, *names_file, *plan_file, *model, *optimizer;
+    const char *path, *names_file, *plan_file, *model, *optimizer, *model_layout, *hf_config_file;
     PyObject *include, *exclude, *set;
     int as_stored = 0;
-    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzz|p", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
-                          &PyTuple_Type, &set, &names_file, &plan_file, &model, &optimizer, &as_stored)) {
+    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzzzyp", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
+                          &PyTuple_Type, &set, &names_file, &plan_file, &model, &optimizer, &model_layout,
+                          &hf_config_file, &as_stored)) {
         return NULL;
     }
     const char **strings =
@@ -244,7 +245,9 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
                                      .plan_file = *plan_file ? plan_file : NULL,
                                      .model = model,
                                      .optimizer = optimizer,
-                                     .as_stored = as_stored};
+                                     .as_stored = as_stored,
+                                     .model_layout = model_layout,
+                                     .hf_config_file = *hf_config_file ? hf_config_file : NULL};
     options.include = ost_py_borrow_strings(include, &next);
     options.exclude = ost_py_borrow_strings(exclude, &next);
     options.set = ost_py_borrow_strings(set, &next);

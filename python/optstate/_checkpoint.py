@@ -32,21 +32,16 @@ def open_state(
     plan: Path | None = None,
     model: str | None = None,
     optimizer: str | None = None,
+    model_layout: str | None = None,
+    hf_config: Path | None = None,
     as_stored: bool = False,
 ) -> _native.State:
     if isinstance(set, Mapping):
         set = [f"{glob}={json.dumps(value)}" for glob, value in set.items()]
-    names_file, plan_file = os.fsencode(names or ""), os.fsencode(plan or "")
+    globs = _strings(include), _strings(exclude), _strings(set)
+    names_file, plan_file, config_file = (os.fsencode(file or "") for file in (names, plan, hf_config))
     return _native.open_state(
-        os.fsencode(path),
-        _strings(include),
-        _strings(exclude),
-        _strings(set),
-        names_file,
-        plan_file,
-        model,
-        optimizer,
-        as_stored,
+        os.fsencode(path), *globs, names_file, plan_file, model, optimizer, model_layout, config_file, as_stored
     )
 
 
@@ -204,13 +199,15 @@ def open(
     plan: Path | None = None,
     model: str | None = None,
     optimizer: str | None = None,
+    model_layout: str | None = None,
+    hf_config: Path | None = None,
     check: bool = True,
 ) -> Checkpoint:
     """Opens a checkpoint of any format, read-only. The options are those of the command line.
 
     The first read from a zip entry checks its CRC, which takes all of its bytes. `check=False` skips that.
     """
-    state = open_state(path, include, exclude, set, names, plan, model, optimizer)
+    state = open_state(path, include, exclude, set, names, plan, model, optimizer, model_layout, hf_config)
     if check:
         state.guard_reads()
     return Checkpoint(state)

@@ -15,9 +15,10 @@ typedef struct ost_input {
     const uint8_t *head;      /* the first bytes of a file, up to 4 KiB; NULL for a folder */
     size_t head_bytes;
     uint64_t file_bytes;
-    const ost_value *names;    /* --names: a list of strings, or NULL */
-    const ost_value *plan;     /* --plan: the parsed file, or NULL */
-    const ost_value *settings; /* --set: a map from glob to value, or NULL. Applied after the reader has run */
+    const ost_value *names;     /* --names: a list of strings, or NULL */
+    const ost_value *plan;      /* --plan: the parsed file, or NULL */
+    const ost_value *settings;  /* --set: a map from glob to value, or NULL. Applied after the reader has run */
+    const ost_value *hf_config; /* --hf-config: the parsed file, or NULL */
 } ost_input;
 
 /* The best bid wins. A second checkpoint in the folder is an error, unless it is wrapped or is a copy of the weights.

@@ -48,6 +48,19 @@ static optstate_status load_names(ost_arena *arena, const char *path, const ost_
     return OPTSTATE_OK;
 }
 
+/* The folder that holds the file will do, as it does for from_pretrained. */
+static optstate_status load_hf_config(ost_arena *arena, const char *path, const ost_value **config,
+                                      optstate_error *error) {
+    ost_file_info info;
+    OST_TRY(ost_path_info(path, &info, error));
+    OST_NEED(path = info.is_folder ? ost_path_join(arena, path, "config.json") : path, error);
+    OST_TRY(load_document(arena, path, config, error));
+    return ost_value_as_string(ost_map_get(*config, "model_type"))
+               ? OPTSTATE_OK
+               : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                          "it has no model_type, so it is no config.json of transformers");
+}
+
 static optstate_status load_options(ost_arena *arena, const optstate_open_options *options, ost_input *input,
                                     optstate_error *error) {
     if (options->names_file && strcmp(options->names_file, OST_NAMES_IN_ORDER) != 0) {
@@ -56,6 +69,14 @@ static optstate_status load_options(ost_arena *arena, const optstate_open_option
     if (options->plan_file) {
         OST_TRY(load_document(arena, options->plan_file, &input->plan, error));
         OST_TRY(blame_option(ost_rules_check(input->plan, error), "--plan", options->plan_file, error));
+    }
+    if (options->model_layout && strcmp(options->model_layout, "hf") != 0) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--model-layout takes only 'hf', not '%s'",
+                        options->model_layout);
+    }
+    if (options->hf_config_file) {
+        OST_TRY(blame_option(load_hf_config(arena, options->hf_config_file, &input->hf_config, error), "--hf-config",
+                             options->hf_config_file, error));
     }
     return ost_settings_parse(arena, options->set, &input->settings, error);
 }
@@ -255,6 +276,7 @@ static optstate_status fill_state(ost_state *state, const optstate_open_options 
         const ost_format *format = ost_format_at(i);
         OST_TRY(format->fit_names ? format->fit_names(state, &input.names, error) : OPTSTATE_OK);
     }
+    state->hf_config = input.hf_config ? input.hf_config : state->hf_config;
     /* Before finishing, so that what is left of a checkpoint with gaps can be had by excluding the rest. */
     OST_TRY(ost_edit_on_open(state, options, input.names, input.plan, input.settings, error));
     OST_TRY(options->allow_unmatched ? OPTSTATE_OK : ost_state_refuse_unmatched(state, state, error));

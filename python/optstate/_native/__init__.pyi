@@ -38,6 +38,9 @@ def open_state(
     plan: bytes,
     model: str | None,
     optimizer: str | None,
+    model_layout: str | None,
+    hf_config: bytes,
+    as_stored: bool,
     /,
 ) -> State: ...
 def convert(

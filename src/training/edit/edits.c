@@ -4,8 +4,11 @@
 #include <string.h>
 
 #include "base/name_list.h"
+#include "base/text.h"
+#include "training/edit/selection.h"
 #include "training/edit/tree.h"
 #include "training/kinds.h"
+#include "training/layout/layout.h"
 #include "training/lightning.h"
 #include "training/names.h"
 #include "training/record.h"
@@ -34,10 +37,22 @@ static optstate_status settle_kinds(ost_state *state, optstate_error *error) {
     return status;
 }
 
+/* Whether --include or --exclude plainly leaves the optimizer out, so that an earlier edit need not fail on it. */
+static bool drops_optimizer(const optstate_open_options *options) {
+    bool drops = options->include && *options->include;
+    for (const char *const *glob = options->include; drops && *glob; glob++) {
+        drops = ost_starts_with(*glob, OST_MODEL);
+    }
+    for (const char *const *glob = options->exclude; !drops && glob && *glob; glob++) {
+        drops = ost_glob_selects(*glob, OST_OPTIMIZER "/state/");
+    }
+    return drops;
+}
+
 optstate_status ost_edit_on_open(ost_state *state, const optstate_open_options *options, const ost_value *names,
                                  const ost_value *plan, const ost_value *settings, optstate_error *error) {
     /* What Lightning's plug-in recorded goes by the names that these options change. */
-    const bool renames = options->model || options->optimizer || ost_value_count(plan);
+    const bool renames = options->model || options->optimizer || options->model_layout || ost_value_count(plan);
     OST_TRY(renames && !options->names_file ? ost_lightning_name_parameters(state, false, error) : OPTSTATE_OK);
     OST_TRY(options->model ? ost_edit_take_model(state, options->model, error) : OPTSTATE_OK);
     OST_TRY(options->optimizer ? ost_edit_take_optimizer(state, options->optimizer, OST_OPTIMIZER, error)
@@ -46,6 +61,9 @@ optstate_status ost_edit_on_open(ost_state *state, const optstate_open_options *
         OST_TRY(names ? ost_optimizer_bind_names(state, names, error) : ost_optimizer_name_in_order(state, error));
     }
     OST_TRY(ost_value_count(plan) ? ost_edit_plan(state, plan, error) : OPTSTATE_OK);
+    const ost_layout_target layout = {OST_LAYOUT_HF, .weights_only = drops_optimizer(options), .needs_family = true,
+                                      .keeps_buffers = true, .exclude = options->exclude};
+    OST_TRY(options->model_layout ? ost_edit_model_layout(state, &layout, error) : OPTSTATE_OK);
     OST_TRY(settings ? ost_edit_set(state, settings, error) : OPTSTATE_OK);
     OST_TRY(ost_edit_filter(state, options, error));
     return settle_kinds(state, error);

@@ -7,8 +7,9 @@
 /* Turns "GLOB=VALUE" texts into a map from glob to value; NULL if there are none. */
 OST_FALLIBLE ost_settings_parse(ost_arena *arena, const char *const *texts, const ost_value **settings,
                                 optstate_error *error);
-/* Applies the reading options to what a reader has filled, in the order model, optimizer, names, plan, set, include
- * and exclude, and says which optimizer ran. `names`, `plan` and `settings` are the options' parsed forms, or NULL. */
+/* Applies the reading options to what a reader has filled, in the order model, optimizer, names, plan, model
+ * layout, set, include and exclude, and says which optimizer ran. `names`, `plan` and `settings` are the options'
+ * parsed forms, or NULL. */
 OST_FALLIBLE ost_edit_on_open(ost_state *state, const optstate_open_options *options, const ost_value *names,
                               const ost_value *plan, const ost_value *settings, optstate_error *error);
 

@@ -58,7 +58,7 @@ static optstate_status tie_states(ost_model_rows *model, bool *is_tied, optstate
 }
 
 /* The head becomes an alias of the embedding, whether the source stored it again or not at all. */
-static optstate_status tie_head(ost_model_rows *model, optstate_error *error) {
+static optstate_status tie_head(ost_model_rows *model, bool is_optional, optstate_error *error) {
     ost_arena *arena = &model->state->arena;
     const ost_row *embedding = ost_rows_find(model->sets, OST_HF_EMBEDDING);
     ost_row *head = ost_rows_find(model->sets, OST_HF_HEAD);
@@ -69,11 +69,12 @@ static optstate_status tie_head(ost_model_rows *model, optstate_error *error) {
     const bool is_alias = head && ost_attribute(ost_value_as_tensor(head->value), OST_ATTR_ALIAS_OF);
     bool is_tied = true;
     OST_TRY(head && !is_alias ? compare_head(arena, embedding, head, &is_tied, error) : OPTSTATE_OK);
-    OST_TRY(tie_states(model, &is_tied, error));
+    OST_TRY(is_tied ? tie_states(model, &is_tied, error) : OPTSTATE_OK);
     if (!is_tied) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "the config has tie_word_embeddings, but the head was trained apart from the "
-                        "embedding. " OTHER_MODEL);
+        return is_optional ? OPTSTATE_OK
+                           : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                                      "the config has tie_word_embeddings, but the head was trained apart from the "
+                                      "embedding. " OTHER_MODEL);
     }
     if (is_alias) {
         return OPTSTATE_OK;
@@ -139,10 +140,16 @@ static optstate_status arrange(ost_model_rows *model, const ost_model_sizes *siz
                                       "; if it is whole without that weight, leave it out with --exclude",
                                       sizes->model_type, ost_row_name(stray));
     }
-    OST_TRY(sizes->is_tied ? tie_head(model, error) : OPTSTATE_OK);
     for (size_t i = 0; i < expected->count; i++) {
-        OST_TRY(check_weight(model, expected->keys[i]->text, expected->items[i], error));
+        const bool is_implied = sizes->is_tied && ost_value_is_string(expected->keys[i], OST_HF_HEAD);
+        const optstate_status status =
+            is_implied ? OPTSTATE_OK
+                       : check_weight(model, expected->keys[i]->text, expected->items[i], is_optional ? NULL : error);
+        if (status != OPTSTATE_OK) {
+            return is_optional ? OPTSTATE_OK : status;
+        }
     }
+    OST_TRY(sizes->is_tied ? tie_head(model, is_optional, error) : OPTSTATE_OK);
     for (size_t i = 0; i < model->set_count; i++) {
         OST_TRY(sort_rows(model, &model->sets[i], expected, error));
     }

@@ -1,6 +1,7 @@
 /* Every change of layout goes through Hugging Face's saved names. */
 #include "training/layout/layout.h"
 
+#include <string.h>
 #include <strings.h>
 
 #include "training/layout/arrange.h"
@@ -107,6 +108,9 @@ static optstate_status change_among_hf(ost_known_model *model, const ost_layout_
     OST_TRY(ost_model_settle_expert_biases(rows, target->keeps_buffers, error));
     if (target->layout == OST_LAYOUT_LIVE) {
         const bool is_known = ost_family_of(model->config, &model->family, NULL) == OPTSTATE_OK;
+        /* The family's order is that of its saved names. */
+        OST_TRY(is_known && !rows->state->keeps_model_order ? ost_live_to_saved(rows, model->config, error)
+                                                            : OPTSTATE_OK);
         OST_TRY(is_known ? ost_model_arrange(rows, model->family, model->config, true, error) : OPTSTATE_OK);
         return ost_live_from_saved(rows, model->config, error);
     }
@@ -173,7 +177,8 @@ static optstate_status name_parameters(ost_state *state, const ost_layout_target
             state->keeps_model_order = was_ordered;
             is_tried = true;
         }
-        if (optimizer->is_indexed && model->rows->is_changed) {
+        if (optimizer->is_indexed && model->rows->is_changed &&
+            (!optimizer->model || strcmp(optimizer->model, model->rows->name) == 0)) {
             OST_TRY(ost_optimizer_need_names(state, training, optimizer, "a change of the model's layout", error));
         }
     }

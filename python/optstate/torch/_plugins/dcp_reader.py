@@ -103,7 +103,7 @@ class StorageReader(storage.StorageReader):
         self.reset(path)
         # The files are opened by dcp.load, and the working folder may have changed by then.
         self._options: dict[str, Any] = options | {
-            key: _absolute(options[key]) for key in ("names", "plan") if options.get(key)
+            key: _absolute(options[key]) for key in ("names", "plan", "hf_config") if options.get(key)
         }
         self._leaves: dict[str, Any] = {}
         self._paths: dict[str, tuple[Any, ...]] = {}

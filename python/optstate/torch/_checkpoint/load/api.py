@@ -101,6 +101,8 @@ def load(
     plan: Path | None = None,
     model: str | None = None,
     optimizer: str | None = None,
+    model_layout: str | None = None,
+    hf_config: Path | None = None,
     group: Group = None,
     collective: bool = True,
 ) -> LoadReport:
@@ -111,7 +113,7 @@ def load(
     Every rank of `group` makes the call. With `collective=False` this process loads alone.
     """
     options: dict[str, Any] = {"include": include, "exclude": exclude, "set": set, "names": names, "plan": plan}
-    options |= {"model": model, "optimizer": optimizer}
+    options |= {"model": model, "optimizer": optimizer, "model_layout": model_layout, "hf_config": hf_config}
     ranks = Ranks(group, collective)
     report = run_load(state, path, ranks, strict, options, {})
     if ranks.rank == 0:
