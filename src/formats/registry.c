@@ -8,12 +8,13 @@
 #include "optstate/formats.h"
 
 /* The first is the default. Of two that bid alike, the one that wraps the other comes first. */
-#define FORMATS(ROW)                                                                                        \
-    ROW(native)                                                                                             \
-    ROW(safetensors)                                                                                        \
-    ROW(torch)                                                                                              \
-    ROW(dcp) ROW(hf) ROW(deepspeed) ROW(accelerate) ROW(neuron) ROW(paddleformers) ROW(trainer) ROW(paddle) \
-        ROW(torchtitan)
+#define FORMATS(ROW)                                                                                               \
+    ROW(native)                                                                                                    \
+    ROW(safetensors)                                                                                               \
+    ROW(torch)                                                                                                     \
+    ROW(dcp)                                                                                                       \
+    ROW(hf) ROW(deepspeed) ROW(accelerate) ROW(neuron) ROW(paddleformers) ROW(trainer) ROW(paddle) ROW(torchtitan) \
+        ROW(megatron)
 
 #define DECLARE(name) extern const ost_format ost_format_##name;
 #define ADDRESS(name) &ost_format_##name,

@@ -40,6 +40,7 @@ typedef struct verification {
     ost_progress progress;
     ost_value *causes; /* the messages so far, without the tensors' names */
     ost_value *damage;
+    bool is_unreadable; /* the first damage is a tensor that cannot be read, which no option gets past */
 } verification;
 
 optstate_status ost_verify_not_hollow(const ost_state *state, optstate_error *error) {
@@ -130,6 +131,7 @@ static optstate_status find_damage(verification *run, const optstate_work_option
             const ost_subject *about = scan->spans[i].subject;
             OST_TRY(note_damage(run, about->name, scan->spans[i].failure, error));
         }
+        run->is_unreadable = run->damage->count > 0;
     }
     OST_TRY(ost_pool_run(ost_work_threads(options, BYTES_A_CHECK), run->check_count, run_check, run, error));
     for (size_t i = run->check_count; i-- > 0;) { /* the state lists them last first */
@@ -238,6 +240,9 @@ static optstate_status verify_source(verification *run, const optstate_convert_o
     const optstate_work_options quietly = {.threads = options->work.threads,
                                            .memory_bytes = options->work.memory_bytes};
     OST_TRY(find_damage(run, &quietly, error));
+    if (run->is_unreadable) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s\nNothing was written", run->damage->items[0]->text);
+    }
     if (run->damage->count) {
         return OST_FAIL(
             error, OPTSTATE_CORRUPT,
