@@ -25,7 +25,11 @@ static optstate_status read_head(const char *path, uint8_t *head, size_t capacit
 }
 
 optstate_status ost_input_look(ost_arena *arena, const char *path, ost_input *input, optstate_error *error) {
-    *input = (ost_input){.path = path, .names = input->names, .plan = input->plan, .settings = input->settings};
+    *input = (ost_input){.path = path,
+                         .names = input->names,
+                         .plan = input->plan,
+                         .settings = input->settings,
+                         .hf_config = input->hf_config};
     ost_file_info info;
     OST_TRY(ost_path_info(path, &info, error));
     if (!info.exists) {

@@ -4,7 +4,7 @@
 
 #include "formats/format.h"
 
-/* Points `input` at `path`: lists a folder, or reads the head of a file. Its names, plan and settings stay. */
+/* Points `input` at `path`: lists a folder, or reads the head of a file. Its parsed options stay. */
 OST_FALLIBLE ost_input_look(ost_arena *arena, const char *path, ost_input *input, optstate_error *error);
 
 /* Looks at `path`, or in it, for what a copy or a download left unfinished: a Git LFS pointer, a partial file, a web

@@ -119,7 +119,8 @@ class StorageReader(storage.StorageReader):
         if self.path is None:
             raise ArgumentError("StorageReader has no path; give it one, or pass checkpoint_id")
         background.wait_for_pending()
-        self._handle = open_state(self.path, **{"as_stored": names_as_stored(self._options)} | self._options)
+        options: dict[str, Any] = {"as_stored": names_as_stored(self._options), **self._options}
+        self._handle = open_state(self.path, **options)
         self._copy = copy_of(self._handle, self.path)
         self._reading, tree = Reading(self._handle, with_classes=True), self._handle.tree_with_classes()
         self._masters = Masters(self._reading)
