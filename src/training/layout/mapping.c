@@ -16,11 +16,8 @@ typedef struct pass {
 typedef optstate_status (*row_fn)(pass *job, const ost_row *row, optstate_error *error);
 
 static optstate_status pass_unmatched(const pass *job, const ost_row *row, optstate_error *error) {
-    if (!job->mapping->trainer) {
-        return ost_rows_add(job->arena, job->to, *row, error);
-    }
-    return ost_model_rows_excludes(job->model, row)
-               ? OPTSTATE_OK
+    return !job->mapping->trainer || ost_model_rows_excludes(job->model, row)
+               ? ost_rows_add(job->arena, job->to, *row, error)
                : OST_FAIL(error, OPTSTATE_UNSUPPORTED,
                           "no known family of models has it both in %s and in transformers. If the model is whole "
                           "without it, leave it out with --exclude",
