@@ -1,5 +1,8 @@
-/* The memory traffic of an fp32 Adam step with next to no arithmetic: four arrays read, three of them written.
- * Usage: bare_loop ELEMS THREADS. Prints the seconds of the fastest pass. */
+/* The memory traffic of an Adam step with next to no arithmetic.
+ * Usage: bare_loop ELEMS THREADS [MOMENT_BYTES]. Prints the seconds of the fastest pass.
+ *
+ * In fp32, four arrays are read and three of them written. With MOMENT_BYTES it is a step in bf16 with clipping: the
+ * gradients are read alone first, and then with the weights, the masters and the two moments. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,33 +11,75 @@
 #include "base/alloc.h"
 #include "base/pool.h"
 
-#define PASSES 15
-
-typedef float floats __attribute__((vector_size(64)));
-
-typedef struct arrays {
-    floats *data[4];
-    size_t vectors_per_task;
-} arrays;
+#define PASSES 7
+#define TASK_ELEMS 65536
+#define TURN_ELEMS 32 /* a cache line of bf16 */
+#define PREFETCH_ELEMS 512
+#define NORM_STREAMS 4
 
 #if defined(__x86_64__)
-__attribute__((target_clones("avx512f", "avx2", "default")))
+#define EACH_INSTRUCTION_SET __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define EACH_INSTRUCTION_SET
 #endif
-static void
-move(floats *weight, floats *first, floats *second, const floats *grad, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        const floats value = grad[i];
-        weight[i] += value;
-        first[i] += value;
-        second[i] += value;
+
+typedef uint32_t line __attribute__((vector_size(64)));
+
+enum {
+    GRAD,
+    WEIGHT,
+    MASTER,
+    FIRST,
+    SECOND,
+    ARRAYS
+};
+
+typedef struct arrays {
+    line *data[ARRAYS];
+    size_t lines[ARRAYS]; /* in a turn; 0 without the array */
+} arrays;
+
+static inline line *fetch(const arrays *all, int array, size_t turn, size_t index) {
+    line *found = all->data[array] + turn * all->lines[array] + index;
+    __builtin_prefetch(found + PREFETCH_ELEMS / TURN_ELEMS * all->lines[array]);
+    return found;
+}
+
+EACH_INSTRUCTION_SET static void move(arrays all, size_t first_turn, size_t turns) {
+    for (size_t turn = first_turn; turn < first_turn + turns; turn++) {
+        line sum = {0};
+        for (size_t i = 0; i < all.lines[GRAD]; i++) {
+            sum += *fetch(&all, GRAD, turn, i);
+        }
+        for (int array = WEIGHT; array < ARRAYS; array++) {
+            for (size_t i = 0; i < all.lines[array]; i++) {
+                *fetch(&all, array, turn, i) += sum;
+            }
+        }
     }
 }
 
-static optstate_status run_task(void *context, size_t task, int worker, optstate_error *error) {
+EACH_INSTRUCTION_SET static uint32_t add_up(arrays all, size_t first_turn, size_t turns) {
+    line sum = {0};
+    for (size_t turn = first_turn; turn < first_turn + turns / NORM_STREAMS; turn++) {
+        for (size_t stream = 0; stream < NORM_STREAMS; stream++) {
+            sum += *fetch(&all, GRAD, turn + stream * turns / NORM_STREAMS, 0);
+        }
+    }
+    return sum[0];
+}
+
+static optstate_status update(void *context, size_t task, int worker, optstate_error *error) {
     (void)worker, (void)error;
-    const arrays *all = context;
-    const size_t at = task * all->vectors_per_task;
-    move(all->data[0] + at, all->data[1] + at, all->data[2] + at, all->data[3] + at, all->vectors_per_task);
+    move(*(const arrays *)context, task * TASK_ELEMS / TURN_ELEMS, TASK_ELEMS / TURN_ELEMS);
+    return OPTSTATE_OK;
+}
+
+static optstate_status measure(void *context, size_t task, int worker, optstate_error *error) {
+    (void)worker, (void)error;
+    const volatile uint32_t sum =
+        add_up(*(const arrays *)context, task * TASK_ELEMS / TURN_ELEMS, TASK_ELEMS / TURN_ELEMS);
+    (void)sum;
     return OPTSTATE_OK;
 }
 
@@ -45,33 +90,37 @@ static double seconds(void) {
 }
 
 int main(int argc, char **argv) {
-    const size_t bytes = argc == 3 ? strtoull(argv[1], NULL, 10) * sizeof(float) : 0;
-    const int threads = argc == 3 ? atoi(argv[2]) : 0;
-    if (bytes == 0 || threads < 1) {
-        fprintf(stderr, "usage: bare_loop ELEMS THREADS\n");
+    const size_t tasks = argc >= 3 ? strtoull(argv[1], NULL, 10) / TASK_ELEMS : 0;
+    const int threads = argc >= 3 ? atoi(argv[2]) : 0;
+    const size_t moment_lines = argc == 4 ? strtoull(argv[3], NULL, 10) / 2 : 2;
+    if (tasks == 0 || threads < 1 || argc > 4 || moment_lines < 1 || moment_lines > 2) {
+        fprintf(stderr, "usage: bare_loop ELEMS THREADS [MOMENT_BYTES]\n");
         return 2;
     }
-    arrays all = {.vectors_per_task = bytes / sizeof(floats) / (size_t)threads};
-    for (size_t i = 0; i < OST_COUNT_OF(all.data); i++) {
+    const bool mixed = argc == 4;
+    arrays all = {.lines = {mixed ? 1 : 2, mixed ? 1 : 2, mixed ? 2 : 0, moment_lines, moment_lines}};
+    for (int array = 0; array < ARRAYS; array++) {
         /* A weight and its gradient are PyTorch's, in ordinary pages; the state is in huge ones, as ours is. */
-        all.data[i] = i == 0 || i == 3 ? aligned_alloc(sizeof(floats), bytes) : ost_malloc_pages(bytes);
-        if (!all.data[i]) {
+        const size_t bytes = (tasks * TASK_ELEMS + PREFETCH_ELEMS) / TURN_ELEMS * all.lines[array] * sizeof(line);
+        all.data[array] = array <= WEIGHT ? aligned_alloc(sizeof(line), bytes) : ost_malloc_pages(bytes + 1);
+        if (!all.data[array]) {
             exit(1);
         }
-        memset(all.data[i], 0x3c, bytes);
+        memset(all.data[array], 0x3c, bytes);
     }
     double best = 0;
     for (int pass = 0; pass < PASSES; pass++) {
         const double start = seconds();
-        if (ost_pool_run(threads, (size_t)threads, run_task, &all, NULL) != OPTSTATE_OK) {
+        if (ost_pool_run(threads, mixed ? tasks : 0, measure, &all, NULL) != OPTSTATE_OK ||
+            ost_pool_run(threads, tasks, update, &all, NULL) != OPTSTATE_OK) {
             exit(1);
         }
         const double took = seconds() - start;
         best = pass == 0 || took < best ? took : best;
     }
     printf("%.6f\n", best);
-    for (size_t i = 0; i < OST_COUNT_OF(all.data); i++) {
-        (i == 0 || i == 3 ? free : ost_free)(all.data[i]);
+    for (int array = 0; array < ARRAYS; array++) {
+        (array <= WEIGHT ? free : ost_free)(all.data[array]);
     }
     return 0;
 }

@@ -1,11 +1,14 @@
 """One AdamW step on 2 threads, beside torch's fused AdamW, DeepSpeedCPUAdam, a bare loop and fio.
 
-Arguments, if any, pick jobs: fp32, mixed, small, nvme.
+Arguments, if any, pick jobs: fp32, mixed, small, idle, nvme.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
+import math
 import os
 import re
 import subprocess
@@ -20,6 +23,7 @@ os.environ.update(OMP_NUM_THREADS=str(THREADS), OPTSTATE_THREADS=str(THREADS), D
 import torch  # noqa: E402
 
 import optstate.torch as ost  # noqa: E402
+from gpt2 import gpt2_shapes  # noqa: E402
 from measure import BUILD, Result, best_seconds, main, scratch  # noqa: E402
 
 ELEMS = 64 << 20
@@ -58,21 +62,31 @@ def race(steps: dict[str, Step], repeats: int = 5) -> dict[str, float]:
     return {name: min(taken) for name, taken in times.items()}
 
 
+def bare_seconds(elems: int, *moment_bytes: int) -> float:
+    return float(subprocess.check_output([BUILD / "bench" / "bare_loop", *map(str, (elems, THREADS, *moment_bytes))]))
+
+
 def fp32() -> list[Result]:
     tensors = parameters(TENSORS, ELEMS // TENSORS)
     steps = {name: peer(name, tensors).step for name in (TORCH, DEEPSPEED)}
     times = race({**steps, "ours": ost.AdamW(tensors, **SETTINGS).step})
-    bare = float(subprocess.check_output([BUILD / "bench" / "bare_loop", str(ELEMS), str(THREADS)]))
+    bare = bare_seconds(ELEMS)
     job = "AdamW step, fp32, 64 Mi elements"
     beside_peers = [Result(job, times["ours"], name, times[name]) for name in steps]
     return [Result(job, times["ours"], "bare loop", bare, target=1 / 1.05), *beside_peers]
 
 
-def mixed_step(name: str, weights: list[torch.nn.Parameter]) -> Step:
+def gpt2_weights() -> list[torch.nn.Parameter]:
+    sizes = [math.prod(shape) for shape in gpt2_shapes().values()]
+    values = torch.randn(1 << 20).mul(0.02).bfloat16().repeat(max(sizes) // (1 << 20) + 2)
+    made = [torch.nn.Parameter(values[:size].clone()) for size in sizes]
+    for weight in made:
+        weight.grad = values[1 : 1 + len(weight)].clone()
+    return made
+
+
+def mixed_step(name: str, weights: list[torch.nn.Parameter], masters: list[torch.nn.Parameter]) -> Step:
     """The fewest passes that the peer allows: clipping is folded into its update, and nothing is allocated."""
-    masters = [torch.nn.Parameter(weight.detach().float()) for weight in weights]
-    for master in masters:
-        master.grad = torch.empty_like(master)
     optimizer = peer(name, masters)
     outputs = {master: weight.data for master, weight in zip(masters, weights, strict=True)}
 
@@ -98,27 +112,24 @@ def mixed_step(name: str, weights: list[torch.nn.Parameter]) -> Step:
 
 
 def mixed() -> list[Result]:
-    def weights() -> list[torch.nn.Parameter]:
-        return parameters(TENSORS, ELEMS // TENSORS, torch.bfloat16)
-
-    steps = {name: mixed_step(name, weights()) for name in (TORCH, DEEPSPEED)}
+    weights = gpt2_weights()
+    masters = [torch.nn.Parameter(weight.detach().float()) for weight in weights]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    steps = {name: mixed_step(name, weights, masters) for name in (TORCH, DEEPSPEED)}
     targets = {"fp32": (torch.float32, 2.0), "bf16": (torch.bfloat16, 2.5)}
     for moments, (dtype, _) in targets.items():
-        steps[moments] = ost.AdamW(weights(), max_grad_norm=1.0, state_dtype=dtype, **SETTINGS).step
+        steps[moments] = ost.AdamW(gpt2_weights(), max_grad_norm=1.0, state_dtype=dtype, **SETTINGS).step
     times = race(steps, repeats=3)
     best = min((TORCH, DEEPSPEED), key=times.__getitem__)
-    return [
-        Result(
-            f"AdamW step, bf16 with fp32 master and clipping, {moments} moments",
-            times[moments],
-            name,
-            times[name],
-            target=target if name == best else None,
-            headline=name == best and moments == "fp32",
-        )
-        for moments, (_, target) in targets.items()
-        for name in (TORCH, DEEPSPEED)
-    ]
+    results = []
+    for moments, (dtype, target) in targets.items():
+        job, ours = f"AdamW step, GPT-2 small in bf16 with clipping, {moments} moments", times[moments]
+        results.append(Result(job, ours, "bare loop", bare_seconds(sum(map(len, weights)), dtype.itemsize)))
+        for name in (TORCH, DEEPSPEED):
+            headline = name == best and moments == "fp32"
+            results.append(Result(job, ours, name, times[name], "s", target if name == best else None, headline))
+    return results
 
 
 def small() -> list[Result]:
@@ -130,6 +141,29 @@ def small() -> list[Result]:
         Result(job, times["ours"], name, times[name], target=4.0 if name == best else None, headline=name == best)
         for name in steps
     ]
+
+
+def idle() -> list[Result]:
+    """Each step has new gradient tensors, as after a backward pass, and another learning rate."""
+    tensors = parameters(5000, 1024)
+    grads = [[tensor.grad.clone() for tensor in tensors] for _ in range(2)]
+    optimizer, steps = ost.AdamW(tensors, max_grad_norm=1.0, **SETTINGS), itertools.count()
+
+    def prepare(has_idle: bool) -> None:
+        step = next(steps)
+        optimizer.param_groups[0]["lr"] = SETTINGS["lr"] / (1 + step)
+        for tensor, grad in zip(tensors, grads[step % 2], strict=True):
+            tensor.grad = grad
+        if has_idle:
+            tensors[step * 37 % len(tensors)].grad = None
+
+    turns = [
+        [best_seconds(optimizer.step, 10, functools.partial(prepare, has_idle)) for has_idle in (False, True)]
+        for _ in range(ROUNDS)
+    ]
+    usual, ours = map(min, zip(*turns, strict=True))
+    job = "AdamW step, 5,000 tensors with clipping, a different one idle each time"
+    return [Result(job, ours, "the usual step", usual, target=1 / 1.3)]
 
 
 def memory_mib(field: str) -> float:
@@ -165,7 +199,7 @@ def nvme() -> list[Result]:
     return [Result(job, ours, "fio", fio, target=0.85), Result(f"{job}: memory", grown, "bound", 256, "MiB", 1.0)]
 
 
-JOBS = {job.__name__: job for job in (fp32, mixed, small, nvme)}
+JOBS = {job.__name__: job for job in (fp32, mixed, small, idle, nvme)}
 
 
 def run(names: tuple[str, ...] = tuple(JOBS)) -> list[Result]:

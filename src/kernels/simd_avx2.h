@@ -74,18 +74,12 @@ OST_INLINE void vf_pair_store_bf16(uint16_t *to, vf_pair pair, vu low_bias, vu h
     _mm256_storeu_si256((void *)to, _mm256_packus_epi32((__m256i)low, (__m256i)high));
 }
 
-/* All ones where either has a NaN. */
-OST_INLINE vu vf_pair_is_nan(vf_pair pair) {
-    return (vu)_mm256_cmp_ps(pair.low, pair.high, _CMP_UNORD_Q);
-}
-
-/* The distance of the two bit patterns. */
-OST_INLINE vu vf_places_apart(vf a, vf b) {
-    return (vu)_mm256_abs_epi32((__m256i)((vu)a - (vu)b));
-}
-
-OST_INLINE bool vu_any_of(vu value, uint32_t bits) {
-    return !_mm256_testz_si256((__m256i)value, _mm256_set1_epi32((int)bits));
+/* Whether no master is a NaN, and each is less than half a bf16's place from its weight. */
+OST_INLINE bool vf_pairs_are_near(vf_pair masters, vf_pair weights) {
+    const __m256i low = _mm256_abs_epi32((__m256i)((vu)masters.low - (vu)weights.low));
+    const __m256i high = _mm256_abs_epi32((__m256i)((vu)masters.high - (vu)weights.high));
+    const __m256i nans = (__m256i)_mm256_cmp_ps(masters.low, masters.high, _CMP_UNORD_Q);
+    return _mm256_testz_si256(low | high | nans, _mm256_set1_epi32((int)0xffff8000u));
 }
 
 #endif

@@ -3,6 +3,8 @@
 #include "kernels/simd.h"
 
 #define PREFETCH_ELEMS 512
+#define SUM_STREAMS 4
+#define LINE_BYTES 64
 #define SUM_ELEMS 32
 #define SUM_VECTORS (SUM_ELEMS / OST_LANES)
 
@@ -140,21 +142,24 @@ OST_INLINE vf update_lanes(const ost_update_factors *factors, const ost_update_r
 }
 
 /* A CPU's own prefetcher starts anew at each page of each array. A hint may lie past the end. */
-OST_INLINE void prefetch(const void *array, optstate_dtype dtype, size_t at) {
-    __builtin_prefetch((const void *)((uintptr_t)array + (at + PREFETCH_ELEMS) * (dtype == OPTSTATE_F32 ? 4 : 2)));
+OST_INLINE void prefetch(const void *array, optstate_dtype dtype, size_t at, size_t elems) {
+    const size_t size = dtype == OPTSTATE_F32 ? 4 : 2;
+    for (size_t offset = 0; offset < elems * size; offset += LINE_BYTES) {
+        __builtin_prefetch((const void *)((uintptr_t)array + (at + PREFETCH_ELEMS) * size + offset));
+    }
 }
 
-OST_INLINE void prefetch_run(const ost_update_run *run, size_t at) {
-    prefetch(run->weight, run->weight_dtype, at);
-    prefetch(run->grad, run->grad_dtype, at);
+OST_INLINE void prefetch_run(const ost_update_run *run, size_t at, size_t elems) {
+    prefetch(run->weight, run->weight_dtype, at, elems);
+    prefetch(run->grad, run->grad_dtype, at, elems);
     if (run->weight_dtype != OPTSTATE_F32) {
-        prefetch(run->master, OPTSTATE_F32, at);
+        prefetch(run->master, OPTSTATE_F32, at, elems);
     }
     if (run->first) {
-        prefetch(run->first, run->state_dtype, at);
+        prefetch(run->first, run->state_dtype, at, elems);
     }
     if (run->second) {
-        prefetch(run->second, run->state_dtype, at);
+        prefetch(run->second, run->state_dtype, at, elems);
     }
 }
 
@@ -168,7 +173,7 @@ OST_INLINE void update_vectors(ost_update_factors factors, ost_update_run run) {
     size_t at = OST_LANES;
     for (; at + OST_LANES <= run.elems; at += OST_LANES) {
         if (at % OST_MAX_LANES == 0) {
-            prefetch_run(&run, at);
+            prefetch_run(&run, at, OST_MAX_LANES);
         }
         const vf weight = update_lanes(&factors, &run, at, OST_LANES);
         store_weight(&run, at - OST_LANES, OST_LANES, earlier);
@@ -178,24 +183,18 @@ OST_INLINE void update_vectors(ost_update_factors factors, ost_update_run run) {
 }
 
 #ifdef OST_HAS_PAIRS
-/* Whether each master is a number that is nearer to its weight than to any other. Then no weight was changed from
- * outside, and any NaN to come has an empty lower half, as its source had, so rounding needs no guard against a carry.
- */
-OST_INLINE bool are_plain(vf_pair masters, vf_pair weights) {
-    const vu distances = vf_places_apart(masters.low, weights.low) | vf_places_apart(masters.high, weights.high);
-    return !vu_any_of(distances | vf_pair_is_nan(masters), 0xffff8000u);
-}
-
 OST_INLINE void store_weights(const ost_update_run *run, size_t at, vf_pair weights) {
     vf_pair_store(run->master + at, weights);
     vf_pair_store_bf16((uint16_t *)run->weight + at, weights, vu_nearest_even_bias(weights.low),
                        vu_nearest_even_bias(weights.high));
 }
 
-/* As update_lanes. Returns false, and changes nothing, unless the masters are plain. */
+/* As update_lanes. Returns false, and changes nothing, unless the masters are plain: numbers that are nearer to their
+ * weights than to any others. Then no weight was changed from outside, and any NaN to come has an empty lower half, as
+ * its source had, so rounding needs no guard against a carry. */
 OST_INLINE bool update_pair(const ost_update_factors *factors, const ost_update_run *run, size_t at, vf_pair *weights) {
     const vf_pair master = vf_pair_load(run->master + at);
-    if (__builtin_expect(!are_plain(master, vf_pair_load_bf16((const uint16_t *)run->weight + at)), 0)) {
+    if (__builtin_expect(!vf_pairs_are_near(master, vf_pair_load_bf16((const uint16_t *)run->weight + at)), 0)) {
         return false;
     }
     uint16_t *firsts = (uint16_t *)run->first + at, *seconds = (uint16_t *)run->second + at;
@@ -217,7 +216,7 @@ OST_INLINE size_t update_plain_pairs(const ost_update_factors *factors, const os
         return at;
     }
     for (at += step; at + step <= run->elems && update_pair(factors, run, at, &weights); at += step) {
-        prefetch_run(run, at);
+        prefetch_run(run, at, step);
         store_weights(run, at - step, earlier);
         earlier = weights;
     }
@@ -288,16 +287,27 @@ OST_INLINE void add_squares(vd *sums, vf value) {
     sums[1] = vd_add_square(sums[1], vd_from_high(value));
 }
 
-/* Element i goes into partial sum i mod SUM_ELEMS, whatever the vectors' width. */
+OST_INLINE void add_row_of_squares(vd *sums, const void *grad, optstate_dtype dtype, size_t at) {
+    prefetch(grad, dtype, at, SUM_ELEMS);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < SUM_VECTORS; i++) {
+        add_squares(sums + 2 * i, vf_load_as(grad, dtype, at + i * OST_LANES, OST_LANES));
+    }
+}
+
+/* Element i goes into partial sum i mod SUM_ELEMS, whatever the vectors' width. Several stretches are read side by
+ * side, since one alone keeps too few reads from memory in flight. */
 OST_INLINE double sum_squares_as(const void *grad, optstate_dtype dtype, size_t elems) {
     vd sums[2 * SUM_VECTORS] = {{0}};
-    size_t at = 0;
-    for (; at + SUM_ELEMS <= elems; at += SUM_ELEMS) {
-        prefetch(grad, dtype, at + 3 * PREFETCH_ELEMS);
-#pragma GCC unroll 8
-        for (size_t i = 0; i < SUM_VECTORS; i++) {
-            add_squares(sums + 2 * i, vf_load_as(grad, dtype, at + i * OST_LANES, OST_LANES));
+    const size_t stretch = elems / (SUM_STREAMS * PREFETCH_ELEMS) * PREFETCH_ELEMS;
+    for (size_t at = 0; at < stretch; at += SUM_ELEMS) {
+        for (size_t stream = 0; stream < SUM_STREAMS; stream++) {
+            add_row_of_squares(sums, grad, dtype, stream * stretch + at);
         }
+    }
+    size_t at = SUM_STREAMS * stretch;
+    for (; at + SUM_ELEMS <= elems; at += SUM_ELEMS) {
+        add_row_of_squares(sums, grad, dtype, at);
     }
 #pragma GCC unroll 8
     for (size_t i = 0; i < SUM_VECTORS; i++, at += OST_LANES) {
