@@ -143,6 +143,14 @@ def on_two_by_two():
         for shard in (False, mesh.get_group("dp")):
             optimizer = step_tensor_parallel(mesh["tp"], with_dtensors, shard)
 
+    whole = torch.arange(24.0).view(4, 6)
+    weight = torch.nn.Parameter(distribute_tensor(whole, mesh["tp"], [Shard(0)]))
+    other = ost.Lion([weight])
+    for placement in (Shard(1), Replicate()):
+        saved = {"step": 1, "exp_avg": distribute_tensor(whole, mesh["tp"], [placement])}
+        other.load_state_dict({**other.state_dict(), "state": {0: saved}})
+        assert_same_bits(other.state[weight]["exp_avg"], weight.to_local())
+
     before = snapshot(optimizer)
     optimizer.max_grad_norm = None
     scaler = torch.amp.GradScaler("cpu")

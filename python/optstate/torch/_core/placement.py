@@ -310,18 +310,34 @@ def is_expanded(local: torch.Tensor) -> bool:
 
 
 def placed_like(parameter: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor if the parameter is one. `local` stays on its device, and is not copied."""
     if not is_dtensor(parameter):
         return local
     from torch.distributed.tensor import DTensor
 
+    # from_local moves any tensor but a meta one to the mesh's device.
     mesh, placements = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    is_there = local.device.type == mesh.device_type
+    given = local if is_there else torch.empty_like(local, device="meta")
+    placed: torch.Tensor = DTensor.from_local(given, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    if not is_there:
+        placed = torch.empty_like(placed, device=local.device)
+        local_tensor(placed).set_(local.untyped_storage(), local.storage_offset(), local.shape, local.stride())
+    return placed
+
+
+def _redistributed(saved: Any, parameter: Any) -> torch.Tensor:
+    """The mesh's backend may send only from its own device, which then holds this one tensor for a moment."""
+    if all(each.is_replicate() for each in saved.placements):
+        return local_tensor(saved)
+    moved = saved.to(saved.device_mesh.device_type).redistribute(placements=parameter.placements)
+    return local_tensor(moved).to(saved.device)
 
 
 def local_part(parameter: Any, saved: Any, what: str) -> torch.Tensor:
     """This rank's box of a saved tensor, which may be a DTensor, the local tensor or the global one."""
     if is_dtensor(saved) and is_dtensor(parameter) and saved.placements != parameter.placements:
-        saved = saved.redistribute(placements=parameter.placements)
+        saved = _redistributed(saved, parameter)
     local, place = local_tensor(saved), place_of(parameter)
     if isinstance(local, torch.Tensor) and local.shape == local_tensor(parameter).shape:
         return local
@@ -329,5 +345,6 @@ def local_part(parameter: Any, saved: Any, what: str) -> torch.Tensor:
         found = list(local.shape) if isinstance(local, torch.Tensor) else type(local).__name__
         raise MismatchError(f"{what} is {found}, and the parameter has the shape {list(parameter.shape)}")
     for axis, runs in enumerate(place.runs):
-        local = torch.cat([local.narrow(axis, start, length) for start, length in runs or [(0, 0)]], axis)
+        parts = [local.narrow(axis, start, length) for start, length in runs or [(0, 0)]]
+        local = parts[0] if len(parts) == 1 else torch.cat(parts, axis)
     return local
