@@ -251,7 +251,7 @@ static PyMethodDef methods[] = {
 
 int ost_py_add_optim(PyObject *module) {
     if (PyModule_AddIntConstant(module, "BLOCK_ELEMS", OPTSTATE_OPTIM_BLOCK_ELEMS) < 0 ||
-        ost_py_add_optim_table(module) < 0) {
+        ost_py_add_optim_table(module) < 0 || ost_py_add_optim_sweep(module) < 0) {
         return -1;
     }
     return PyModule_AddFunctions(module, methods);

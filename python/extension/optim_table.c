@@ -1,23 +1,17 @@
 #include "optim_table.h"
 
-#include "dlpack.h"
+#include <stdlib.h>
 
 #define TABLE "optstate.optim.Table"
-#define PREFETCH_DISTANCE 8
+#define SLOT "optstate.optim.Slot"
 
 ost_py_table *ost_py_optim_table(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, TABLE);
 }
 
-static void free_table(ost_py_table *rows) {
-    for (Py_ssize_t i = 0; i < rows->count; i++) {
-        PyMem_Free((void *)rows->params[i].box);
-    }
-    PyMem_Free(rows);
-}
-
-static void release_table(PyObject *capsule) {
-    free_table(ost_py_optim_table(capsule));
+ost_py_slot *ost_py_optim_slot(PyObject *slot) {
+    PyObject *capsule = PyTuple_GetItem(slot, 0);
+    return capsule ? PyCapsule_GetPointer(capsule, SLOT) : NULL;
 }
 
 /* None, or (length, offset, extent) for each axis. */
@@ -60,237 +54,178 @@ static int parse_state(PyObject *roles, void *pointer) {
     return !PyErr_Occurred();
 }
 
-static bool parse_row(PyObject *row, optstate_optim_param *param) {
-    int partial = 0;
-    const bool parsed =
-        PyArg_ParseTuple(row, "LO&O&O&iO&pO&LiKLO&", &param->elems, ost_py_parse_dtype, &param->weight_dtype,
-                         ost_py_parse_dtype, &param->grad_dtype, ost_py_parse_dtype, &param->state_dtype, &param->group,
-                         ost_py_parse_address, &param->step, &partial, parse_state, param, &param->stored_begin,
-                         &param->copies, &param->key, &param->begin, parse_box, &param->box);
-    param->partial = partial;
-    return parsed;
+static int parse_row(PyObject *row, void *pointer) {
+    optstate_optim_param *param = pointer;
+    return PyArg_ParseTuple(row, "LO&O&O&O&O&LO&", &param->elems, ost_py_parse_dtype, &param->weight_dtype,
+                            ost_py_parse_dtype, &param->grad_dtype, ost_py_parse_dtype, &param->state_dtype,
+                            ost_py_parse_address, &param->step, parse_state, param, &param->begin, parse_box,
+                            &param->box);
 }
 
-static PyObject *make_table(PyObject *Py_UNUSED(module), PyObject *list) {
-    const Py_ssize_t count = PyList_Size(list);
-    if (count < 0) {
-        return NULL;
-    }
-    ost_py_table *rows = PyMem_Calloc(1, sizeof *rows + (size_t)count * sizeof rows->params[0]);
-    if (!rows) {
+static void free_slot(ost_py_slot *slot) {
+    PyMem_Free((void *)slot->param.box);
+    PyMem_Free(slot);
+}
+
+static void release_slot(PyObject *capsule) {
+    free_slot(PyCapsule_GetPointer(capsule, SLOT));
+}
+
+static PyObject *make_slot(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ost_py_slot *slot = PyMem_Calloc(1, sizeof *slot);
+    if (!slot) {
         return PyErr_NoMemory();
     }
-    rows->count = count;
-    bool parsed = true;
-    for (Py_ssize_t i = 0; i < count && parsed; i++) {
-        parsed = parse_row(PyList_GetItem(list, i), &rows->params[i]);
+    PyObject *capsule = NULL, **arrays = slot->arrays;
+    if (PyArg_ParseTuple(arguments, "O&|(iOO!(OOOO))(O&LpOO)", parse_row, &slot->param, &slot->kind, &slot->entry,
+                         &PyList_Type, &slot->items, &arrays[0], &arrays[1], &arrays[2], &arrays[3],
+                         ost_py_parse_address, &slot->weight, &slot->local_elems, &slot->is_direct, &slot->weight_dtype,
+                         &slot->grad_dtype)) {
+        capsule = PyCapsule_New(slot, SLOT, release_slot);
     }
-    PyObject *capsule = parsed ? PyCapsule_New(rows, TABLE, release_table) : NULL;
     if (!capsule) {
-        free_table(rows);
+        free_slot(slot);
     }
     return capsule;
 }
 
-static PyObject *set_addresses(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *capsule, *weights, *grads;
+static void release_table(PyObject *capsule) {
+    PyMem_Free(ost_py_optim_table(capsule));
+}
+
+static PyObject *new_table(Py_ssize_t capacity) {
+    ost_py_table *rows = PyMem_Calloc(1, sizeof *rows + (size_t)capacity * sizeof rows->params[0]);
+    if (!rows) {
+        return PyErr_NoMemory();
+    }
+    rows->capacity = capacity;
+    PyObject *capsule = PyCapsule_New(rows, TABLE, release_table);
+    if (!capsule) {
+        PyMem_Free(rows);
+    }
+    return capsule;
+}
+
+static PyObject *make_table(PyObject *Py_UNUSED(module), PyObject *number) {
+    const size_t capacity = PyLong_AsSize_t(number);
+    if (capacity > INT32_MAX) {
+        return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+    }
+    return new_table((Py_ssize_t)capacity);
+}
+
+static char *element_at(const void *array, optstate_dtype dtype, int64_t index) {
+    return array ? (char *)array + index * (int64_t)optstate_dtype_bytes(dtype) : NULL;
+}
+
+void ost_py_optim_place(optstate_optim_param *row, const ost_py_slot *slot, void *weight, const void *grad) {
+    const int group = row->group, copies = row->copies;
+    const uint64_t key = row->key;
+    *row = slot->param;
+    row->group = group;
+    row->copies = copies;
+    row->key = key;
+    row->weight = element_at(weight, row->weight_dtype, row->begin);
+    row->grad = element_at(grad, row->grad_dtype, row->begin);
+}
+
+static PyObject *place(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *table, *capsule;
+    Py_ssize_t index;
+    void *weight, *grad;
     ost_py_table *rows = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO!O!", &capsule, &PyList_Type, &weights, &PyList_Type, &grads) ||
-        !(rows = ost_py_optim_table(capsule))) {
+    const ost_py_slot *slot = NULL;
+    if (!PyArg_ParseTuple(arguments, "OnOO&O&", &table, &index, &capsule, ost_py_parse_address, &weight,
+                          ost_py_parse_address, &grad) ||
+        !(rows = ost_py_optim_table(table)) || !(slot = PyCapsule_GetPointer(capsule, SLOT))) {
         return NULL;
     }
-    if (PyList_Size(weights) != rows->count || PyList_Size(grads) != rows->count) {
-        return PyErr_Format(PyExc_ValueError, "a table of %zd rows needs as many addresses", rows->count);
+    if (index < 0 || index > rows->count || index >= rows->capacity) {
+        return PyErr_Format(PyExc_IndexError, "a table of %zd rows has no place %zd", rows->count, index);
     }
-    for (Py_ssize_t i = 0; i < rows->count; i++) {
-        rows->params[i].weight = PyLong_AsVoidPtr(PyList_GetItem(weights, i));
-        rows->params[i].grad = PyLong_AsVoidPtr(PyList_GetItem(grads, i));
-    }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
-
-/* With thousands of small tensors, asking PyTorch about them costs more than the update, mostly in cache misses. So all
- * facts of a tensor are read together, through methods and properties that are looked up once. */
-typedef struct accessors {
-    PyObject *data_ptr, *is_contiguous; /* methods */
-    PyObject *grad, *dtype, *nbytes;    /* properties */
-    descrgetfunc get;
-    dlpack_look look; /* answers all but `grad` in one call; NULL with an older PyTorch */
-} accessors;
-
-static int parse_accessors(PyObject *tuple, void *pointer) {
-    accessors *access = pointer;
-    PyObject *exchange;
-    if (!PyArg_ParseTuple(tuple, "OOO!O!O!O", &access->data_ptr, &access->is_contiguous, &PyGetSetDescr_Type,
-                          &access->grad, &PyGetSetDescr_Type, &access->dtype, &PyGetSetDescr_Type, &access->nbytes,
-                          &exchange)) {
-        return 0;
-    }
-    access->get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
-    access->look = dlpack_look_of(exchange);
-    return 1;
-}
-
-/* Takes over `answer`. An accessor that raises, as data_ptr does for a sparse tensor, counts as a difference. */
-static bool is(PyObject *answer, PyObject *expected) {
-    const bool same = answer && PyObject_RichCompareBool(answer, expected, Py_EQ) == 1;
-    Py_XDECREF(answer);
-    return same;
-}
-
-static PyObject *call(PyObject *method, PyObject *tensor) {
-    return PyObject_CallFunctionObjArgs(method, tensor, NULL);
-}
-
-/* A sweep over thousands of objects would wait for a cache miss at each. */
-static PyObject *item_at(PyObject *list, Py_ssize_t index) {
-    if (index + PREFETCH_DISTANCE < PyList_Size(list)) {
-        __builtin_prefetch(PyList_GetItem(list, index + PREFETCH_DISTANCE));
-    }
-    return PyList_GetItem(list, index);
-}
-
-static bool is_dense_at(const accessors *access, PyObject *tensor, PyObject *address) {
-    if (!access->look) {
-        return is(call(access->data_ptr, tensor), address) && is(call(access->is_contiguous, tensor), Py_True);
-    }
-    dlpack_tensor found;
-    return address != Py_None && access->look(tensor, &found) == 0 && dlpack_dense_bytes(&found) >= 0 &&
-           found.data + found.byte_offset == PyLong_AsVoidPtr(address);
-}
-
-/* Finds the data of a dense tensor. `layout` has the dtype, which is `dtype`, and the size in bytes that it must have.
- */
-static bool find_data(const accessors *access, PyObject *tensor, PyObject *layout, optstate_dtype dtype,
-                      const char **data) {
-    if (access->look) {
-        dlpack_tensor found = {0};
-        const bool fits = access->look(tensor, &found) == 0 && dlpack_float_dtype(&found) == dtype &&
-                          dlpack_dense_bytes(&found) == PyLong_AsLongLong(PyTuple_GetItem(layout, 1));
-        *data = found.data + found.byte_offset;
-        return fits;
-    }
-    const bool fits = is(access->get(access->dtype, tensor, NULL), PyTuple_GetItem(layout, 0)) &&
-                      is(access->get(access->nbytes, tensor, NULL), PyTuple_GetItem(layout, 1)) &&
-                      is(call(access->is_contiguous, tensor), Py_True);
-    PyObject *address = fits ? call(access->data_ptr, tensor) : NULL;
-    *data = address ? PyLong_AsVoidPtr(address) : NULL;
-    Py_XDECREF(address);
-    return address != NULL;
-}
-
-/* Fills `grads`, which has a place for each row. `addresses` has None for a weight that had no gradient. */
-static bool collect_gradients(const accessors *access, PyObject *listed, PyObject *addresses, PyObject *grads) {
-    Py_ssize_t row = 0;
-    for (Py_ssize_t i = 0; i < PyList_Size(listed); i++) {
-        PyObject *weight = item_at(listed, i), *address = item_at(addresses, i);
-        PyObject *grad = address ? access->get(access->grad, weight, NULL) : NULL;
-        if (grad == Py_None && address == Py_None) {
-            Py_DECREF(grad);
-            continue;
-        }
-        /* The list takes the reference over, even where it has no such place. */
-        if (!grad || PyList_SetItem(grads, row++, grad) < 0 || grad == Py_None ||
-            !is_dense_at(access, weight, address)) {
-            return false;
-        }
-    }
-    return row == PyList_Size(grads);
-}
-
-/* `layouts` has each gradient's dtype and size in bytes. */
-static bool point_at_gradients(const accessors *access, ost_py_table *rows, PyObject *grads, PyObject *layouts) {
-    for (Py_ssize_t i = 0; i < rows->count; i++) {
-        PyObject *grad = item_at(grads, i), *layout = item_at(layouts, i);
-        optstate_optim_param *param = &rows->params[i];
-        const char *data;
-        if (!layout || !find_data(access, grad, layout, param->grad_dtype, &data)) {
-            return false;
-        }
-        param->grad = data ? data + param->begin * optstate_dtype_bytes(param->grad_dtype) : NULL;
-    }
-    return true;
-}
-
-static PyObject *bind_gradients(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *capsule, *listed, *addresses, *layouts;
-    ost_py_table *rows = NULL;
-    accessors access;
-    if (!PyArg_ParseTuple(arguments, "OO!(O!O!)O&", &capsule, &PyList_Type, &listed, &PyList_Type, &addresses,
-                          &PyList_Type, &layouts, parse_accessors, &access) ||
-        !(rows = ost_py_optim_table(capsule))) {
-        return NULL;
-    }
-    PyObject *grads = PyList_New(rows->count);
-    if (!grads ||
-        (collect_gradients(&access, listed, addresses, grads) && point_at_gradients(&access, rows, grads, layouts))) {
-        return grads;
-    }
-    Py_DECREF(grads);
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) {
-        return NULL;
-    }
-    PyErr_Clear();
+    rows->count += index == rows->count;
+    ost_py_optim_place(&rows->params[index], slot, weight, grad);
     Py_RETURN_NONE;
 }
 
-static PyObject *have_addresses(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *tensors, *addresses;
-    accessors access;
-    if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyList_Type, &tensors, &PyList_Type, &addresses, parse_accessors,
-                          &access)) {
-        return NULL;
+static bool cut_row(const ost_py_table *rows, PyObject *part, optstate_optim_param *row) {
+    Py_ssize_t index;
+    long long start, stop;
+    void *weight, *grad;
+    if (!PyArg_ParseTuple(part, "nLLO&O&", &index, &start, &stop, ost_py_parse_address, &weight, ost_py_parse_address,
+                          &grad)) {
+        return false;
     }
-    bool same = PyList_Size(tensors) == PyList_Size(addresses);
-    for (Py_ssize_t i = 0; same && i < PyList_Size(tensors); i++) {
-        same = is_dense_at(&access, item_at(tensors, i), item_at(addresses, i));
+    if (index < 0 || index >= rows->count || start < 0 || start > stop || stop > rows->params[index].elems) {
+        PyErr_Format(PyExc_IndexError, "row %zd has no elements %lld to %lld", index, start, stop);
+        return false;
     }
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
-        PyErr_Clear();
-    }
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
-}
-
-/* Compares from `*at` on, and moves it past the container's items. */
-static bool holds_next(PyObject *container, PyObject *items, Py_ssize_t *at) {
-    const Py_ssize_t count = PyList_Size(items);
-    if (PyList_Check(container)) {
-        const Py_ssize_t length = PyList_Size(container);
-        bool same = length <= count - *at;
-        for (Py_ssize_t i = 0; same && i < length; i++) {
-            same = PyList_GetItem(container, i) == PyList_GetItem(items, (*at)++);
-        }
-        return same;
-    }
-    PyObject *key, *value;
-    for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value); *at += 2) {
-        if (count - *at < 2 || key != PyList_GetItem(items, *at) || value != PyList_GetItem(items, *at + 1)) {
-            return false;
-        }
+    *row = rows->params[index];
+    row->partial = stop < row->elems;
+    row->elems = stop - start;
+    row->begin += start;
+    row->stored_begin = start;
+    row->weight = weight ? weight : element_at(row->weight, row->weight_dtype, start);
+    row->grad = grad ? grad : element_at(row->grad, row->grad_dtype, start);
+    for (int role = 0; role < OPTSTATE_OPTIM_ROLES; role++) {
+        const optstate_dtype dtype = role == OPTSTATE_OPTIM_MASTER ? OPTSTATE_F32 : row->state_dtype;
+        row->state[role] = element_at(row->state[role], dtype, start);
     }
     return true;
 }
 
-static PyObject *hold_same_objects(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *containers, *items;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &containers, &PyList_Type, &items)) {
+static PyObject *cut_table(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *table, *parts, *made = NULL;
+    const ost_py_table *rows = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO!", &table, &PyList_Type, &parts) || !(rows = ost_py_optim_table(table)) ||
+        !(made = new_table(PyList_Size(parts)))) {
         return NULL;
     }
-    Py_ssize_t at = 0;
-    bool same = true;
-    for (Py_ssize_t i = 0; same && i < PyList_Size(containers); i++) {
-        same = holds_next(item_at(containers, i), items, &at);
+    for (ost_py_table *cut = ost_py_optim_table(made); cut->count < cut->capacity; cut->count++) {
+        if (!cut_row(rows, PyList_GetItem(parts, cut->count), &cut->params[cut->count])) {
+            Py_DECREF(made);
+            return NULL;
+        }
     }
-    return PyBool_FromLong(same && at == PyList_Size(items));
+    return made;
+}
+
+typedef struct span {
+    uintptr_t begin, end;
+} span;
+
+static int compare_spans(const void *left, const void *right) {
+    const span *a = left, *b = right;
+    return (a->begin > b->begin) - (a->begin < b->begin);
+}
+
+static PyObject *share_memory(PyObject *Py_UNUSED(module), PyObject *slots) {
+    const Py_ssize_t length = PyList_Size(slots);
+    span *spans = length < 0 ? NULL : PyMem_Calloc((size_t)length + 1, sizeof *spans);
+    if (!spans) {
+        return length < 0 ? NULL : PyErr_NoMemory();
+    }
+    size_t count = 0;
+    for (Py_ssize_t i = 0; i < length; i++) {
+        PyObject *item = PyList_GetItem(slots, i);
+        const ost_py_slot *slot = item == Py_None ? NULL : ost_py_optim_slot(item);
+        if (slot && slot->weight && slot->local_elems > 0) {
+            const char *end = element_at(slot->weight, slot->param.weight_dtype, slot->local_elems);
+            spans[count++] = (span){(uintptr_t)slot->weight, (uintptr_t)end};
+        }
+    }
+    qsort(spans, count, sizeof *spans, compare_spans);
+    bool shared = false;
+    for (size_t i = 1; i < count; i++) {
+        shared |= spans[i - 1].end > spans[i].begin;
+    }
+    PyMem_Free(spans);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(shared);
 }
 
 static PyMethodDef methods[] = {
-    {"make_table", make_table, METH_O},
-    {"set_addresses", set_addresses, METH_VARARGS},
-    {"bind_gradients", bind_gradients, METH_VARARGS},
-    {"have_addresses", have_addresses, METH_VARARGS},
-    {"hold_same_objects", hold_same_objects, METH_VARARGS},
-    {NULL},
+    {"make_slot", make_slot, METH_VARARGS}, {"make_table", make_table, METH_O},     {"place", place, METH_VARARGS},
+    {"cut_table", cut_table, METH_VARARGS}, {"share_memory", share_memory, METH_O}, {NULL},
 };
 
 int ost_py_add_optim_table(PyObject *module) {

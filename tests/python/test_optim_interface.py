@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -259,8 +260,9 @@ def test_new_gradients_alone_need_no_new_binding(dtype):
     parameters = [torch.nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in [(), (3, 1, 4), (0, 2), (7,)]]
     optimizer = train(ost.AdamW(parameters), 1)
     set_gradients(parameters, 1)
-    bound = optimizer._binding.bind_as_before()
-    assert [id(grad) for grad in bound.grads] == [id(parameter.grad) for parameter in parameters]
+    with mock.patch.object(binding.Binding, "_place", None):
+        optimizer.step()
+    assert optimizer.state[parameters[0]]["step"] == 2
 
 
 def test_each_array_of_state_has_a_storage_of_its_own_size():

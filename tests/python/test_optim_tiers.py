@@ -10,8 +10,7 @@ import torch
 import optstate
 import optstate.torch as ost
 from optstate._native import optim
-from optstate.torch._core import staging
-from optstate.torch._optim import runners
+from optstate.torch._optim import pipeline
 from support.ranks import run_ranks
 from support.stepping import SHAPES, assert_same_snapshots, make_parameters, parameters_of, snapshot, train
 
@@ -29,26 +28,6 @@ def on_ssd(folder):
     return {"offload": "nvme", "offload_dir": folder, "offload_buffer_bytes": 1 << 20}
 
 
-def force_staging(monkeypatch):
-    """On a pretend device that makes no copy until an event after it is waited for. Returns the copies."""
-    started, done = [], [0]
-
-    class Event:
-        def __init__(self):
-            self.after = len(started)
-
-        def synchronize(self):
-            for target, source in started[done[0] : self.after]:
-                target.copy_(source)
-            done[0] = max(done[0], self.after)
-
-    monkeypatch.setenv("OPTSTATE_STAGING", "1")
-    monkeypatch.setattr(runners, "BUCKET_ELEMS", optim.BLOCK_ELEMS)
-    monkeypatch.setattr(staging, "start_copy", lambda *pair: started.append(pair))
-    monkeypatch.setattr(staging, "record_events", lambda devices: [Event()])
-    return started
-
-
 @pytest.mark.parametrize(("kind", "dtype", "settings"), OPTIMIZERS)
 def test_every_tier_gives_the_same_bits(kind, dtype, settings, monkeypatch, tmp_path):
     def run(**options):
@@ -57,10 +36,10 @@ def test_every_tier_gives_the_same_bits(kind, dtype, settings, monkeypatch, tmp_
     expected = run(threads=1)
     assert_same_snapshots(run(threads=3), expected)
     assert_same_snapshots(run(**on_ssd(tmp_path)), expected)
-    copies = force_staging(monkeypatch)
+    monkeypatch.setenv("OPTSTATE_STAGING", "1")
+    monkeypatch.setattr(pipeline, "MOST_BUCKET_BYTES", 8 * optim.BLOCK_ELEMS)
     assert_same_snapshots(run(), expected)
     assert_same_snapshots(run(**on_ssd(tmp_path)), expected)
-    assert copies
 
 
 def test_staging_with_pytorchs_own_copies_skips_a_bad_step(monkeypatch):

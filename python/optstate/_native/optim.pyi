@@ -1,19 +1,36 @@
 from typing import Any, NewType
 
+Slot = NewType("Slot", object)
 Table = NewType("Table", object)
 Store = NewType("Store", object)
 Array = NewType("Array", object)
 
 BLOCK_ELEMS: int
 
-def make_table(rows: list[Any], /) -> Table: ...
-def set_addresses(table: Table, weights: list[int], grads: list[int], /) -> None: ...
-def bind_gradients(
-    table: Table, listed: list[Any], facts: tuple[list[Any], list[Any]], accessors: tuple[Any, ...], /
-) -> list[Any] | None:
-    """Points the table at the gradients and returns them; None if a parameter no longer matches its facts."""
+def make_slot(row: tuple[Any, ...], state: tuple[Any, ...] = ..., tensors: tuple[Any, ...] = ..., /) -> Slot:
+    """It borrows from `state` and `tensors`, which only `sweep` needs."""
 
-def have_addresses(tensors: list[Any], addresses: list[int], accessors: tuple[Any, ...], /) -> bool: ...
+def make_table(capacity: int, /) -> Table: ...
+def sweep(
+    table: Table,
+    groups: list[tuple[int, int]],
+    listed: list[Any],
+    slots: list[Any],
+    copies: dict[int, int],
+    accessors: tuple[Any, ...],
+    /,
+) -> tuple[list[int], list[Any], list[Any], list[int]]:
+    """Gives each listed parameter that has a gradient a row, and sets the slots that are out of date to None.
+
+    `groups` has each group's size and kind. Returns the rows' positions, parameters and gradients, and the rows that
+    are left for `place`.
+    """
+
+def place(table: Table, row: int, slot: Slot, weight: int, grad: int, /) -> None: ...
+def cut_table(table: Table, parts: list[tuple[int, int, int, int, int]], /) -> Table:
+    """A part is (row, start, stop, weight, grad). An address of 0 leaves those elements where they are."""
+
+def share_memory(slots: list[Any], /) -> bool: ...
 def hold_same_objects(containers: list[Any], items: list[Any], /) -> bool:
     """Whether the lists' items and the dicts' keys and values, in order, are the very objects in `items`."""
 

@@ -1,7 +1,9 @@
-"""The library's view of the parameters that have gradients, kept for as long as nothing about them changes."""
+"""The library's view of the parameters. Each keeps its slot for as long as nothing about it changes."""
+
+from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,29 +11,27 @@ import torch
 from optstate._native import optim
 from optstate.torch._core import staging
 from optstate.torch._core.placement import PLAIN, is_dtensor, local_tensor
-from optstate.torch._optim.runners import DirectRunner, Entry, StagedRunner
+from optstate.torch._optim.native import Row
+from optstate.torch._optim.pipeline import Remote
+from optstate.torch._optim.tiers import Array
 
 _ACCESSORS = (
+    torch.nn.Parameter,
+    torch.Tensor,
     *(getattr(torch.Tensor, name) for name in ("data_ptr", "is_contiguous", "grad", "dtype", "nbytes")),
     getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
 )
 
 
 class Tensors(NamedTuple):
-    """The parameters that have gradients, and the local tensors of both, in row-major order."""
+    """A step's rows: the parameters that have gradients, and the local tensors of both."""
 
+    positions: list[int]  # among all parameters
     parameters: list[torch.Tensor]
-    weights: list[torch.Tensor]
+    weights: list[torch.Tensor]  # those that the library steps in place are row-major
     grads: list[torch.Tensor]
-    copied: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()  # a weight in another order, and its stand-in
-
-    @staticmethod
-    def of(listed: Sequence[torch.Tensor]) -> "Tensors":
-        parameters = [parameter for parameter in listed if parameter.grad is not None]
-        originals = list(map(local_tensor, parameters))
-        weights = [weight.contiguous() for weight in originals]
-        copied = [pair for pair in zip(originals, weights, strict=True) if pair[0] is not pair[1]]
-        return Tensors(parameters, weights, list(map(_local_grad, parameters)), copied)
+    copied: list[tuple[torch.Tensor, torch.Tensor]]  # a weight in another order, and its stand-in
+    remote: dict[int, Remote]  # by row, those on a device
 
     def write_back(self) -> None:
         for weight, stand_in in self.copied:
@@ -39,80 +39,130 @@ class Tensors(NamedTuple):
         torch.autograd.graph.increment_version(self.parameters)
 
 
-def _local_grad(parameter: Any) -> torch.Tensor:
-    grad = parameter.grad
+class Entry(NamedTuple):
+    """The range that this rank steps of one parameter, and its state."""
+
+    row: Row
+    state: dict[str, Any]
+    arrays: tuple[Array | None, ...]  # by role
+    digest: float  # of what must be equal on the ranks that share it
+
+
+class Slot(NamedTuple):
+    handle: optim.Slot  # first, where the extension looks for it
+    entry: Entry
+    layout: object
+    is_staged: bool
+    kept: object  # what the handle borrows; and aliases of the state, so that an equal address is the same memory
+
+
+Describe = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], Entry]  # group, parameter, weight, gradient
+
+
+def _placed_grad(parameter: Any, grad: Any) -> torch.Tensor:
     if is_dtensor(grad) and grad.placements != parameter.placements:
         grad = grad.redistribute(placements=parameter.placements)
-    local = local_tensor(grad)
-    return (local if local.layout == torch.strided else local.to_dense()).contiguous()
+    return local_tensor(grad)
 
 
-def _layouts(tensors: Tensors) -> list[object]:
-    every = (*tensors.weights, *tensors.grads)
-    return [*map(id, tensors.parameters), *((tensor.dtype, tensor.shape, tensor.device) for tensor in every)]
+def _layout(weight: torch.Tensor, grad: torch.Tensor) -> tuple[Any, ...]:
+    address = weight.data_ptr() if weight.is_contiguous() else 0
+    return address, weight.dtype, weight.shape, weight.device, grad.dtype, grad.shape, grad.device, grad.layout
 
 
-def _overlap(weights: Sequence[torch.Tensor]) -> bool:
-    """Whether two parameters share memory. One thread then steps them in turn, as torch.optim does."""
-    spans = sorted((weight.data_ptr(), weight.nbytes) for weight in weights if weight.numel())
-    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
+def _flatten(mapping: Mapping[Any, Any]) -> list[Any]:
+    return list(itertools.chain.from_iterable(mapping.items()))
 
 
-def _flatten(mappings: Sequence[Mapping[Any, Any]]) -> list[Any]:
-    return [each for mapping in mappings for item in mapping.items() for each in item]
+def _make_slot(entry: Entry, kind: int, parameter: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> Slot:
+    is_staged, layout = staging.step_needs_staging([weight]), _layout(weight, grad)
+    arrays = tuple(array if isinstance(array, torch.Tensor) else None for array in entry.arrays)
+    state = kind, entry.state, _flatten(entry.state), arrays
+    is_direct = type(parameter) in PLAIN and not is_staged
+    handle = optim.make_slot(entry.row, state, (layout[0], weight.numel(), is_direct, weight.dtype, grad.dtype))
+    aliases = [tensor.detach() for tensor in (*arrays, entry.state["step"]) if tensor is not None]
+    return Slot(handle, entry, layout, is_staged, (state, aliases))
 
 
 class Binding:
-    """It holds an alias of each tensor whose address it compares, so an equal address means the same memory."""
+    """A step costs one sweep in C, and work in Python only for the parameters that are new, changed or not plain."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self.table, self._capacity = optim.make_table(0), 0
+        self._listed: list[torch.Tensor] = []
+        self._slots: list[Slot | None] = []  # by position
+        self._state_items: list[Any] = []
+        self._shares_memory: bool | None = None
+
+    def follow(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> bool:
+        """Takes in what has been done to `param_groups` and `state`, and returns whether there was anything."""
+        lists = [group["params"] for group in groups]
+        is_relisted = not optim.hold_same_objects(lists, self._listed)
+        if is_relisted:
+            slots = dict(zip(map(id, self._listed), self._slots, strict=True))
+            listed = list(itertools.chain.from_iterable(lists))
+            self._listed, self._slots = listed, list(map(slots.get, map(id, listed)))
+            self._shares_memory = None
+            if len(listed) > self._capacity:
+                self.table, self._capacity = optim.make_table(len(listed)), len(listed)
+        if optim.hold_same_objects([state], self._state_items):
+            return is_relisted
+        entries = dict(zip(map(id, state), state.values(), strict=True))
+        pairs = zip(map(entries.get, map(id, self._listed)), self._slots, strict=True)
+        self._slots = [slot if slot and slot.entry.state is entry else None for entry, slot in pairs]
+        self._state_items = _flatten(state)
+        return True
+
+    def bind(
         self,
-        listed: list[torch.Tensor],
-        tensors: Tensors,
-        entries: Sequence[Entry],
-        state: Mapping[Any, dict[str, Any]],
-        conditions: object,
-    ) -> None:
-        self.staged = staging.step_needs_staging(tensors.weights)
-        devices = {weight.device for weight in tensors.weights}
-        self.runner = StagedRunner(entries, devices) if self.staged else DirectRunner(entries)
-        self._conditions, self._listed, self._parameters = conditions, listed, tensors.parameters
-        self._layouts = _layouts(tensors)
-        self._state_items = _flatten([state])
-        self._entries = [state[parameter] for parameter in tensors.parameters]
-        self._entry_items = _flatten(self._entries)
-        self._arrays = [array for entry in entries for array in entry.arrays if isinstance(array, torch.Tensor)]
-        self._addresses = list(map(torch.Tensor.data_ptr, self._arrays))
-        self._aliases = [tensor.detach() for tensor in (*self._arrays, *(each["step"] for each in self._entries))]
-        self._facts: tuple[list[Any], list[Any]] | None = None
-
-    def holds(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], conditions: object) -> bool:
-        """Whether the optimizer has the same parameters, and the same state in the same memory."""
-        return (
-            conditions == self._conditions
-            and optim.hold_same_objects([group["params"] for group in groups], self._listed)
-            and optim.hold_same_objects([state], self._state_items)
-            and optim.hold_same_objects(self._entries, self._entry_items)
-            and optim.have_addresses(self._arrays, self._addresses, _ACCESSORS)
+        groups: list[tuple[int, int]],
+        state: Mapping[Any, Any],
+        copies: dict[int, int],
+        describe: Describe,
+        is_sharded: bool,
+    ) -> Tensors:
+        """Fills the table. `groups` has each group's size, and its kind: a slot is good for one kind only."""
+        positions, parameters, grads, unplaced = optim.sweep(
+            self.table, groups, self._listed, self._slots, copies, _ACCESSORS
         )
+        tensors = Tensors(positions, parameters, parameters.copy() if unplaced else parameters, grads, [], {})
+        for row in unplaced:  # it may be collective, so it comes before anything that can fail on one rank
+            grads[row] = _placed_grad(parameters[row], grads[row])
+        ends, group = list(itertools.accumulate(size for size, _ in groups)), 0
+        for row in unplaced:
+            position, parameter, grad = positions[row], parameters[row], grads[row]
+            weight, slot = local_tensor(parameter), self._slots[position]
+            if slot is None or slot.layout != _layout(weight, grad):
+                while ends[group] <= position:
+                    group += 1
+                entry = describe(group, parameter, weight, grad)
+                slot = self._slots[position] = _make_slot(entry, groups[group][1], parameter, weight, grad)
+                self._shares_memory = None
+                if len(self._state_items) < 2 * len(state):
+                    self._state_items += parameter, entry.state
+            self._place(tensors, row, slot, weight, is_sharded)
+        return tensors
 
-    def fits(self, tensors: Tensors) -> bool:
-        return _layouts(tensors) == self._layouts
+    def _place(self, tensors: Tensors, row: int, slot: Slot, weight: torch.Tensor, is_sharded: bool) -> None:
+        grad = tensors.grads[row]
+        if grad.layout is not torch.strided:
+            grad = grad.to_dense()
+        if (is_sharded or not slot.is_staged) and not weight.is_contiguous():  # shards are gathered as flat ranges
+            tensors.copied.append((weight, weight := weight.contiguous()))
+        if slot.is_staged:
+            tensors.remote[row] = Remote(weight, grad, slot.entry.row.begin)
+            optim.place(self.table, row, slot.handle, 0, 0)
+        else:
+            grad = grad.contiguous()
+            optim.place(self.table, row, slot.handle, weight.data_ptr(), grad.data_ptr())
+        tensors.weights[row], tensors.grads[row] = weight, grad
 
-    def bind(self, tensors: Tensors) -> None:
-        self.runner.bind(tensors.weights, tensors.grads)
-        self.overlaps = not self.staged and _overlap(tensors.weights)
-        self._facts, self._weight_aliases = None, []
-        plain = {type(parameter) for parameter in self._listed} <= set(PLAIN)
-        if plain and not self.staged and not tensors.copied:
-            self._weight_aliases = [weight.detach() for weight in tensors.weights]
-            addresses = {id(weight): weight.data_ptr() for weight in tensors.weights}
-            layouts = [(grad.dtype, grad.nbytes) for grad in tensors.grads]
-            self._facts = list(map(addresses.get, map(id, self._listed))), layouts
+    def entries(self, tensors: Tensors) -> list[Entry]:
+        return [slot.entry for slot in map(self._slots.__getitem__, tensors.positions) if slot]
 
-    def bind_as_before(self) -> Tensors | None:
-        """The usual case, in one sweep: plain contiguous CPU tensors, of which only the gradients have moved."""
-        if self._facts is None or not isinstance(self.runner, DirectRunner):
-            return None
-        grads = optim.bind_gradients(self.runner.table, self._listed, self._facts, _ACCESSORS)
-        return None if grads is None else Tensors(self._parameters, self._parameters, grads)
+    @property
+    def shares_memory(self) -> bool:
+        """Whether two parameters overlap. They are then stepped in turn, as torch.optim does."""
+        if self._shares_memory is None:
+            self._shares_memory = optim.share_memory(self._slots)
+        return self._shares_memory

@@ -19,9 +19,12 @@ Slot = tuple[float, int]  # a stage, and a position in its optimizer
 
 
 def sample_digest(tensors: Iterable[torch.Tensor]) -> float:
-    flats = (tensor.detach().view(-1) for tensor in tensors)
-    samples = (flat[:: flat.numel() // SAMPLE_ELEMS + 1].to("cpu", torch.float32) for flat in flats)
-    return digest(b"".join(sample.numpy().tobytes() for sample in samples))
+    """It waits once for each device, not for each tensor."""
+    samples: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        sample = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLE_ELEMS + 1]
+        samples[tensor.device].append(sample.to(torch.float32, copy=True))
+    return digest(b"".join(torch.cat(each).cpu().numpy().tobytes() for each in samples.values()))
 
 
 def count_holders(stage: Grid, parameters: Sequence[torch.Tensor]) -> list[int]:
@@ -57,14 +60,14 @@ def _is_uniform(tensor: torch.Tensor) -> bool:
 
 
 def _sum_of_bits(tensor: torch.Tensor) -> int:
-    words = tensor.detach().view(-1).view(torch.int32 if tensor.element_size() == 4 else torch.int16)
+    words = tensor.detach().reshape(-1).view(torch.int32 if tensor.element_size() == 4 else torch.int16)
     return sum(int(part.sum(dtype=torch.int64)) for part in words.split(_SUMMED_ELEMS))
 
 
-def holdings(stage: float, shards: int, positions: Sequence[int], tensors: Tensors) -> list[Holding]:
+def holdings(stage: float, shards: int, tensors: Tensors) -> list[Holding]:
     found = []
     for position, parameter, weight, grad in zip(
-        positions, tensors.parameters, tensors.weights, tensors.grads, strict=True
+        tensors.positions, tensors.parameters, tensors.weights, tensors.grads, strict=True
     ):
         if weight.numel():
             place = place_of(parameter)

@@ -7,17 +7,16 @@ import torch
 from optstate._native import optim
 from optstate.torch._core.placement import dtype_name
 from optstate.torch._optim.native import Algorithm, Batch, Operation, Row, Settings
-from optstate.torch._optim.runners import DirectRunner, Entry
-from optstate.torch._optim.tiers import Array
+from optstate.torch._optim.tiers import Array, locate
 
 
 def sync_master(weight: torch.Tensor, master: Array, store: optim.Store | None, operation: Operation) -> None:
     """`weight` is the flat range that the master covers."""
     weight = weight.cpu().contiguous()
-    row = Row(weight.numel(), dtype_name(weight.dtype))
-    runner = DirectRunner([Entry(row, (master, None, None, None), weight.dtype, weight.dtype)])
-    runner.bind([weight], [weight])
-    Batch([Settings(Algorithm.SGD, 0.0, 0.0)], store).run(operation, runner.table)
+    slot = optim.make_slot(Row(weight.numel(), dtype_name(weight.dtype), state=(locate(master), None, None, None)))
+    table = optim.make_table(1)
+    optim.place(table, 0, slot, weight.data_ptr(), 0)
+    Batch([Settings(Algorithm.SGD, 0.0, 0.0)], store).run(operation, table)
 
 
 def current_master(weight: torch.Tensor, master: torch.Tensor) -> torch.Tensor:

@@ -57,19 +57,14 @@ class Settings(NamedTuple):
 
 
 class Row(NamedTuple):
-    """An optstate_optim_param, without its weight and gradient."""
+    """An optstate_optim_param, without what may change from step to step."""
 
     elems: int
     weight_dtype: str
     grad_dtype: str = "float32"
     state_dtype: str = "float32"
-    group: int = 0
     step: int = 0  # an address
-    partial: bool = False
     state: tuple[int | optim.Array | None, ...] = ()
-    stored_begin: int = 0
-    copies: int = 1
-    key: int = 0
     begin: int = 0
     box: tuple[tuple[int, int, int], ...] | None = None  # (length, offset, extent) of each axis
 

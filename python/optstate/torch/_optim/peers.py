@@ -1,5 +1,6 @@
 """The ranks that between them step one model, and what they tell each other before each step."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -91,6 +92,13 @@ class Peers:
         self._shards_checked = False
         self.stage_size = 1
         self._first_rank = global_rank()
+
+    @functools.cached_property
+    def of_shards(self) -> "Peers | None":
+        """Only those that this rank shares its parameters with."""
+        if self._norm_group is None or self._sharding is None:
+            return self if self._sharding else None
+        return Peers(self._sharding, self._sharding, None)
 
     def wants_samples(self) -> bool:
         return bool(self._sharding) and not self._shards_checked

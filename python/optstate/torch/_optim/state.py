@@ -80,6 +80,9 @@ class StateKeeper(SpanOptimizer):
     @abc.abstractmethod
     def _unbind(self) -> None: ...
 
+    @abc.abstractmethod
+    def _forget_peers(self) -> None: ...
+
     def _initial_value(self, group: Group) -> float:
         return 0.0
 
@@ -94,7 +97,7 @@ class StateKeeper(SpanOptimizer):
 
     def _take_on(self, groups: Sequence[Group]) -> None:
         """Shares the parameters out and reserves their room, so that a full disk shows at set-up."""
-        self._unbind()
+        self._forget_peers()
         parameters = [parameter for group in groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
             raise ArgumentError("a parameter is listed twice in one group; list a tied weight once")
@@ -117,6 +120,8 @@ class StateKeeper(SpanOptimizer):
 
     def _follow_groups(self) -> None:
         """Accelerate and DeepSpeed put other tensors into `param_groups` after the optimizer is made."""
+        if not (self._tier.store or self._sharding):
+            return
         parameters = [parameter for parameter, _ in self._members()]
         kept = {*parameters, *self.state}
         self._tier.forget(kept)
@@ -165,8 +170,9 @@ class StateKeeper(SpanOptimizer):
     def _start_of(self, parameter: torch.Tensor, group: Group, name: str) -> torch.Tensor | float:
         if name != MASTER:
             return self._initial_value(group)
-        # A master on an SSD can start as zeros: the first pass takes in the weight, as after any outside change.
-        return 0.0 if self._tier.store else self._owned_part(parameter, local_tensor(parameter))
+        # Where a copy is slow, a master starts as zeros: a step takes in the weight, as after an outside change.
+        local = local_tensor(parameter)
+        return 0.0 if self._tier.store or not local.is_cpu else self._owned_part(parameter, local)
 
     @staticmethod
     def _check_names(state: Mapping[str, Any], dtypes: Mapping[str, torch.dtype], owner: str) -> None:

@@ -1,5 +1,6 @@
 """One step: on one rank or many, with clipping and loss scaling."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -13,14 +14,15 @@ from optstate._errors import ArgumentError, StorageError, UnsupportedError
 from optstate._native import optim
 from optstate.torch._core.placement import dtype_name, is_dtensor, place_of
 from optstate.torch._core.ranks import Ranks, digest, global_rank, is_distributed
-from optstate.torch._optim.binding import Binding, Tensors
+from optstate.torch._optim.binding import Binding, Entry, Tensors
 from optstate.torch._optim.copies import count_copies, count_holders, holdings, sample_digest
-from optstate.torch._optim.native import STEPPABLE_DTYPES, Algorithm, Batch, Row, Settings
+from optstate.torch._optim.native import STEPPABLE_DTYPES, Algorithm, Batch, Operation, Row, Settings
 from optstate.torch._optim.peers import Everyone, Peers, Report, stage_of
+from optstate.torch._optim.pipeline import Pipeline, Work
 from optstate.torch._optim.replicas import FIRST_STEPS, compare_with_replicas, is_early
-from optstate.torch._optim.runners import Entry
 from optstate.torch._optim.scaling import Scaling
 from optstate.torch._optim.state import StateKeeper
+from optstate.torch._optim.tiers import locate
 
 SEED = "rounding_seed"
 
@@ -51,6 +53,7 @@ class Optimizer(StateKeeper):
     step_skipped = False
     _norm_group: Ranks | None = None
     _knows_model = False  # norm_group was given, if only as False
+    _has_agreed = False  # with its peers, at some step
     _spans_everyone: bool | None = None  # whether any stage in the norm group cannot name its ranks
 
     def __init__(
@@ -94,10 +97,15 @@ class Optimizer(StateKeeper):
     def _open(self) -> None:
         self._first_digests: list[str] = []
         self._local_ranks = 0
+        self._pipeline = Pipeline()
+        self._unbind()
         super()._open()
 
     def _unbind(self) -> None:
-        self._binding: Binding | None = None
+        self._binding = Binding()
+        self._forget_peers()
+
+    def _forget_peers(self) -> None:
         self._peers: tuple[tuple[bool, bool], Peers | None] | None = None
         self._copies: dict[int, int] = {}
         self._sampled_steps = 0
@@ -138,13 +146,13 @@ class Optimizer(StateKeeper):
         finally:
             for parameter in self._stateless:  # a step that did not happen leaves no state behind
                 self.state.pop(parameter, None)
-            if self._binding:
-                self._binding.runner.release()
         self.grad_norm = norm if self.max_grad_norm else None
         self.step_skipped = not math.isfinite(norm)
 
     def _step_among_ranks(self, scaling: Scaling | None, sum_squares: float | None) -> float:
         peers = self._find_peers(clipping=bool(self.max_grad_norm), scaling=scaling is not None)
+        if peers and self._has_agreed and not (self.max_grad_norm or scaling):
+            peers = peers.of_shards  # the stages have nothing more to tell each other
         if scaling and scaling.overflowed_in_group(sum_squares == math.inf):
             sum_squares = math.inf
         if peers:
@@ -174,7 +182,7 @@ class Optimizer(StateKeeper):
     def _find_peers(self, clipping: bool, scaling: bool) -> Peers | None:
         """The ranks that this step concerns. The first time, it learns how they hold the model and share the host."""
         if self._peers is None or self._peers[0] != (clipping, scaling):
-            self._unbind()
+            self._forget_peers()
             parameters = [parameter for parameter, _ in self._members()]
             group = self._norm_group
             stage = stage_of(parameters, self._sharding) if clipping or scaling or group else self._sharding
@@ -193,35 +201,24 @@ class Optimizer(StateKeeper):
         return self._peers[1]
 
     def _bind(self, settings: Sequence[Settings]) -> Tensors:
-        """Points the binding at this step's tensors, after making a new one if need be."""
-        conditions = [
-            (len(group["params"]), each.amsgrad, each.momentum != 0)
+        if self._binding.follow(self.param_groups, self.state):
+            self._follow_groups()
+        clips = bool(self.max_grad_norm)
+        groups = [
+            (len(group["params"]), each.amsgrad | (each.momentum != 0) << 1 | clips << 2)
             for group, each in zip(self.param_groups, settings, strict=True)
         ]
-        if self._binding and not self._binding.holds(self.param_groups, self.state, conditions):
-            self._binding = None
-        if self._binding and (tensors := self._binding.bind_as_before()):
-            return tensors
-        listed = [parameter for parameter, _ in self._members()]
-        tensors = Tensors.of(listed)
-        sparse = any(each.grad is not None and each.grad.layout != torch.strided for each in listed)
-        if sparse and settings[0].algorithm not in (Algorithm.SGD, Algorithm.ADAGRAD):
-            raise UnsupportedError(f"{type(self).__name__} takes no sparse gradients; use KVEmbeddingBag or Adagrad")
-        if not (self._binding and self._binding.fits(tensors)):
-            self._binding = None
-            self._binding = Binding(listed, tensors, self._entries(tensors), self.state, conditions)
-        self._binding.bind(tensors)
-        return tensors
+        describe = functools.partial(self._entry, settings, {})
+        return self._binding.bind(groups, self.state, self._copies, describe, bool(self._sharding))
 
     def _begin(self) -> tuple[Tensors, Batch]:
         self._check_sound()
         settings = list(map(self._settings, self.param_groups))
         tensors = self._bind(settings)
-        assert self._binding
         scale = getattr(self, "grad_scale", None)
         seed = self.param_groups[0].get(SEED, 0) if self.param_groups else 0
         threads = self.threads or min(optim.threads(0), optim.threads(self._local_ranks))
-        threads = 1 if self._binding.overlaps else threads
+        threads = 1 if self._binding.shares_memory else threads
         batch = Batch(settings, self._tier.store, float(scale or 0), self.max_grad_norm or 0.0, seed, threads)
         return tensors, batch
 
@@ -232,12 +229,13 @@ class Optimizer(StateKeeper):
         failure, own = None, Report(global_rank())
         try:
             tensors, batch = self._begin()
-            assert self._binding
             # GradScaler looked at partial gradients, whose sum may still overflow.
             if sum_squares is None or (scaling and not sum_squares and any(map(_is_partial, tensors.parameters))):
-                sum_squares = self._binding.runner.measure(batch)
+                sum_squares = self._measure(tensors, batch)
             scale, limit = scaling.scale if scaling else 0.0, self.max_grad_norm or 0.0
-            own = Report(own.rank, sum_squares, scale, limit, self._has_uncounted(tensors), self._layout_digest)
+            own = Report(
+                own.rank, sum_squares, scale, limit, self._has_uncounted(tensors), self._layout_digest(tensors)
+            )
             if peers.wants_samples() or ((scaling or limit) and self._sampled_steps < FIRST_STEPS):
                 boxes = digest([place_of(parameter) for parameter, _ in self._members()])
                 grads, weights = sample_digest(tensors.grads), sample_digest(tensors.weights)
@@ -246,22 +244,39 @@ class Optimizer(StateKeeper):
             failure = error
         total = peers.agree(failure, own)
         self._sampled_steps += 1
+        self._has_agreed = True
         return tensors, batch, total
 
     def _has_uncounted(self, tensors: Tensors) -> bool:
         if not (self._norm_group and self.max_grad_norm):
             return False
-        pairs = zip(self._positions, tensors.grads, strict=True)
+        pairs = zip(tensors.positions, tensors.grads, strict=True)
         return any(position not in self._copies and grad.any() for position, grad in pairs)
 
     def _count_copies(self, peers: Peers, tensors: Tensors) -> None:
         stage = peers.stage_name([place_of(parameter) for parameter, _ in self._members()])
-        own = holdings(stage, self._shard_count(), self._positions, tensors)
+        own = holdings(stage, self._shard_count(), tensors)
         self._copies.update(count_copies(own, peers.collect(own)))
-        self._binding = None
+
+    def _layout_digest(self, tensors: Tensors) -> float:
+        if not self._sharding:
+            return 0.0
+        return digest(hash((*tensors.positions, *(entry.digest for entry in self._binding.entries(tensors)))))
+
+    def _work(self, tensors: Tensors) -> Work:
+        return Work(self._binding.table, [entry.row.elems for entry in self._binding.entries(tensors)], tensors.remote)
+
+    def _measure(self, tensors: Tensors, batch: Batch) -> float:
+        if tensors.remote:
+            return self._pipeline.measure(self._work(tensors), batch)
+        return batch.run(Operation.MEASURE, self._binding.table)
+
+    def _run(self, tensors: Tensors, batch: Batch, sum_squares: float | None) -> float:
+        if tensors.remote:
+            return self._pipeline.step(self._work(tensors), batch, sum_squares, self._binding.shares_memory)
+        return batch.run(Operation.STEP, self._binding.table, sum_squares)
 
     def _update(self, tensors: Tensors, batch: Batch, sum_squares: float | None) -> float:
-        assert self._binding
         if sum_squares is not None and not math.isfinite(sum_squares):
             return sum_squares
         try:
@@ -270,8 +285,9 @@ class Optimizer(StateKeeper):
                 self._stateless = []
                 tensors.write_back()
         except BaseException as error:
-            at_once = not (self._binding.staged or self._sharding or tensors.copied)
-            refused = isinstance(error, ArgumentError) and not self._sharding  # before anything changed
+            at_once = not (tensors.remote or self._sharding or tensors.copied)
+            has_begun = self._sharding or (tensors.remote and self._pipeline.has_updated)
+            refused = isinstance(error, ArgumentError) and not has_begun
             if isinstance(error, StorageError) or not (at_once or refused):
                 self._fault = f"an earlier step failed halfway ({str(error) or type(error).__name__})"
             elif not isinstance(error, Exception):  # Ctrl-C is held back until the one call is over
@@ -280,54 +296,49 @@ class Optimizer(StateKeeper):
         return norm
 
     def _run_and_gather(self, tensors: Tensors, batch: Batch, sum_squares: float | None) -> float:
-        assert self._binding
         if not self._sharding:
-            return self._binding.runner.step(batch, sum_squares)
+            return self._run(tensors, batch, sum_squares)
         failure, norm = None, 0.0
         try:
-            norm = self._binding.runner.step(batch, sum_squares)
+            norm = self._run(tensors, batch, sum_squares)
         except Exception as error:
             failure = error
         self._sharding.agree(failure)
         self._sharding.gather(tensors.parameters, tensors.weights)
         return norm
 
-    def _entries(self, tensors: Tensors) -> list[Entry]:
-        self._follow_groups()
-        groups = [(number, group) for number, group in enumerate(self.param_groups) for _ in group["params"]]
-        positions = [position for position, (each, _) in enumerate(self._members()) if each.grad is not None]
-        role_names = [self._settings(group).role_names for group in self.param_groups]
-        known: dict[tuple[int, torch.dtype], dict[str, torch.dtype]] = {}
-        entries, layouts = [], []
-        for position, parameter, weight, grad in zip(
-            positions, tensors.parameters, tensors.weights, tensors.grads, strict=True
-        ):
-            self._check_steppable(parameter, weight, grad)
-            number, group = groups[position]
-            if not self.state.get(parameter):
-                self._stateless.append(parameter)
-            dtypes = known[number, weight.dtype] = known.get((number, weight.dtype)) or self._state_dtypes(
-                parameter, group
-            )
-            state, owned = self._ready_state(parameter, group, dtypes), self._owned(parameter)
-            row = Row(
-                elems=len(owned),
-                weight_dtype=dtype_name(weight.dtype),
-                grad_dtype=dtype_name(grad.dtype),
-                state_dtype=dtype_name(self.state_dtype),
-                group=number,
-                step=state["step"].data_ptr(),
-                copies=self._copies.get(position, 1),
-                key=position,
-                begin=owned.start,
-                box=_box_of(parameter) if self.state_dtype == torch.bfloat16 else None,
-            )
-            arrays = tuple(state[name] if name in dtypes else None for name in role_names[number])
-            entries.append(Entry(row, arrays, weight.dtype, grad.dtype))
-            if self._sharding:
-                layouts.append((position, weight.dtype, place_of(parameter), parameter.requires_grad))
-        self._positions, self._layout_digest = positions, digest(layouts)
-        return entries
+    def _entry(
+        self,
+        settings: Sequence[Settings],
+        known: dict[tuple[int, torch.dtype], dict[str, torch.dtype]],
+        number: int,
+        parameter: torch.Tensor,
+        weight: torch.Tensor,
+        grad: torch.Tensor,
+    ) -> Entry:
+        """Of a parameter in group `number`. `known` keeps the dtypes of the state, by group and weight's dtype."""
+        group = self.param_groups[number]
+        if grad.layout != torch.strided and settings[number].algorithm not in (Algorithm.SGD, Algorithm.ADAGRAD):
+            raise UnsupportedError(f"{type(self).__name__} takes no sparse gradients; use KVEmbeddingBag or Adagrad")
+        self._check_steppable(parameter, weight, grad)
+        if not self.state.get(parameter):
+            self._stateless.append(parameter)
+        if not (dtypes := known.get((number, weight.dtype))):
+            dtypes = known[number, weight.dtype] = self._state_dtypes(parameter, group)
+        state, owned = self._ready_state(parameter, group, dtypes), self._owned(parameter)
+        arrays = tuple(state[name] if name in dtypes else None for name in settings[number].role_names)
+        row = Row(
+            elems=len(owned),
+            weight_dtype=dtype_name(weight.dtype),
+            grad_dtype=dtype_name(grad.dtype),
+            state_dtype=dtype_name(self.state_dtype),
+            step=state["step"].data_ptr(),
+            state=tuple(map(locate, arrays)),
+            begin=owned.start,
+            box=_box_of(parameter) if self.state_dtype == torch.bfloat16 else None,
+        )
+        layout = digest((weight.dtype, place_of(parameter), parameter.requires_grad)) if self._sharding else 0.0
+        return Entry(row, state, arrays, layout)
 
     def _check_steppable(self, parameter: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> None:
         if grad.dtype not in STEPPABLE_DTYPES:

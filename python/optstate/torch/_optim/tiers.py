@@ -44,6 +44,11 @@ def values_of(array: Array) -> torch.Tensor:
     return array.read(0, array.elems) if isinstance(array, StoredArray) else array
 
 
+def locate(array: Array | None) -> int | optim.Array | None:
+    """As a Row names it."""
+    return array.handle if isinstance(array, StoredArray) else None if array is None else array.data_ptr()
+
+
 def _empty_in_huge_pages(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     optim.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
