@@ -67,8 +67,12 @@ class Case:
         return self.expected.get(f"optimizer/state/{name}/{field}", self.expected.get(f"optimizer/state/{key}/{field}"))
 
 
+# Only torchtitan's own modules save a parameter in parts. test_torchtitan_folders.py loads those cases.
+UNFUSED = [name for name in case_names() if "wqkv" not in json.dumps(case_facts(name)["values"])]
+
+
 @pytest.mark.parametrize("package", [torch.optim, ost], ids=["fp32 stock", "ours"])
-@pytest.mark.parametrize("name", case_names())
+@pytest.mark.parametrize("name", UNFUSED)
 def test_every_case_resumes(name, package):
     stock = package is torch.optim
     case = Case(name, package, torch.float32 if stock else None)

@@ -5,6 +5,7 @@
 #ifndef OST_FORMATS_TORCHTITAN_H
 #define OST_FORMATS_TORCHTITAN_H
 
+#include "base/name_list.h"
 #include "formats/format.h"
 #include "training/training.h"
 
@@ -43,7 +44,10 @@ OST_FALLIBLE ost_titan_prepare(ost_state *state, const optstate_convert_options 
 OST_FALLIBLE ost_titan_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                              optstate_error *error);
 
-/* write_model.c: gives the state torchtitan's names, and every entry that the live model asks for. */
+/* write_model.c */
+/* Lists each key that `map` has and `other` has in none of its layers, buffers aside. */
+OST_FALLIBLE ost_titan_list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other, ost_name_list *names, optstate_error *error);
+/* Gives the state torchtitan's names, and every entry that the live model asks for. */
 OST_FALLIBLE ost_titan_settle_model(const ost_titan_job *job, optstate_error *error);
 
 /* write_optimizer.c */

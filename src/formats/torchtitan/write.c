@@ -5,6 +5,8 @@
 #include "base/name_list.h"
 #include "formats/torchtitan/torchtitan.h"
 #include "training/edit/edits.h"
+#include "training/layout/sizes.h"
+#include "training/record.h"
 #include "training/roles.h"
 
 optstate_status ost_titan_prepare(ost_state *state, const optstate_convert_options *options, optstate_error *error) {
@@ -67,6 +69,19 @@ static OST_FALLIBLE settle_state(const ost_titan_job *job, optstate_dtype dtype,
     return ost_state_finish(job->state, error);
 }
 
+/* The record speaks of the usual names, which the files lack. Only the config stays, to spare --hf-config later. */
+static OST_FALLIBLE write_files(const ost_titan_job *job, ost_output *output, optstate_error *error) {
+    ost_state *state = job->state;
+    ost_value *record = state->record;
+    const ost_value *config = NULL;
+    OST_TRY(ost_model_config(state, &config, error));
+    state->record = NULL;
+    optstate_status status = config ? ost_record_put(state, OST_RECORDED_CONFIG, config, error) : OPTSTATE_OK;
+    status = status == OPTSTATE_OK ? ost_dcp_write_subfolder(state, job->root, NULL, output, error) : status;
+    state->record = record;
+    return status;
+}
+
 optstate_status ost_titan_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                 optstate_error *error) {
     const ost_titan_job job = {state, &state->arena, options->like, ost_tree_find(state->root, OST_TITAN_FRAMEWORK),
@@ -82,10 +97,5 @@ optstate_status ost_titan_write(ost_state *state, const optstate_convert_options
         OST_TRY(ost_titan_add_progress(&job, optimizer, error));
     }
     OST_TRY(warn_of_left_out(&job, error));
-    /* The record speaks of the usual names, which the files do not have. */
-    ost_value *record = state->record;
-    state->record = NULL;
-    const optstate_status status = ost_dcp_write_subfolder(state, job.root, NULL, output, error);
-    state->record = record;
-    return status;
+    return write_files(&job, output, error);
 }

@@ -27,8 +27,7 @@ static const char *kind_of(ost_arena *arena, const ost_value *key) {
     return rest ? ost_arena_printf(arena, "layers.*%s", rest) : name;
 }
 
-/* Lists each kind of entry that `map` has and `other` lacks, buffers aside. */
-static OST_FALLIBLE list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other, ost_name_list *names,
+optstate_status ost_titan_list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other, ost_name_list *names,
                                  optstate_error *error) {
     ost_value *kinds = ost_value_new(arena, OPTSTATE_MAP);
     const ost_value *const both[] = {other, map};
@@ -54,8 +53,8 @@ static OST_FALLIBLE is_laid_out(const ost_titan_job *job, bool *is, optstate_err
         return OPTSTATE_OK;
     }
     ost_name_list names = {0};
-    OST_TRY(list_lacking(job->arena, weights, weights_of(job->like), &names, error));
-    OST_TRY(states_of(job->like) ? list_lacking(job->arena, states, states_of(job->like), &names, error) : OPTSTATE_OK);
+    OST_TRY(ost_titan_list_lacking(job->arena, weights, weights_of(job->like), &names, error));
+    OST_TRY(states_of(job->like) ? ost_titan_list_lacking(job->arena, states, states_of(job->like), &names, error) : OPTSTATE_OK);
     *is = !names.count;
     return OPTSTATE_OK;
 }
@@ -63,8 +62,8 @@ static OST_FALLIBLE is_laid_out(const ost_titan_job *job, bool *is, optstate_err
 static OST_FALLIBLE check_like(const ost_titan_job *job, optstate_error *error) {
     const ost_value *weights = weights_of(job->state), *wanted = weights_of(job->like);
     ost_name_list lacking = {0}, extra = {0};
-    OST_TRY(list_lacking(job->arena, wanted, weights, &lacking, error));
-    OST_TRY(list_lacking(job->arena, weights, wanted, &extra, error));
+    OST_TRY(ost_titan_list_lacking(job->arena, wanted, weights, &lacking, error));
+    OST_TRY(ost_titan_list_lacking(job->arena, weights, wanted, &extra, error));
     if (lacking.count || extra.count) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "--like %s is of another model: only %s has %s. Pass a step of the run that will resume",

@@ -194,6 +194,26 @@ static OST_FALLIBLE put_adam(flattener *at, const ost_parameter *parameter, opts
     return put_all(at, "param_groups", parameter, fields, error);
 }
 
+/* A run whose head is tied would load two weights into one, and say nothing. */
+static OST_FALLIBLE require_same_parameters(const flattener *at, optstate_error *error) {
+    ost_arena *arena = at->job->arena;
+    ost_value *own = ost_value_new(arena, OPTSTATE_MAP);
+    ost_name_list lacking = {0}, extra = {0};
+    for (size_t i = 0; i < at->optimizer->count; i++) {
+        ost_value *key = at->optimizer->parameters[i].key;
+        OST_NEED(ost_map_put(arena, own, key, key), error);
+    }
+    OST_TRY(ost_titan_list_lacking(arena, at->like_groups, own, &lacking, error));
+    OST_TRY(ost_titan_list_lacking(arena, own, at->like_groups, &extra, error));
+    if (!lacking.count && !extra.count) {
+        return OPTSTATE_OK;
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "only %s trains %s, which is tied or frozen in the other. Pass --like a step of a run that trains "
+                    "what the source does",
+                    lacking.count ? "--like's run" : "the source", ost_name_list_text(lacking.count ? &lacking : &extra));
+}
+
 static OST_FALLIBLE index_like(flattener *at, optstate_error *error) {
     const ost_optimizer *like = NULL;
     OST_NEED(at->like_groups = ost_value_new(at->job->arena, OPTSTATE_MAP), error);
@@ -214,7 +234,7 @@ static OST_FALLIBLE index_like(flattener *at, optstate_error *error) {
                  error);
     }
     at->like_first = like->count ? like->groups[0].fields : NULL;
-    return OPTSTATE_OK;
+    return like->count ? require_same_parameters(at, error) : OPTSTATE_OK;
 }
 
 /* The first setting in which two groups differ, or NULL. */
