@@ -9,17 +9,15 @@ import torch
 
 import optstate
 import optstate.torch as ost
-from optstate.torch._checkpoint.save import background
+from optstate.torch._checkpoint.save.lazy import LazyTensors
 from support.training import assert_same_state, fresh, train, trained, whole_state
 
 
 @pytest.fixture
 def copy_gate(monkeypatch):
     """Until it is set, a lazy save does not count as copied."""
-    gate, describe_changes = threading.Event(), background.LazyTensors.describe_changes
-    monkeypatch.setattr(
-        background.LazyTensors, "describe_changes", lambda lazy: gate.wait(60) and describe_changes(lazy)
-    )
+    gate, describe_changes = threading.Event(), LazyTensors.describe_changes
+    monkeypatch.setattr(LazyTensors, "describe_changes", lambda lazy: gate.wait(60) and describe_changes(lazy))
     yield gate
     gate.set()
 

@@ -84,14 +84,15 @@ def stop_on_sigterm(folder):
         for step in range(1, 10):
             if step == 3 and dist.get_rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
+            dist.barrier()  # as the gradients' all-reduce does
             manager.step({"n": step}, step)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     return stopped.value.code
 
 
-def test_sigterm_on_one_rank_saves_on_all_at_the_next_step(tmp_path):
+def test_sigterm_on_one_rank_saves_on_all_within_a_step(tmp_path):
     assert run_ranks(2, stop_on_sigterm, tmp_path) == [143, 143]
-    assert [optstate.open(folder)["n"] for folder in tmp_path.iterdir()] == [3]
+    assert [optstate.open(folder)["n"] for folder in tmp_path.iterdir()] in ([3], [4])
 
 
 def test_a_sigterm_that_no_step_met_is_passed_on(tmp_path):

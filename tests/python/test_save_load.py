@@ -191,7 +191,7 @@ def test_the_path_of_gpu_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "BATCH_BYTES", 500)
     saved, loaded = trained(), fresh()
     expected = whole_state(**saved)
-    pending = ost.async_save(saved, tmp_path, snapshot="lazy")
+    pending = ost.async_save(saved, tmp_path)
     saved["model"].up.weight.detach().zero_()
     ost.load(loaded, pending.result())
     assert_same_state(whole_state(**loaded), expected)

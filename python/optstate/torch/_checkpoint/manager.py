@@ -23,8 +23,10 @@ from optstate.torch._checkpoint.objects import PerRank, as_state
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT, Snapshot, start_save
 from optstate.torch._checkpoint.save.background import PendingSave
-from optstate.torch._checkpoint.save.rendezvous import roll_call
 from optstate.torch._checkpoint.sigterm import Watch
+from optstate.torch._checkpoint.stopping import Ballot
+from optstate.torch._core import staging
+from optstate.torch._core.placement import PLAIN
 from optstate.torch._core.ranks import Group, Ranks
 
 _RNG_KEY = "optstate_rng"
@@ -67,16 +69,29 @@ def _best(keep_best: KeepBest) -> tuple[str, int, bool]:
     raise ArgumentError(f'keep_best is {keep_best!r}; pass ("loss", 2) for the two lowest, or ("accuracy", 2, "max")')
 
 
-def _numbers(metrics: Metrics) -> dict[str, float]:
-    if not isinstance(metrics, Mapping | None):
-        raise ArgumentError(f'metrics must be a dict such as {{"loss": loss}}, not a {type(metrics).__name__}')
-    numbers = {}
-    for name, value in (metrics or {}).items():
-        plain = value.detach() if isinstance(value, torch.Tensor) else value
-        if not isinstance(name, str) or not hasattr(plain, "__float__") or math.prod(getattr(plain, "shape", ())) != 1:
-            raise ArgumentError(f"metrics maps names to single numbers, but {name!r} has a {type(value).__name__}")
-        numbers[name] = float(plain)
-    return numbers
+class _Numbers:
+    """Metrics as they are now. One on a device is copied there, so that only `read` waits for the device."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        if not isinstance(metrics, Mapping | None):
+            raise ArgumentError(f'metrics must be a dict such as {{"loss": loss}}, not a {type(metrics).__name__}')
+        self._numbers: dict[str, float | torch.Tensor] = {}
+        for name, value in (metrics or {}).items():
+            plain: Any = value.detach() if isinstance(value, torch.Tensor) else value
+            is_number = hasattr(plain, "__float__") and math.prod(getattr(plain, "shape", ())) == 1
+            if not isinstance(name, str) or not is_number:
+                raise ArgumentError(f"metrics maps names to single numbers, but {name!r} has a {type(value).__name__}")
+            self._numbers[name] = plain.clone() if type(plain) in PLAIN and plain.is_cuda else float(plain)
+        self._copied = staging.fence({each.device for each in self._numbers.values() if isinstance(each, torch.Tensor)})
+
+    def _read(self, number: float | torch.Tensor) -> float:
+        if isinstance(number, float):
+            return number
+        with staging.side_stream(number.device, self._copied, "metrics"):
+            return float(number)
+
+    def read(self) -> dict[str, float]:
+        return {name: self._read(number) for name, number in self._numbers.items()}
 
 
 class CheckpointManager:
@@ -110,6 +125,8 @@ class CheckpointManager:
         self._group = group
         self._job: _native.Job | None = None  # on the first rank
         self._has_origin = False  # the job has loaded or saved a step
+        self._has_saved = False  # since the last resume; the first save raises its refusals at the call
+        self._ballot: Ballot | None = None
         self._unseen_metric = keep_best[0] if keep_best else None
         self._watch = Watch() if sigterm else None
 
@@ -155,6 +172,7 @@ class CheckpointManager:
             ranks.on_first(lambda: _native.job_continue(jobs[0], os.fsencode(found[1])))
             origins.forget_loads(self.dir)
         self._job, self._has_origin = jobs[0] if jobs else None, found[0] >= 0
+        self._has_saved = False
         return max(found[0], 0)
 
     def save(self, state: Mapping[Any, Any], step: int, *, metrics: Metrics = None) -> PendingSave:
@@ -170,24 +188,32 @@ class CheckpointManager:
     def step(self, state: Mapping[Any, Any], step: int, *, metrics: Metrics = None) -> PendingSave | None:
         """Call it after each optimizer step. It saves if `step` is a multiple of `save_every`.
 
-        If any rank has had SIGTERM, all save, wait for the commit and raise SystemExit(143).
+        If any rank has had SIGTERM, all save at one of their next calls, wait for the commit and raise SystemExit(143).
         """
         if self._told_to_stop():
             self._stop(self._start(state, step, metrics))
         return self._start(state, step, metrics) if self._save_every and step % self._save_every == 0 else None
 
     def _told_to_stop(self) -> bool:
-        return self._watch is not None and Ranks(self._group).any(self._watch.is_signalled)
+        if self._watch is None:
+            return False
+        ranks = Ranks(self._group)
+        if ranks.count == 1:
+            return self._watch.is_signalled
+        if ranks.store is None:
+            return ranks.any(self._watch.is_signalled)
+        if self._ballot is None or self._ballot.store is not ranks.store:
+            self._ballot = Ballot(ranks, self._watch)
+        return self._ballot.is_due()
 
     def _stop(self, pending: PendingSave) -> None:
+        self._ballot = None
         pending.result()
         if self._watch:
             self._watch.is_signalled = False
         raise SystemExit(128 + signal.SIGTERM)
 
-    def _begin(self, state: Mapping[Any, Any], step: int, metrics: dict[str, float]) -> None:
-        if loaded := origins.take_job(self.dir, state, self._has_origin):
-            self._job, self._has_origin = loaded, True
+    def _begin(self, step: int, metrics: dict[str, float]) -> None:
         self._job = self._job or _native.job_open(os.fsencode(self.dir))
         _native.job_begin_save(self._job, step, tuple(metrics.items()))
         self._has_origin = True
@@ -199,29 +225,38 @@ class CheckpointManager:
 
     def _start(self, state: Mapping[Any, Any], step: int, metrics: Metrics) -> PendingSave:
         ranks = Ranks(self._group)
-        whole = {**as_state(state), **self._extras}
+        numbers: list[_Numbers] = []
 
-        def begin() -> int:
-            numbers = _numbers(metrics)  # on all ranks, since reading a DTensor may be a collective
-            background.wait_for_pending()  # its clean-up uses the job
+        def at_call() -> None:
+            numbers.append(_Numbers(metrics))  # on all ranks, since reading a DTensor may be a collective
+            if ranks.rank == 0 and (loaded := origins.take_job(self.dir, state, self._has_origin)):
+                self._job, self._has_origin = loaded, True
+
+        def begin() -> None:
             if ranks.rank == 0:
-                self._begin(state, step, numbers)
-            return step
-
-        with roll_call(ranks):
-            steps = set(ranks.agree(begin))
-        if len(steps) > 1:
-            raise ArgumentError(f"the ranks are saving different steps: {sorted(steps)}")
-        job = self._job
+                self._begin(step, numbers[0].read())
 
         def end() -> None:
             try:
-                if job:
-                    _native.job_end_save(job, *self._retention)
+                if self._job:
+                    _native.job_end_save(self._job, *self._retention)
             except Error as error:
                 warnings.warn(f"old checkpoints were not removed: {error}", CheckpointWarning, stacklevel=1)
 
-        return start_save(whole, self.path(step), ranks, self._snapshot, self._timeout, end)
+        whole, path = {**as_state(state), **self._extras}, self.path(step)
+        pending = start_save(
+            whole,
+            path,
+            ranks,
+            self._snapshot,
+            self._timeout,
+            end,
+            at_call=at_call,
+            begin=begin,
+            may_defer=self._has_saved,
+        )
+        self._has_saved = True
+        return pending
 
     def wait(self) -> None:
         """Returns once the last save is committed, or raises why it was not."""
@@ -230,6 +265,9 @@ class CheckpointManager:
     def close(self) -> None:
         """Waits, and gives SIGTERM back to its earlier handler, along with a signal that no step has acted on."""
         try:
+            if self._ballot:
+                self._ballot.close()
+                self._ballot = None
             self.wait()
         finally:
             if self._watch:

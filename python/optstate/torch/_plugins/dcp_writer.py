@@ -1,6 +1,7 @@
 """ost.StorageWriter: torch.distributed.checkpoint saves in the native format."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
@@ -18,15 +20,17 @@ from torch.futures import Future
 from optstate import _native
 from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
 from optstate._paths import folder_to_write
-from optstate._values import InertObject, NewTensor
+from optstate._values import InertObject, NewTensor, Piece
 from optstate.torch._checkpoint.load.reading import TORCH_SAVED, parse_torch_saved
 from optstate.torch._checkpoint.load.values import as_plain_data
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
 from optstate.torch._checkpoint.save.buffers import is_counter, is_statistic
+from optstate.torch._checkpoint.save.checksums import Checksums
+from optstate.torch._checkpoint.save.downloads import Downloads, device_pieces, has_streams
 from optstate.torch._checkpoint.save.replicas import list_differing
 from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core import staging
-from optstate.torch._core.placement import box_place, dtype_name, held_by, tensor_pieces
+from optstate.torch._core.placement import Place, box_place, dtype_name, held_by, tensor_pieces
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _ELSEWHERE: Any = object()  # a value that another rank writes
@@ -45,6 +49,7 @@ class _Ticket:
     ranks: int
     items: list[WriteItem]  # all that the rank has, before replicas were dealt out
     replicas: list[WriteItem]  # those of its tensors that another rank has too
+    uses_devices: bool  # some rank may have them on a device, so all take a device's checksum
 
     def draw_id(self) -> bytes:
         """Fresh, and the same on every rank, although a planner that caches gives some ranks an old ticket again."""
@@ -82,11 +87,13 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         self.path: Path | None = None
+        self._has_staged = False
         self.reset(path)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Under dcp.async_save, write_data sees only copies."""
         refuse_to_save(state_dict)
+        self._has_staged = True
         return super().stage(state_dict)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -104,23 +111,27 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
             raise UnsupportedError("StorageWriter commits all ranks' parts as one; leave use_collectives on")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return dataclasses.replace(plan, storage_data=list(plan.items))
+        """A plan does not say where its tensors are."""
+        uses_device = not self._has_staged and (torch.cuda.is_initialized() or torch.xpu.is_initialized())
+        self._has_staged = False
+        return dataclasses.replace(plan, storage_data=(list(plan.items), uses_device))
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Rank 0 takes over every value that it has, so that the tree keeps its order."""
         seed = _seeds.setdefault((os.getpid(), len(plans)), os.urandom(16))
         _issued[seed] += 1
         number = _issued[seed]
-        values = [item for item in plans[0].storage_data or () if _is_value(item)]
+        held, devices = zip(*(plan.storage_data or ([], False) for plan in plans), strict=True)
+        values = [item for item in held[0] if _is_value(item)]
         taken = {item.index.fqn for item in values}
-        tensors = [[item for item in plan.storage_data or () if not _is_value(item)] for plan in plans]
+        tensors = [[item for item in items if not _is_value(item)] for items in held]
         holders = collections.Counter(_box_of(item) for items in tensors for item in items)
         replicas = [[item for item in items if holders[_box_of(item)] > 1] for items in tensors]
         return [
             dataclasses.replace(
                 plan,
                 items=[item for item in plan.items if item.index.fqn not in taken] + (values if rank == 0 else []),
-                storage_data=_Ticket(seed, number, rank, len(plans), plan.storage_data or [], replicas[rank]),
+                storage_data=_Ticket(seed, number, rank, len(plans), held[rank], replicas[rank], any(devices)),
             )
             for rank, plan in enumerate(plans)
         ]
@@ -132,13 +143,13 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
         ticket: _Ticket = plan.storage_data
         save_id = ticket.draw_id()
         hashes = _hash_replicas(ticket, planner)
-        handle = _native.create_state()
-        try:
-            for key, item in _tree(plan, ticket, planner).items():
+        with contextlib.closing(Downloads()) as downloads, contextlib.closing(_native.create_state()) as handle:
+            leaves = _leaves(plan, ticket, planner)
+            downloads.start((leaf for leaf in leaves.items() if isinstance(leaf[1], NewTensor)), None, lazily=False)
+            for key, item in _tree(leaves, ticket, planner).items():
                 handle.put(key, item)
+            downloads.all.wait()
             _native.save_part(handle, self._options(save_id, ticket.rank, ticket.ranks))
-        finally:
-            handle.close()
         # One result even from a rank with nothing to write: it carries the id and the hashes to finish().
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(MetadataIndex(""), 0, (save_id, hashes))])
@@ -161,16 +172,22 @@ def _box_of(item: WriteItem) -> tuple[str, str]:
     return item.index.fqn, str(tuple(item.index.offset or ()))
 
 
+def _pieces(local: torch.Tensor, place: Place) -> list[Piece]:
+    local = local if has_streams(local) else local.cpu()
+    return (device_pieces if staging.needs_staging(local) else tensor_pieces)(local, place)
+
+
 def _hash_replicas(ticket: _Ticket, planner: SavePlanner) -> list[tuple[str, str, str]]:
     """Any rank's statistics and counters will do, and the planner picks one."""
-    downloads, pieces = staging.Downloads(), {}
+    pieces = {}
     for item in ticket.replicas:
         local = held_by(item.index.fqn, planner.resolve_data(item)).shards[0][0].detach()
-        if local.numel() and not is_statistic(item.index.fqn.rpartition(".")[2]) and not is_counter(local):
-            local = downloads.start(local) if staging.needs_staging(local) else local
-            pieces[_box_of(item)] = tensor_pieces(local, box_place(tuple(local.shape)))[0]
-    downloads.wait()
-    return [(*box, str(found)) for box, found in zip(pieces, _native.hash_pieces(list(pieces.values())), strict=True)]
+        shape = tuple(local.shape)
+        if is_statistic(item.index.fqn.rpartition(".")[2]) or is_counter(dtype_name(local.dtype), shape):
+            continue
+        for piece in _pieces(local, box_place(shape)):
+            pieces[_box_of(item)] = piece, ticket.uses_devices
+    return [(*box, mark) for box, mark in zip(pieces, Checksums(list(pieces.values()), None).result(), strict=True)]
 
 
 def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, Any]:
@@ -180,7 +197,6 @@ def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, 
         tensor = item.tensor_data
         blank = tensor and NewTensor(dtype_name(tensor.properties.dtype), tuple(tensor.size), [], [], {})
         leaves.setdefault(item.index.fqn, blank or _ELSEWHERE)
-    downloads = staging.Downloads()
     for item in plan.items:
         name = item.index.fqn
         if item.tensor_data is None:
@@ -188,16 +204,14 @@ def _leaves(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[str, 
             continue
         local = held_by(name, planner.resolve_data(item)).shards[0][0].detach()
         refuse_to_save(local)
-        local = downloads.start(local) if staging.needs_staging(local) else local
         chunk = item.tensor_data.chunk
         if local.shape != chunk.sizes:
             raise ArgumentError(f"{name}: the planner announced {list(chunk.sizes)} and gave {list(local.shape)}")
         if not leaves[name].pieces:  # a cached plan does not notice a change of dtype
             leaves[name] = leaves[name]._replace(dtype=dtype_name(local.dtype))
-        pieces = tensor_pieces(local, box_place(leaves[name].shape, tuple(chunk.offsets), tuple(chunk.sizes)))
+        pieces = _pieces(local, box_place(leaves[name].shape, tuple(chunk.offsets), tuple(chunk.sizes)))
         leaves[name].pieces.extend(pieces)
         leaves[name].shares.extend([(0, 1)] * len(pieces))
-    downloads.wait()
     return leaves
 
 
@@ -210,10 +224,10 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(item) for key, item in node.items() if item is not _ELSEWHERE}
 
 
-def _tree(plan: SavePlan, ticket: _Ticket, planner: SavePlanner) -> dict[Any, Any]:
+def _tree(leaves: dict[str, Any], ticket: _Ticket, planner: SavePlanner) -> dict[Any, Any]:
     paths: Mapping[str, tuple[Any, ...]] = getattr(planner, "mappings", None) or {}
     root: collections.OrderedDict[Any, Any] = collections.OrderedDict()
-    for name, leaf in _leaves(plan, ticket, planner).items():
+    for name, leaf in leaves.items():
         *branches, key = paths.get(name, (name,))
         node = root
         for branch in branches:

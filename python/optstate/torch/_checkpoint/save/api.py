@@ -2,138 +2,42 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
-
-import torch
+from collections.abc import Callable
+from typing import Literal
 
 from optstate import _native
-from optstate._errors import ArgumentError, Error
+from optstate._errors import ArgumentError
 from optstate._paths import folder_to_write
-from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.background import PendingSave
-from optstate.torch._checkpoint.save.buffers import Differing, keep_for_each_rank
-from optstate.torch._checkpoint.save.describe import Description, Facts
-from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, StoreRendezvous, roll_call
-from optstate.torch._checkpoint.save.replicas import Replicas, layout_of
-from optstate.torch._checkpoint.unfinished import refuse_to_save
-from optstate.torch._core.ranks import Group, LostContactError, Ranks
+from optstate.torch._checkpoint.save.job import Job, State
+from optstate.torch._checkpoint.save.joining import has_met
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, StoreRendezvous, roll_call
+from optstate.torch._core.ranks import Group, Ranks
 
-State = Mapping[Any, Any] | torch.nn.Module
 Snapshot = Literal["eager", "lazy"]
 DEFAULT_TIMEOUT = 1800.0
 
 
-def _check_partitions(facts: Iterable[Facts]) -> None:
-    """ZeroRedundancyOptimizer deals out whole parameters, so an absent rank leaves no gap that a commit would find."""
-    present = set().union(*(each.partitions for each in facts))
-    for name, count in {(name, count) for name, _, count in present}:
-        if absent := [rank for rank in range(count) if (name, rank, count) not in present]:
-            raise ArgumentError(
-                f"{name}: ZeroRedundancyOptimizer keeps part of its state on its ranks {absent}, which are not saving "
-                "it; every one of them must make this call, with the optimizer under the same key"
-            )
+def _nothing() -> None:
+    pass
 
 
-class _Save:
-    """A save up to its first write: this rank's part is described, checked against the others', and built in C."""
+def _save_now(job: Job, take: Callable[[], None], begin: Callable[[], None]) -> None:
+    ranks = job.ranks
 
-    def __init__(self, state: State, path: str | os.PathLike[str], ranks: Ranks, snapshot: str | None) -> None:
-        self.path = folder_to_write(path)
-        self.ranks = ranks
-        self.lazy: background.LazyTensors | None = None
-        self._replicas: Replicas | None = None
-        self.handle = _native.create_state()
-        try:
-            self._prepare(state, snapshot)
-        except BaseException:
-            self.handle.close()
-            raise
+    def first() -> None:
+        take()
+        begin()
 
-    def options(self, timeout: float = DEFAULT_TIMEOUT) -> "_native.SaveOptions":
-        return os.fsencode(self.path), self._id, self.ranks.rank, self.ranks.count, timeout
-
-    def hash_lazy(self) -> None:
-        if self._replicas:
-            self._replicas.hash_lazy()
-
-    def conclude(self, rendezvous: Rendezvous, write: Callable[[], None], timeout: float = DEFAULT_TIMEOUT) -> None:
-        """Commits once `write` has returned on every rank and the replicas have proved equal, or removes the files."""
-        try:
-            if self._replicas:
-                self._replicas.compare_lazy(rendezvous, write)
-            else:
-                write()
-            rendezvous.commit(lambda: _native.save_commit(self.options(timeout)))
-        except LostContactError:
-            raise  # rank 0 may be committing these very files
-        except Exception:
-            _native.save_discard(self.options(timeout))
-            raise
-        finally:
-            self.handle.close()
-
-    def run(self) -> None:
-        def write() -> None:
-            _native.save_part(self.handle, self.options())
-
-        if self.ranks.store is None:
-            self.conclude(CollectiveRendezvous(self.ranks), write)
-            return
-        with contextlib.closing(StoreRendezvous(self.ranks, self._id, DEFAULT_TIMEOUT, lambda: None)) as rendezvous:
-            self.conclude(rendezvous, write)
-
-    def _prepare(self, state: State, snapshot: str | None) -> None:
-        with roll_call(self.ranks):
-            offers = self.ranks.agree(lambda: self._describe(state, snapshot))
-        ids, folders, layouts, facts = zip(*offers, strict=True)
-        self._id: bytes = ids[0]
-        if len(set(folders)) > 1:
-            raise ArgumentError(f"the ranks name different folders ({sorted(set(folders))}); all must pass one path")
-        _check_partitions(facts)
-        self.handle.describe(
-            ranks=self.ranks.count,
-            dp=-1 if any(each.sharded_tensors for each in facts) else self.ranks.count,
-            zero_stage=1 if any(each.sharded_optimizer for each in facts) else -1,
-        )
-        if self.ranks.count == 1:
-            self._build([])
-        else:
-            self._replicas = replicas = Replicas(self.description.claims, list(layouts), self.ranks)
-            differing = replicas.differing_buffers() if any(each.has_buffers for each in facts) else []
-            replicas.compare(snapshot is not None, lambda: self._build(differing))
-        if any(each.has_subtrees for each in facts):
-            self.ranks.agree(self._add_subtrees)
-
-    def _describe(self, state: State, snapshot: str | None) -> tuple[bytes, str, Any, Facts]:
-        if snapshot not in ("eager", "lazy", None):
-            raise ArgumentError(f'snapshot is {snapshot!r}; it must be "eager" or "lazy"')
-        background.wait_for_pending()
-        refuse_to_save(state)
-        self.description = found = Description(as_state(state), self.ranks.rank, snapshot)
-        return os.urandom(16), self.path.name, layout_of(found.claims) if self.ranks.count > 1 else None, found.facts
-
-    def _build(self, differing: list[Differing]) -> None:
-        keep_for_each_rank(differing, self.description.tree, self.ranks.rank)
-        if self.description.borrowed or self.description.borrows_spans:
-            self.lazy = background.LazyTensors(self.description.borrowed)
-        for key, item in self.description.tree.items():
-            try:
-                self.handle.put(key, item)
-            except Error as error:
-                raise type(error)(f"{key}: {error}") from None
-        self.description.record.write(self.handle)
-
-    def _add_subtrees(self) -> None:
-        failures = []
-        for name, subtree in self.description.subtrees:
-            try:
-                subtree._save_subtree(self.handle, name, self.ranks)
-            except Exception as error:  # the later ones may be collective, so they run all the same
-                failures.append(error)
-        if failures:
-            raise failures[0]
+    with contextlib.ExitStack() as stack:
+        stack.callback(job.close)
+        with roll_call(ranks):
+            job.prepare(CollectiveRendezvous(ranks), first)
+        in_store = None if ranks.store is None else StoreRendezvous(ranks, job.id, job.timeout, _nothing)
+        if in_store:
+            stack.callback(in_store.close)
+        job.conclude(in_store or CollectiveRendezvous(ranks), lambda: _native.save_part(job.handle, job.options))
 
 
 def save(state: State, path: str | os.PathLike[str], *, group: Group = None, collective: bool = True) -> None:
@@ -141,23 +45,51 @@ def save(state: State, path: str | os.PathLike[str], *, group: Group = None, col
 
     Every rank of `group` makes the call. With `collective=False` this process saves alone.
     """
-    _Save(state, path, Ranks(group, collective), None).run()
+    job = Job(folder_to_write(path), Ranks(group, collective), None, DEFAULT_TIMEOUT)
+
+    def take() -> None:
+        background.wait_for_pending()
+        job.take(state)
+
+    _save_now(job, take, _nothing)
     background.follow(None)
 
 
 def start_save(
-    state: State, path: str | os.PathLike[str], ranks: Ranks, snapshot: str, timeout: float, then: Callable[[], None]
+    state: State,
+    path: str | os.PathLike[str],
+    ranks: Ranks,
+    snapshot: str,
+    timeout: float,
+    then: Callable[[], None],
+    *,
+    at_call: Callable[[], None] = _nothing,
+    begin: Callable[[], None] = _nothing,
+    may_defer: bool = False,
 ) -> PendingSave:
-    """async_save, which calls `then` on its own thread once the save is committed."""
-    if ranks.count > 1 and ranks.store is None:  # they can meet only in collectives, on this thread
-        job = _Save(state, path, ranks, None)
-        job.run()
-        then()
-        pending = PendingSave()
-        pending.set_result(job.path)
-        background.follow(None)
-        return pending
-    return background.start(_Save(state, path, ranks, snapshot), timeout, then)
+    """async_save, with work of the caller's. A failure of `at_call` or `begin` on one rank is the save's on all.
+
+    `at_call` runs on this thread once the last save has ended, `begin` before any rank writes, and `then` on the save's
+    thread after the commit. Without `may_defer`, even a lazy save returns only once all ranks have accepted it.
+    """
+    must_block = ranks.count > 1 and ranks.store is None  # they can meet only in collectives, on this thread
+    job = Job(folder_to_write(path), ranks, None if must_block else snapshot, timeout)
+
+    def take() -> None:
+        if snapshot not in ("eager", "lazy"):
+            raise ArgumentError(f'snapshot is {snapshot!r}; it must be "eager" or "lazy"')
+        background.wait_for_pending()
+        at_call()
+        job.take(state, may_defer and has_met(ranks))
+
+    if not must_block:
+        return background.start(job, take, begin, then)
+    _save_now(job, take, begin)
+    then()
+    pending = PendingSave()
+    pending.set_result(job.path)
+    background.follow(None)
+    return pending
 
 
 def async_save(
@@ -171,7 +103,8 @@ def async_save(
 ) -> PendingSave:
     """Takes a snapshot of `state` and saves it in the background, with no collective after this call has returned.
 
-    With `snapshot="lazy"`, parameters and optimizer state are copied in the background too, and the next
-    `optimizer.step()` waits for what is left. `timeout` is how many seconds to wait for ranks that are alive and slow.
+    With `snapshot="lazy"`, parameters and optimizer state are copied in the background too, the next `optimizer.step()`
+    waits for what is left, and the call makes no collective either. `timeout` is how many seconds to wait for ranks
+    that are alive and slow.
     """
-    return start_save(state, path, Ranks(group, collective), snapshot, timeout, lambda: None)
+    return start_save(state, path, Ranks(group, collective), snapshot, timeout, _nothing, may_defer=True)

@@ -10,20 +10,18 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optstate import _native
-from optstate._errors import CheckpointWarning, Error
-from optstate._values import Piece
-from optstate.torch._checkpoint.objects import listed
-from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, StoreRendezvous
+from optstate._errors import ArgumentError, CheckpointWarning, Error, UnsupportedError
+from optstate.torch._checkpoint.save.job import Job
+from optstate.torch._checkpoint.save.joining import join_save
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, StoreRendezvous, roll_call
 from optstate.torch._core.protocols import borrowers, wait_until_copied
-from optstate.torch._core.ranks import Ranks
+from optstate.torch._core.ranks import attempt
 
 
 class PendingSave(concurrent.futures.Future[Path]):
@@ -31,6 +29,7 @@ class PendingSave(concurrent.futures.Future[Path]):
 
     _noticed = False
     _follows_failure = False  # the save before it failed, and nobody looked
+    _was_refused = False  # after its call had returned
 
     def result(self, timeout: float | None = None) -> Path:
         self.exception(timeout)
@@ -40,51 +39,6 @@ class PendingSave(concurrent.futures.Future[Path]):
         error = super().exception(timeout)
         self._noticed = True
         return error
-
-
-class LazyTensors:
-    """Tensors that a save has yet to copy, and what they looked like when it started."""
-
-    def __init__(self, tensors: list[tuple[str, torch.Tensor, list[Piece]]]) -> None:
-        self._tensors = tensors
-        self._before = self._fingerprints()
-
-    def _fingerprints(self) -> list[object]:
-        # The version misses a write through `.data`, and one that is still going on; the sample seldom does.
-        return [
-            (_version(tensor), [(_version(piece.owner), _native.sample(piece)) for piece in pieces])
-            for _, tensor, pieces in self._tensors
-        ]
-
-    def describe_changes(self) -> str | None:
-        fingerprints = zip(self._tensors, self._before, self._fingerprints(), strict=True)
-        changed = [name for (name, _, _), before, after in fingerprints if before != after]
-        if not changed:
-            return None
-        return (
-            f"these tensors changed before a lazy save had copied them:{listed(changed, 10)}\n"
-            'Change parameters only in optimizer.step(), which waits for the copy, or use snapshot="eager".'
-        )
-
-
-def _version(tensor: Any) -> int:
-    try:
-        return int(tensor._version)
-    except RuntimeError:  # an inference tensor has none
-        return 0
-
-
-class Job(Protocol):
-    """A save that is ready to be written."""
-
-    path: Path
-    ranks: Ranks
-    handle: _native.State
-    lazy: LazyTensors | None
-
-    def options(self, timeout: float) -> "_native.SaveOptions": ...
-    def hash_lazy(self) -> None: ...
-    def conclude(self, rendezvous: Rendezvous, write: Callable[[], None], timeout: float) -> None: ...
 
 
 _saver: _native.Saver | None = None  # one for the process, so that every snapshot reuses its buffers
@@ -115,7 +69,8 @@ def finish_pending() -> None:
 
 def follow(pending: PendingSave | None) -> None:
     """Makes `pending` the last save; None stands for one that has been written. Only then is an unseen failure of the
-    one before it told, so that it does not block this one. The second in a row raises: the job is saving nothing."""
+    one before it told, so that it does not block this one. The second in a row raises: the job is saving nothing.
+    So does a refusal, which would have been raised at its call if that had waited."""
     global _pending
     last, _pending = _pending, pending
     if last is None or (error := _unseen_failure(last)) is None:
@@ -124,6 +79,8 @@ def follow(pending: PendingSave | None) -> None:
         pending._follows_failure = True
         if last._follows_failure:
             raise _retold(error, "this save has begun, but the two before it failed")
+        if last._was_refused:
+            raise _retold(error, "this save has begun, but the one before it was refused")
     warnings.warn(f"an earlier async_save failed, and this save goes ahead: {error}", CheckpointWarning, stacklevel=3)
 
 
@@ -171,6 +128,8 @@ def _make_steps_wait() -> None:
 def _release_once_copied(saver: _native.Saver, job: Job) -> None:
     refusal: str | None = "the check of the lazily copied tensors failed"
     try:
+        job.wait_for_downloads()
+        saver.resume()
         try:
             job.hash_lazy()
         finally:
@@ -181,47 +140,108 @@ def _release_once_copied(saver: _native.Saver, job: Job) -> None:
         saver.release(refusal)
 
 
-def start(job: Job, timeout: float, then: Callable[[], None]) -> PendingSave:
+class _Run:
+    """A job on its way through the saver."""
+
+    def __init__(self, job: Job, saver: _native.Saver) -> None:
+        self._job, self._saver = job, saver
+        self._in_store: StoreRendezvous | None = None
+
+    def _open_store(self, token: bytes) -> StoreRendezvous:
+        self._in_store = StoreRendezvous(self._job.ranks, token, self._job.timeout, self._saver.cancel)
+        return self._in_store
+
+    def prepare(self, first: Callable[[], None]) -> None:
+        job, ranks = self._job, self._job.ranks
+        if job.snapshot == "lazy" and ranks.count > 1:
+            job.prepare(self._open_store(join_save(ranks, job.path.name, job.timeout, job.is_deferred)), first)
+            return
+        with roll_call(ranks):
+            job.prepare(CollectiveRendezvous(ranks), first)
+        if ranks.count > 1:
+            self._open_store(job.id)
+
+    def start_saver(self) -> None:
+        self._saver.start(self._job.handle, self._job.options, self._job.has_downloads)
+
+    def conclude(self) -> None:
+        job = self._job
+
+        def write() -> None:
+            with contextlib.ExitStack() as afterwards:  # in reverse order
+                afterwards.callback(self._saver.wait)
+                if job.lazy:
+                    afterwards.callback(job.lazy.give_back)
+                _release_once_copied(self._saver, job)
+
+        job.conclude(self._in_store or CollectiveRendezvous(job.ranks), write)
+
+    def close(self, failure: BaseException | None) -> None:
+        if self._in_store and failure:
+            self._in_store.abandon(failure if isinstance(failure, Exception) else Error("the save was interrupted"))
+        try:
+            self._job.close()
+        finally:
+            if self._job.lazy and self._job.lazy.wait in borrowers:
+                borrowers.clear()
+            if self._in_store:
+                self._in_store.close()
+
+    @contextlib.contextmanager
+    def closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+
+
+def start(job: Job, take: Callable[[], None], begin: Callable[[], None], then: Callable[[], None]) -> PendingSave:
     """Takes the job over and saves it. Steps wait until its lazy tensors have been copied."""
     global _saver
-    saver = _saver = _saver or _create_saver()
-    options = job.options(timeout)
-    pending, started, copied = PendingSave(), threading.Event(), threading.Event()
-    in_store = StoreRendezvous(job.ranks, options[1], timeout, saver.cancel) if job.ranks.count > 1 else None
+    run = _Run(job, _saver := _saver or _create_saver())
+    pending, started = PendingSave(), threading.Event()
 
-    def write() -> None:
-        with contextlib.ExitStack() as afterwards:  # in reverse order
-            afterwards.callback(saver.wait)
-            afterwards.callback(copied.set)
-            _release_once_copied(saver, job)
+    def first() -> None:
+        if job.snapshot != "lazy":
+            take()
+        elif failure:
+            raise failure
+        begin()
 
     def finish() -> None:
         started.wait()
         if pending.cancelled():
             return
         try:
-            with contextlib.closing(in_store) if in_store else contextlib.nullcontext():
-                job.conclude(in_store or CollectiveRendezvous(job.ranks), write, timeout)
+            with run.closed_on_failure():
+                if job.is_deferred:
+                    run.prepare(first)
+                    run.start_saver()
+                run.conclude()
+            run.close(None)
             then()
         except BaseException as error:
+            pending._was_refused = job.is_deferred and isinstance(error, (ArgumentError, UnsupportedError))
             pending.set_exception(error)
         else:
             pending.set_result(job.path)
 
+    failure = attempt(take) if job.snapshot == "lazy" else None
+    if not job.is_deferred:
+        with run.closed_on_failure():
+            run.prepare(first)
     try:
         # Started while the cores are still free. It is no daemon, so a normal exit waits for it.
         threading.Thread(target=finish, name="optstate-save", daemon=False).start()
         if job.lazy is not None:
             _make_steps_wait()
-            borrowers[:] = [copied.wait]
-        saver.start(job.handle, options)
+            borrowers[:] = [job.lazy.wait]
+        if not job.is_deferred:
+            run.start_saver()
     except Exception as error:
         pending.cancel()
-        copied.set()
-        job.handle.close()
-        if in_store:
-            in_store.abandon(error)
-            in_store.close()
+        run.close(error)
         raise
     finally:
         is_running = pending.set_running_or_notify_cancel()

@@ -1,21 +1,22 @@
 """Buffers that differ between the ranks that hold them. docs/python.md says how each kind is kept, and why."""
 
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from optstate._errors import ArgumentError, MismatchError
-from optstate._values import NewTensor, RankMap
+from optstate._values import NewTensor, RankMap, Shape
 
 COPIES_KEY = "optstate_buffers"
 
 
 class Buffer(NamedTuple):
-    """Where a buffer is, in its model and in the tree of the save."""
+    """Whether any rank's copy of a buffer will do, and where it is in the tree of the save."""
 
-    live: torch.Tensor
-    model: torch.nn.Module
+    is_interchangeable: bool
     entries: dict[str, Any]
     key: str
 
@@ -31,10 +32,10 @@ def is_statistic(key: str) -> bool:
     return key.startswith("running_") or key == "num_batches_tracked"
 
 
-def _interchangeable(model: torch.nn.Module) -> set[int]:
+def interchangeable_buffers(modules: Iterable[torch.nn.Module]) -> set[int]:
     """The ids of the buffers that DDP overwrites with rank 0's, and of the statistics that a rank takes of its data."""
     found: set[int] = set()
-    for module in model.modules():
+    for module in modules:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
             found.update(map(id, module.modules_buffers))
         observes = isinstance(module, (ObserverBase, FakeQuantizeBase))
@@ -44,8 +45,8 @@ def _interchangeable(model: torch.nn.Module) -> set[int]:
     return found
 
 
-def is_counter(tensor: torch.Tensor) -> bool:
-    return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
+def is_counter(dtype: str, shape: Shape) -> bool:
+    return math.prod(shape) == 1 and dtype in ("int32", "int64")
 
 
 def _keep_copies(item: Differing, rank: int, interchangeable: bool) -> dict[int, Any]:
@@ -60,6 +61,7 @@ def _keep_copies(item: Differing, rank: int, interchangeable: bool) -> dict[int,
         tensor.shares[0] = (0, 1)
     else:
         tensor.pieces.clear()
+        tensor.shares.clear()
     return {item.holders[0]: entry}
 
 
@@ -76,23 +78,22 @@ def _keep_apart(item: Differing, rank: int) -> None:
     item.buffer.entries[item.buffer.key] = RankMap({rank: tensor})
 
 
-def keep_for_each_rank(differing: list[Differing], tree: dict[Any, Any], rank: int) -> None:
-    """Changes `tree`."""
-    models = {id(item.buffer.model): item.buffer.model for item in differing}
-    interchangeable = set().union(*map(_interchangeable, models.values()))
-    unknown = [item for item in differing if id(item.buffer.live) not in interchangeable]
+def keep_for_each_rank(differing: list[Differing], tree: dict[Any, Any], rank: int) -> list[tuple[str, NewTensor]]:
+    """Changes `tree`, and returns the tensors that it has added."""
+    unknown = [item for item in differing if not item.buffer.is_interchangeable]
 
     def layer_of(item: Differing) -> tuple[int, str]:
         return id(item.buffer.entries), item.buffer.key.rpartition(".")[0]
 
     # Beside a rank's own buffer, an integer may as well be its zero point or its first row.
-    own_layers = {layer_of(item) for item in unknown if not is_counter(item.buffer.live)}
+    own_layers = {layer_of(item) for item in unknown if not is_counter(item.tensor.dtype, item.tensor.shape)}
     copies = {}
     for item in differing:
-        is_known = id(item.buffer.live) in interchangeable
+        is_known = item.buffer.is_interchangeable
         if is_known or layer_of(item) not in own_layers:
             copies[item.name] = _keep_copies(item, rank, is_known)
         else:
             _keep_apart(item, rank)
     if copies and tree.setdefault(COPIES_KEY, copies) is not copies:
         raise ArgumentError(f"the key {COPIES_KEY!r} is for buffers that differ between ranks; give yours another")
+    return [(name, entry["copies"]) for name, by_holder in copies.items() for entry in by_holder.values()]

@@ -13,12 +13,12 @@ from optstate.torch._checkpoint.objects import ModuleView
 
 
 class Record:
-    """Is told of each object under the name that it is saved by, in any order."""
+    """Is told of each object under the name that it is saved by, in any order. `write` may run on any thread."""
 
     def __init__(self) -> None:
         self._models: list[tuple[str, ModuleView]] = []
         self._tensors: dict[int, tuple[str, torch.Tensor]] = {}
-        self._optimizers: list[tuple[str, Any, dict[int, Any]]] = []
+        self._optimizers: list[tuple[str, str | None, str, dict[int, Any]]] = []
         self._optimizer_names: dict[int, str] = {}
         self._schedulers: list[tuple[str, Any]] = []
 
@@ -30,7 +30,8 @@ class Record:
 
     def add_optimizer(self, name: str, wrappers: tuple[Any, ...], holder: Any, keys: dict[int, Any]) -> None:
         """`keys` has the key of each parameter's state, by the parameter's id."""
-        self._optimizers.append((name, holder, keys))
+        kind = live_kind(holder)
+        self._optimizers.append((name, kind.name if kind else None, type(holder).__name__, keys))
         self._optimizer_names.update(dict.fromkeys(map(id, (*wrappers, holder)), name))
 
     def add_stateful(self, name: str, item: Any) -> None:
@@ -44,22 +45,26 @@ class Record:
             places.update({ours: (name, key) for ours, key in view.parameters.items()})
         for name, _ in self._models:
             training.record_model(handle, encode_name(name))
-        for name, holder, keys in self._optimizers:
-            self._write_optimizer(handle, encode_name(name), holder, keys, places)
+        for name, kind, class_name, keys in self._optimizers:
+            self._write_optimizer(handle, encode_name(name), (kind, class_name), keys, places)
         for name, optimizer in self._schedulers:
             if id(optimizer) in self._optimizer_names:
                 training.record_scheduler(handle, encode_name(name), encode_name(self._optimizer_names[id(optimizer)]))
 
     def _write_optimizer(
-        self, handle: _native.State, name: bytes, holder: Any, keys: dict[int, Any], places: dict[int, tuple[str, str]]
+        self,
+        handle: _native.State,
+        name: bytes,
+        what: tuple[str | None, str],
+        keys: dict[int, Any],
+        places: dict[int, tuple[str, str]],
     ) -> None:
         models = collections.Counter(places[ours][0] for ours in keys if ours in places)
         # Tensors that are in no module have their full names as keys, which suits the top level as their model.
         is_loose = any(ours in self._tensors for ours in keys)
         model = models.most_common(1)[0][0] if models else "" if is_loose else None
-        kind = live_kind(holder)
         owner = None if model is None else encode_name(model)
-        training.record_optimizer(handle, name, kind.name if kind else None, type(holder).__name__, owner)
+        training.record_optimizer(handle, name, *what, owner)
         for ours, key in keys.items():
             place = places.get(ours)
             if place != (model, key) and isinstance(key, str) and (place or ours in self._tensors):

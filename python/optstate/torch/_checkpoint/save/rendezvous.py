@@ -23,18 +23,21 @@ _CALLERS = "optstate/callers"
 _COMMITTING = "committing"
 
 
-def _poll(is_ready: Callable[[], object], seconds: float, ranks: Ranks) -> bool:
-    """Whether it became ready in time. Pauses add a few percent to a wait, and keep many ranks off the store."""
+def poll(is_ready: Callable[[], object], seconds: float, ranks: int, since: float | None = None) -> bool:
+    """Whether it became ready in time. Pauses add a few percent to a wait, and keep many ranks off the store.
+
+    `since` is the start of a wait that this call goes on with.
+    """
     start = time.monotonic()
     while not is_ready():
-        if (waited := time.monotonic() - start) >= seconds:
+        if (now := time.monotonic()) - start >= seconds:
             return False
-        time.sleep(min(0.0001 * ranks.count + waited / 32, 0.25))
+        time.sleep(min(0.0001 * ranks + (now - (since or start)) / 32, 0.25))
     return True
 
 
 @contextlib.contextmanager
-def _store_in_reach() -> Iterator[None]:
+def store_in_reach() -> Iterator[None]:
     try:
         yield
     except LostContactError:
@@ -45,9 +48,39 @@ def _store_in_reach() -> Iterator[None]:
         ) from error
 
 
+def beat(ranks: Ranks) -> None:
+    ranks.store.add(f"optstate/beat/{ranks.rank}", 1)
+
+
+class Silence:
+    """It is counted in this rank's own beats, so that a pause of the whole job kills nobody."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._store = ranks.store
+        self._heard: tuple[int, int] | None = None
+        self._silent_beats = 0
+
+    def of(self, rank: int) -> str | None:
+        """Ask once a beat. It says so if the rank is dead."""
+        heard = rank, self._store.add(f"optstate/beat/{rank}", 0)
+        self._heard, self._silent_beats = heard, self._silent_beats + 1 if heard == self._heard else 0
+        if self._silent_beats * BEAT_SECONDS < SILENCE_SECONDS:
+            return None
+        return f"rank {rank} has died or is frozen: it gave no sign of life for {SILENCE_SECONDS:g} s"
+
+
+def alone_error(ranks: Ranks) -> ArgumentError:
+    return ArgumentError(
+        f"rank 0 is saving, and none of the {ranks.count - 1} other ranks made the call within {ALONE_SECONDS:g} s. "
+        "Call it on every rank, not under `if rank == 0`, or pass collective=False to ost.save to save from this rank "
+        "alone. If the others are only late, put a barrier before the save; if they have died, restart the job. "
+        "Nothing was saved."
+    )
+
+
 @contextlib.contextmanager
 def roll_call(ranks: Ranks) -> Iterator[None]:
-    """Goes around a save's first collective, in which rank 0 would hang if it were the only one to call.
+    """Goes around a save's collectives, in which rank 0 would hang if it were the only one to call.
 
     The others wait for rank 0 as long as any collective does, since it often has work of its own before a save.
     """
@@ -55,18 +88,13 @@ def roll_call(ranks: Ranks) -> Iterator[None]:
     if store is None:
         yield
     elif ranks.rank == 0:
-        with _store_in_reach():
-            joined = _poll(lambda: store.add(_CALLERS, 0) > 0, ALONE_SECONDS, ranks)
+        with store_in_reach():
+            joined = poll(lambda: store.add(_CALLERS, 0) > 0, ALONE_SECONDS, ranks.count)
         if not joined:
-            raise ArgumentError(
-                f"rank 0 is saving, and none of the {ranks.count - 1} other ranks made the call within "
-                f"{ALONE_SECONDS:g} s. Call it on every rank, not under `if rank == 0`, or pass collective=False to "
-                "ost.save to save from this rank alone. If the others are only late, put a barrier before the save; "
-                "if they have died, restart the job. Nothing was saved."
-            )
+            raise alone_error(ranks)
         yield
     else:
-        with _store_in_reach():
+        with store_in_reach():
             store.add(_CALLERS, 1)
         try:
             yield
@@ -76,7 +104,7 @@ def roll_call(ranks: Ranks) -> Iterator[None]:
 
 
 class Rendezvous(Protocol):
-    """The end of a save. A failure on one rank is raised on all."""
+    """Where the ranks of a save agree. A failure on one rank is raised on all."""
 
     def decide(self, offer: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
         """Runs `offer` on every rank and `judge` on rank 0, with all offers. Returns its verdict. Both are JSON."""
@@ -132,7 +160,7 @@ class StoreRendezvous:
 
     def _watch(self) -> None:
         try:
-            with _store_in_reach():
+            with store_in_reach():
                 self._failure = self._listen()
         except Exception as error:
             self._failure = error
@@ -141,18 +169,13 @@ class StoreRendezvous:
             self._closing.wait(BEAT_SECONDS)
 
     def _listen(self) -> Exception | None:
-        # Silence is counted in this rank's own beats, so that a pause of the whole job kills nobody.
-        rank, heard, silent_beats = self._ranks.rank, None, 0
+        silence = Silence(self._ranks)
         while not self._closing.wait(BEAT_SECONDS):
-            self._store.add(f"optstate/beat/{rank}", 1)
+            beat(self._ranks)
             outcome = self._peek("outcome")
             if outcome not in (None, _COMMITTING):
                 return as_reported(tuple(json.loads(outcome)), None)
-            other = 0 if outcome else (rank + 1) % self._ranks.count
-            if (beat := (other, self._store.add(f"optstate/beat/{other}", 0))) != heard:
-                heard, silent_beats = beat, 0
-            elif (silent_beats := silent_beats + 1) * BEAT_SECONDS >= SILENCE_SECONDS:
-                dead = f"rank {other} has died or is frozen: it gave no sign of life for {SILENCE_SECONDS:g} s"
+            if dead := silence.of(0 if outcome else (self._ranks.rank + 1) % self._ranks.count):
                 if outcome:
                     return LostContactError(f"{dead} while it was committing the save. Restart the job")
                 untouched = f"{dead} during the save. Earlier checkpoints are untouched; restart the job to resume"
@@ -161,7 +184,7 @@ class StoreRendezvous:
         return None
 
     def _wait(self, is_ready: Callable[[], object], awaited: str) -> None:
-        while not _poll(lambda: self._failure or is_ready(), self._timeout, self._ranks):
+        while not poll(lambda: self._failure or is_ready(), self._timeout, self._ranks.count):
             late = f"the save waited {self._timeout:g} s for {awaited}. Check their disks, or pass a longer `timeout`"
             if failure := self._fail(StorageError(late)):
                 raise failure
@@ -171,7 +194,7 @@ class StoreRendezvous:
     def _checked(self, work: Callable[[], Any]) -> str:
         result = attempt(work)
         if isinstance(result, Exception):
-            with _store_in_reach():
+            with store_in_reach():
                 raise self._fail(result) or result
         return json.dumps(result)
 
@@ -179,7 +202,7 @@ class StoreRendezvous:
         own = self._checked(offer)
         store, count, branch = self._store, self._ranks.count, f"{self._prefix}{self._rounds}/"
         self._rounds += 1
-        with _store_in_reach():
+        with store_in_reach():
             store.set(f"{branch}{self._ranks.rank}", own)
             store.add(f"{branch}count", 1)
             if self._ranks.rank == 0:
@@ -192,7 +215,7 @@ class StoreRendezvous:
     def commit(self, work: Callable[[], None]) -> None:
         own = None
         if self._ranks.rank == 0:
-            with _store_in_reach():
+            with store_in_reach():
                 outcome = self._settle(_COMMITTING)
             if outcome != _COMMITTING:
                 raise as_reported(tuple(json.loads(outcome)), None)
@@ -201,14 +224,14 @@ class StoreRendezvous:
             with contextlib.suppress(RuntimeError):  # the commit stands, whether or not the others hear of it
                 self._store.set(self._prefix + "committed", json.dumps(report))
         else:
-            with _store_in_reach():
+            with store_in_reach():
                 self._wait(lambda: self._store.check([self._prefix + "committed"]), "rank 0 to commit it")
                 report = json.loads(self._store.get(self._prefix + "committed"))
         if report:
             raise as_reported(tuple(report), own)
 
     def abandon(self, failure: Exception) -> None:
-        """For a rank that fails before its offer."""
+        """For a rank that fails between its offers."""
         with contextlib.suppress(RuntimeError):
             self._fail(failure)
 
@@ -220,7 +243,7 @@ class StoreRendezvous:
         with contextlib.suppress(RuntimeError):  # the store has gone, and the keys with it
             if ranks.rank != 0:
                 store.add(left, 1)
-            elif _poll(lambda: store.add(left, 0) == ranks.count - 1, LINGER_SECONDS, ranks):
+            elif poll(lambda: store.add(left, 0) == ranks.count - 1, LINGER_SECONDS, ranks.count):
                 keys = [f"{i}/{key}" for i in range(self._rounds) for key in ("count", "verdict", *range(ranks.count))]
-                for key in (*keys, "outcome", "committed", "left"):
+                for key in (*keys, "outcome", "committed", "left", "answers"):
                     store.delete_key(self._prefix + key)

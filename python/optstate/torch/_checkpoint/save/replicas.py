@@ -1,7 +1,10 @@
 """Finds out which ranks hold the same piece, shares the writing among them, and checks that their copies agree."""
 
+import base64
+import collections
 import functools
 import hashlib
+import itertools
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,8 +16,11 @@ from optstate._errors import MismatchError
 from optstate._values import NewTensor, Piece
 from optstate.torch._checkpoint.objects import listed
 from optstate.torch._checkpoint.save.buffers import Buffer, Differing
-from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous
+from optstate.torch._checkpoint.save.checksums import Checksums
+from optstate.torch._checkpoint.save.downloads import OnDevice
+from optstate.torch._checkpoint.save.rendezvous import Rendezvous
 from optstate.torch._core.ranks import Ranks
+from optstate.torch._core.staging import Fence
 
 
 class Claim(NamedTuple):
@@ -38,60 +44,102 @@ class Claim(NamedTuple):
 
 class _Share(NamedTuple):
     claim: int
-    holder: int
-    holders: int
-    team: int  # stands for the set of ranks that hold it
+    team: int  # stands for the ranks that hold it
+    is_mixed: bool  # some have it on a device, and some do not
 
 
-class _Assignment(NamedTuple):
-    signature: bytes  # of every rank's layout, in order
+class _Plan(NamedTuple):
+    signature: str  # of every rank's claims, in order, and of this rank's number
     shares: list[_Share]
+    teams: dict[int, list[int]]
 
 
-_last_assignment = _Assignment(b"", [])
+_plans: collections.deque[_Plan] = collections.deque(maxlen=2)
 
 
 def _digest(parts: Iterable[bytes], size: int = 16) -> bytes:
     return hashlib.blake2b(b"\0".join(parts), digest_size=size).digest()
 
 
-@functools.lru_cache(maxsize=1)
-def _hash_keys(keys: tuple[tuple[object, ...], ...]) -> bytes:
-    return b"".join(_digest([repr(key).encode()], 8) for key in keys)
+@functools.lru_cache(maxsize=2)
+def _hash_keys(keys: tuple[tuple[object, ...], ...]) -> "np.ndarray[Any, Any]":
+    return np.frombuffer(b"".join(_digest([repr(key).encode()], 8) for key in keys), np.uint64)
 
 
-def _hashes(claims: list[Claim]) -> bytes:
-    """Eight bytes for each claim's name and box."""
-    return _hash_keys(tuple([claim[:2] for claim in claims]))
+def _hashes(claims: list[Claim]) -> "np.ndarray[Any, Any]":
+    """A number for each claim's name and box, which is odd if its piece is on a device."""
+    on_device = [(piece := claim.held) is not None and type(piece.owner) is OnDevice for claim in claims]
+    return _hash_keys(tuple([claim[:2] for claim in claims])) << np.uint64(1) | np.array(on_device, np.uint64)
 
 
-def layout_of(claims: list[Claim]) -> tuple[bytes, bytes]:
-    """What each rank tells the others first: its layout now, and the one that its last assignment was made for."""
-    return _digest([_hashes(claims)]), _last_assignment.signature
+def _packed(numbers: "np.ndarray[Any, Any]") -> str:
+    return base64.b64encode(numbers.astype(np.uint64).tobytes()).decode()
 
 
-def _find_shares(claims: list[Claim], ranks: Ranks) -> list[_Share]:
+def _unpacked(text: str) -> "np.ndarray[Any, Any]":
+    return np.frombuffer(base64.b64decode(text), np.uint64)
+
+
+def summary_of(claims: list[Claim], ranks: Ranks) -> tuple[str, list[str]]:
+    """What each rank tells the others first: a digest of its claims, and the plans that it has kept."""
+    if ranks.count == 1:
+        return "", []
+    return _digest([_hashes(claims).tobytes()]).hex(), [plan.signature for plan in tuple(_plans)]
+
+
+def find_plan(summaries: list[tuple[str, list[str]]]) -> tuple[str, bool]:
+    """The signature of the plan for these claims, and whether every rank has kept that plan."""
+    signature = _digest(claims.encode() for claims, _ in summaries).hex()
+    # Two groups can have equal claims and number this process differently, hence the rank.
+    return signature, all(f"{signature} {rank}" in kept for rank, (_, kept) in enumerate(summaries))
+
+
+def _find_teams(offers: list[str]) -> dict[str, Any]:
+    """Takes each rank's hashes. Gives those that several have, with the team of each, and the teams' ranks."""
+    alike: dict[str, list[int]] = {}
+    for rank, offer in enumerate(offers):
+        alike.setdefault(offer, []).append(rank)
+    offered = [_unpacked(offer) for offer in alike]
+    keys = np.unique(np.concatenate(offered) >> np.uint64(1))
+    team, places = np.zeros(len(keys), np.int64), np.zeros(len(keys), np.uint64)
+    teams: list[list[int]] = [[]]
+    for hashes, ranks in zip(offered, alike.values(), strict=True):
+        at = np.searchsorted(keys, hashes >> np.uint64(1))
+        places[at] |= np.uint64(1) << (hashes & np.uint64(1))
+        joined, numbers = np.unique(team[at], return_inverse=True)
+        team[at] = len(teams) + numbers
+        teams += [teams[old] + ranks for old in joined.tolist()]
+    shared = np.array(list(map(len, teams)))[team] > 1
+    return {
+        "keys": _packed(keys[shared]),
+        "teams": _packed(team[shared]),
+        "mixed": _packed(np.flatnonzero(places[shared] == 3)),
+        "ranks": [(number, sorted(teams[number])) for number in np.unique(team[shared]).tolist()],
+    }
+
+
+def _find_shares(claims: list[Claim], rendezvous: Rendezvous, signature: str) -> _Plan:
     hashes = _hashes(claims)
-    own = np.frombuffer(hashes, np.uint64)
-    holder, holders, team = (np.zeros(len(own), np.uint64) for _ in range(3))
-    for rank, theirs in enumerate(ranks.gather(hashes)):
-        both = np.isin(own, np.frombuffer(theirs, np.uint64))
-        holder[both] += np.uint64(rank < ranks.rank)
-        holders[both] += np.uint64(1)
-        team[both] ^= np.frombuffer(_digest([b"%d" % rank], 8), np.uint64)
-    rows = zip(range(len(own)), holder.tolist(), holders.tolist(), team.tolist(), strict=True)
-    return [_Share(*row) for row in rows if row[2] > 1]
+    found = rendezvous.decide(lambda: _packed(hashes), _find_teams)
+    keys, own = _unpacked(found["keys"]), hashes >> np.uint64(1)
+    numbers = np.flatnonzero(np.isin(own, keys))
+    at = np.searchsorted(keys, own[numbers])
+    columns = numbers, _unpacked(found["teams"])[at], np.isin(at, _unpacked(found["mixed"]))
+    return _Plan(signature, list(map(_Share, *(column.tolist() for column in columns))), dict(found["ranks"]))
 
 
-def _hash_elements(claims: list[Claim]) -> list[int]:
-    """One pass over their pieces, in which a tied weight is read once."""
-    pieces = [piece for claim in claims if (piece := claim.held)]
-    places = [
-        (piece.address, piece.dtype, piece.extent, piece.strides, piece.flat, id(piece.stream)) for piece in pieces
-    ]
-    distinct = dict(zip(places, pieces, strict=True))
-    hashes = dict(zip(distinct, _native.hash_pieces(list(distinct.values())), strict=True))
-    return [hashes[place] for place in places]
+def _differing_columns(offers: list[dict[str, list[str]]]) -> dict[str, list[int]]:
+    """Takes each rank's marks of its buffers, by team."""
+    rows: dict[str, list[list[str]]] = {}
+    for offer in offers:
+        for team, marks in offer.items():
+            rows.setdefault(team, []).append(marks)
+    # A name that is a buffer on some ranks alone is left for compare() to report.
+    even = {team: marks for team, marks in rows.items() if len(set(map(len, marks))) == 1}
+    return {
+        team: [i for i, column in enumerate(zip(*marks, strict=True)) if len(set(column)) > 1]
+        for team, marks in even.items()
+    }
 
 
 class _Marks:
@@ -139,79 +187,90 @@ def list_differing(offers: list[Any]) -> str:
     return listed(list(differing.values()))
 
 
+class _Replica(NamedTuple):
+    team: int
+    claim: Claim
+    piece: Piece  # as it was before this rank's share took its place
+    is_mixed: bool
+
+
+def _start_checksums(replicas: Iterable[_Replica], after: Fence) -> Checksums:
+    return Checksums([(replica.piece, replica.is_mixed) for replica in replicas], after)
+
+
 class Replicas:
-    def __init__(self, claims: list[Claim], layouts: list[tuple[bytes, bytes]], ranks: Ranks) -> None:
-        """Tells each piece who holds it. Collective, unless every rank's layout is as it was at the last save."""
-        global _last_assignment
-        signature = _digest(layout for layout, _ in layouts)
-        # Two groups can have equal layouts and number this process differently, hence the rank.
-        if any(assigned != signature + b"%d" % rank for rank, (_, assigned) in enumerate(layouts)):
-            _last_assignment = _Assignment(signature + b"%d" % ranks.rank, _find_shares(claims, ranks))
-        self._ranks = ranks
-        self._shared = [(share.team, claims[share.claim]) for share in _last_assignment.shares]
-        self._lazy: list[tuple[int, Claim]] = []
-        self._lazy_marks = _Marks()
-        for share in _last_assignment.shares:
-            claim = claims[share.claim]
-            if claim.tensor and claim.tensor.pieces:
-                claim.tensor.shares[claim.piece] = (share.holder, share.holders)
+    """The marks that it has taken since the last `compare` go into the next."""
 
-    def differing_buffers(self) -> list[Differing]:
+    def __init__(
+        self, claims: list[Claim], found: tuple[str, bool], rendezvous: Rendezvous, rank: int, leaves_lazy: bool
+    ) -> None:
+        """Tells each piece who holds it. Collective, unless every rank has kept the plan that was `found`."""
+        signature, is_kept = f"{found[0]} {rank}", found[1]
+        plan = next((plan for plan in tuple(_plans) if plan.signature == signature), None)
+        if plan is None or not is_kept:
+            _plans.append(plan := _find_shares(claims, rendezvous, signature))
+        self._teams = plan.teams
+        self._marks = _Marks()
+        self._buffers: list[_Replica] = []
+        self._eager: list[_Replica] = []
+        self._lazy: list[_Replica] = []
+        holding = {team: (ranks.index(rank), len(ranks)) for team, ranks in plan.teams.items() if rank in ranks}
+        for number, team, is_mixed in plan.shares:
+            claim = claims[number]
+            if claim.tensor and (piece := claim.held):
+                claim.tensor.shares[claim.piece] = holding[team]
+                unbuffered = self._lazy if leaves_lazy and claim.tensor.lazy else self._eager
+                (self._buffers if claim.buffer else unbuffered).append(_Replica(team, claim, piece, is_mixed))
+            if claim.buffer or not claim.held:
+                self._marks.add(team, claim, (claim.facts, claim.buffer is None))
+
+    def differing_buffers(self, rendezvous: Rendezvous, after: Fence) -> list[Differing]:
         """Collective."""
-        teams: dict[int, list[Claim]] = {}
-        for team, claim in sorted((each for each in self._shared if each[1].buffer), key=lambda each: each[1].key):
-            teams.setdefault(team, []).append(claim)
+        teams: dict[str, list[_Replica]] = {}
+        for buffer in sorted(self._buffers, key=lambda buffer: buffer.claim.key):
+            teams.setdefault(str(buffer.team), []).append(buffer)
 
-        def hash_team(claims: list[Claim]) -> bytes:
-            hashes = iter(_hash_elements(claims))
-            return np.array([next(hashes) if claim.held else 0 for claim in claims], np.uint64).tobytes()
+        def offer() -> dict[str, list[str]]:
+            marks = iter(_start_checksums(itertools.chain(*teams.values()), after).result())
+            return {team: [next(marks) for _ in buffers] for team, buffers in teams.items()}
 
-        offers = self._ranks.agree(lambda: {team: hash_team(claims) for team, claims in teams.items()})
-        found = []
-        for team, claims in teams.items():
-            holders = [rank for rank, offer in enumerate(offers) if team in offer]
-            if len({len(offers[rank][team]) for rank in holders}) > 1:
-                continue  # a name is a buffer on some ranks alone, which compare() reports
-            hashes = np.array([np.frombuffer(offers[rank][team], np.uint64) for rank in holders])
-            for claim, differs in zip(claims, (hashes != hashes[0]).any(0), strict=True):
-                if differs and claim.buffer and claim.tensor and claim.held:
-                    found.append(Differing(claim.name, claim.buffer, claim.tensor, holders))
-        return found
+        columns = rendezvous.decide(offer, _differing_columns)
+        differing = (buffers[i] for team, buffers in teams.items() for i in columns.get(team, ()))
+        return [
+            Differing(claim.name, claim.buffer, claim.tensor, self._teams[team])
+            for team, claim, _, _ in differing
+            if claim.buffer and claim.tensor
+        ]
 
-    def compare(self, leaves_lazy: bool, meanwhile: Callable[[], None]) -> None:
-        """Collective. With `leaves_lazy`, lazy tensors are only sampled. `meanwhile` shares the exchange."""
-        marks = _Marks()
+    def start_checksums(self, after: Fence) -> Fence:
+        """On the devices. The fence is behind them."""
+        self._eager_sums, self._lazy_sums = _start_checksums(self._eager, after), _start_checksums(self._lazy, after)
+        return self._eager_sums.fence | self._lazy_sums.fence
 
-        def offer() -> dict[str, str]:
-            meanwhile()
-            now = []
-            for team, claim in self._shared:
-                piece = None if claim.buffer else claim.held
-                if piece is None:
-                    marks.add(team, claim, (claim.facts, claim.buffer is None))
-                elif leaves_lazy and claim.tensor and claim.tensor.lazy:
-                    marks.add(team, claim, (claim.facts, zlib.crc32(_native.sample(piece))))
-                    self._lazy.append((team, claim))
-                else:
-                    now.append((team, claim))
-            for (team, claim), found in zip(now, _hash_elements([claim for _, claim in now]), strict=True):
-                marks.add(team, claim, (claim.facts, found))
-            return marks.digests()
+    def _mark(self, replicas: list[_Replica], checksums: Checksums) -> None:
+        for replica, checksum in zip(replicas, checksums.result() if replicas else (), strict=True):
+            self._marks.add(replica.team, replica.claim, (replica.claim.facts, checksum))
+        replicas.clear()
 
-        if teams := _split_teams(self._ranks.agree(offer)):
-            raise marks.blame(teams, CollectiveRendezvous(self._ranks))
+    def mark_eager(self) -> None:
+        self._mark(self._eager, self._eager_sums)
 
-    def hash_lazy(self) -> None:
-        """While the lazy tensors are still borrowed."""
-        for (team, claim), found in zip(self._lazy, _hash_elements([claim for _, claim in self._lazy]), strict=True):
-            self._lazy_marks.add(team, claim, found)
+    def mark_lazy(self) -> None:
+        self._mark(self._lazy, self._lazy_sums)
 
-    def compare_lazy(self, rendezvous: Rendezvous, write: Callable[[], None]) -> None:
-        """Collective. `write` calls hash_lazy."""
+    def sample_lazy(self) -> None:
+        """It is enough to show, at the call, a shard that was not marked. A device is not waited for."""
+        for team, claim, piece, is_mixed in self._lazy:
+            is_on_host = not (is_mixed or isinstance(piece.owner, OnDevice))
+            self._marks.add(team, claim, (claim.facts, is_on_host and zlib.crc32(_native.sample(piece))))
+
+    def compare(self, rendezvous: Rendezvous, work: Callable[[], object]) -> None:
+        """Collective. `work` shares the exchange, and may take marks."""
 
         def offer() -> dict[str, str]:
-            write()
-            return self._lazy_marks.digests()
+            work()
+            return self._marks.digests()
 
         if teams := rendezvous.decide(offer, _split_teams):
-            raise self._lazy_marks.blame(teams, rendezvous)
+            raise self._marks.blame(teams, rendezvous)
+        self._marks = _Marks()
