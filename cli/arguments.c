@@ -59,7 +59,7 @@ static const struct {
     const char *help;
 } options[OPTION_COUNT] = {
     [TO] = {"to", "FORMAT", TAKES_CONVERT,
-            "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, neuron, paddle"},
+            "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, torchtitan, neuron, paddle"},
     [DP] = {"dp", "N", TAKES_CONVERT, "data-parallel ranks, for deepspeed, trainer and neuron (default: the source's)"},
     [TP] = {"tp", "N", TAKES_CONVERT, "tensor-parallel ranks, for deepspeed and neuron (default: the source's)"},
     [PP] = {"pp", "N", TAKES_CONVERT, "pipeline stages, for neuron (default: the source's)"},
