@@ -73,6 +73,11 @@ typedef struct optstate_read {
  * first byte is written. `options` may be NULL. Threads may share a state here. */
 OPTSTATE_FALLIBLE optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
                                         optstate_error *error);
+/* A number for each read that is equal in two processes only if theirs take the same bytes of the same files, so that
+ * one may read for both. It is 0 where the bytes are not a file's. No data is read, and no piece's memory is touched.
+ */
+OPTSTATE_FALLIBLE optstate_reads_identify(const optstate_read *reads, size_t count, uint64_t *ids,
+                                          optstate_error *error);
 /* A 64-bit hash of each tensor's elements in row-major order, however they are stored, for comparing replicas. It may
  * change between releases. `options` may be NULL. */
 OPTSTATE_FALLIBLE optstate_tensors_hash(const optstate_tensor *const *tensors, size_t count, uint64_t *hashes,

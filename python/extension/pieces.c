@@ -252,10 +252,12 @@ static bool parse_reads(PyObject *requests, parsed_piece *parsed, optstate_read 
     return true;
 }
 
-PyObject *ost_py_read(PyObject *handle, PyObject *arguments) {
+typedef PyObject *(*reads_fn)(const optstate_read *reads, size_t count, int threads);
+
+static PyObject *with_reads(PyObject *handle, PyObject *arguments, reads_fn use) {
     PyObject *requests;
-    optstate_work_options work = {0};
-    if (!PyArg_ParseTuple(arguments, "O!|i", &PyList_Type, &requests, &work.threads) || !ost_py_state_borrow(handle)) {
+    int threads = 0;
+    if (!PyArg_ParseTuple(arguments, "O!|i", &PyList_Type, &requests, &threads) || !ost_py_state_borrow(handle)) {
         return NULL;
     }
     size_t count = (size_t)PyList_Size(requests);
@@ -265,16 +267,44 @@ PyObject *ost_py_read(PyObject *handle, PyObject *arguments) {
     if (!parsed || !reads) {
         PyErr_NoMemory();
     } else if (parse_reads(requests, parsed, reads)) {
-        optstate_error error;
-        PyThreadState *thread = PyEval_SaveThread();
-        optstate_status status = optstate_tensors_read(reads, count, &work, &error);
-        PyEval_RestoreThread(thread);
-        result = ost_py_result(status, &error);
+        result = use(reads, count, threads);
     }
     PyMem_Free(parsed);
     PyMem_Free(reads);
     ost_py_state_return(handle);
     return result;
+}
+
+static PyObject *fill(const optstate_read *reads, size_t count, int threads) {
+    const optstate_work_options work = {.threads = threads};
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_tensors_read(reads, count, &work, &error);
+    PyEval_RestoreThread(thread);
+    return ost_py_result(status, &error);
+}
+
+PyObject *ost_py_read(PyObject *handle, PyObject *arguments) {
+    return with_reads(handle, arguments, fill);
+}
+
+static PyObject *identify(const optstate_read *reads, size_t count, int threads) {
+    (void)threads;
+    PyObject *ids = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; ids && i < count; i++) {
+        uint64_t id = 0;
+        optstate_error error;
+        const bool is_known = optstate_reads_identify(&reads[i], 1, &id, &error) == OPTSTATE_OK;
+        PyObject *item = is_known ? PyLong_FromUnsignedLongLong(id) : ost_py_raise(&error);
+        if (!item || PyList_SetItem(ids, (Py_ssize_t)i, item) != 0) {
+            Py_CLEAR(ids);
+        }
+    }
+    return ids;
+}
+
+PyObject *ost_py_identify(PyObject *handle, PyObject *arguments) {
+    return with_reads(handle, arguments, identify);
 }
 
 static int64_t piece_elems(const parsed_piece *parsed) {

@@ -5,7 +5,8 @@
 #include "state/stretches.h"
 #include "state/transfer.h"
 
-#define TASK_BYTES (8 * OST_MIB)
+#define LONGEST_TASK_BYTES (8 * OST_MIB)
+#define SHORTEST_TASK_BYTES OST_MIB
 #define STREAM_BUFFER_BYTES OST_MIB
 /* Less than this is not worth waking a thread for. */
 #define BYTES_PER_THREAD (512 * OST_KIB)
@@ -32,19 +33,34 @@ typedef struct load {
     ost_progress progress;
 } load;
 
-static optstate_status add_tasks(load *work, const optstate_read *read, optstate_error *error) {
+static optstate_status count_bytes(load *work, const optstate_read *read, optstate_error *error) {
+    ost_region region;
+    OST_TRY(ost_region_of(read->tensor, &read->into, true, &region, error));
+    work->total_bytes += (uint64_t)(region.end - region.begin) * optstate_dtype_bytes(region.dtype);
+    return OPTSTATE_OK;
+}
+
+/* A read that fills one slot of pinned memory is short, and must still give every thread work. */
+static uint64_t longest_task(uint64_t total_bytes, int threads) {
+    uint64_t bytes = LONGEST_TASK_BYTES;
+    while (bytes > SHORTEST_TASK_BYTES && threads > 1 && total_bytes / bytes < 4 * (uint64_t)threads) {
+        bytes /= 2;
+    }
+    return bytes;
+}
+
+static optstate_status add_tasks(load *work, const optstate_read *read, uint64_t longest, optstate_error *error) {
     ost_region region;
     OST_TRY(ost_region_of(read->tensor, &read->into, true, &region, error));
     const uint64_t elem_bytes = optstate_dtype_bytes(region.dtype);
     const bool in_order =
         (!read->into.data && read->into.stream.forward_only) || ost_tensor_is_forward_only(read->tensor);
-    const int64_t step = in_order ? region.end - region.begin : (int64_t)(TASK_BYTES / elem_bytes);
+    const int64_t step = in_order ? region.end - region.begin : (int64_t)(longest / elem_bytes);
     for (int64_t begin = region.begin; begin < region.end; begin += step) {
         OST_NEED(OST_RESERVE(work->tasks, work->capacity, work->count + 1), error);
         const int64_t end = OST_MIN(begin + step, region.end);
         work->tasks[work->count++] = (load_task){read, begin, end, (uint64_t)(end - begin) * elem_bytes};
     }
-    work->total_bytes += (uint64_t)(region.end - region.begin) * elem_bytes;
     return OPTSTATE_OK;
 }
 
@@ -101,10 +117,13 @@ optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, 
     load work = {0};
     int threads = 0;
     for (size_t i = 0; i < count; i++) {
-        OST_TRY_CLEANUP(add_tasks(&work, &reads[i], error));
+        OST_TRY_CLEANUP(count_bytes(&work, &reads[i], error));
     }
     threads = (int)OST_MIN((uint64_t)ost_work_threads(options, 2 * STREAM_BUFFER_BYTES),
                            1 + work.total_bytes / BYTES_PER_THREAD + count / 64);
+    for (size_t i = 0; i < count; i++) {
+        OST_TRY_CLEANUP(add_tasks(&work, &reads[i], longest_task(work.total_bytes, threads), error));
+    }
     work.progress = ost_progress_start(options, work.total_bytes);
     work.workers = ost_calloc((size_t)threads, sizeof *work.workers);
     OST_NEED_CLEANUP(work.workers, error);

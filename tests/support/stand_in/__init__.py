@@ -1,7 +1,7 @@
 """Two CUDA devices for a PyTorch that was built without CUDA. Their work completes late and out of order.
 
-Inside `with StandIn():`, tensors on "cuda" are plain tensors, and torch.cuda has streams, events and pinned memory. Code
-that lacks a wait reads garbage. `backward()` does not work, since PyTorch's engine asks the real driver.
+Inside `with StandIn():`, tensors on "cuda" are plain tensors, and torch.cuda has streams, events and pinned memory.
+Code that lacks a wait reads garbage. `backward()` does not work, since PyTorch's engine asks the real driver.
 """
 
 import contextlib
@@ -83,6 +83,7 @@ class StandIn(contextlib.ExitStack):
         self._patch(staging, {"_side_streams": {}})
         if self._nccl_only:
             self._patch(dist, nccl.functions(self.runtime, self.kernels, self.collectives))
+            self._patch(torch.cuda.nccl, {"version": lambda: (2, 0, 0)})
         return self
 
     def __exit__(self, *failure):

@@ -19,8 +19,10 @@ T = TypeVar("T")
 Group = Any  # a torch.distributed.ProcessGroup, or None for the default one
 _Report = tuple[int, str, str]  # of a failure: the rank, the exception's class and its message
 _SLOT_BYTES = 512
+_SLOT_HEAD_BYTES = 8  # the length of the message
 _CPU = torch.device("cpu")
 _stores: "weakref.WeakKeyDictionary[Group, list[Any]]" = weakref.WeakKeyDictionary()
+_host_groups: "weakref.WeakKeyDictionary[Group, Group]" = weakref.WeakKeyDictionary()
 
 
 class LostContactError(StorageError, RuntimeError):
@@ -125,12 +127,34 @@ class Ranks:
         return self._kept_stores[-1]
 
     @functools.cached_property
-    def _device_types(self) -> list[str]:
-        return [pair.partition(":")[0] for pair in dist.get_backend_config(self._group).split(",")]
+    def backends(self) -> dict[str, str]:
+        """By the type of device that each sends from."""
+        pairs = (pair.partition(":") for pair in dist.get_backend_config(self._group).split(","))
+        return {device_type: backend for device_type, _, backend in pairs}
 
     def device_for(self, preferred: torch.device = _CPU) -> torch.device:
         """`preferred` if the group's backend can send from there, or else a device from which it can."""
-        return preferred if preferred.type in self._device_types else torch.device(self._device_types[0])
+        device_type = preferred.type if preferred.type in self.backends else next(iter(self.backends))
+        # NCCL joins one device of each rank: the one named to init_process_group, if one was.
+        bound: torch.device | None = getattr(self._group, "bound_device_id", None)
+        if bound is not None and bound.type == device_type:
+            return bound
+        return preferred if preferred.type == device_type else torch.device(device_type)
+
+    def on_host(self) -> "Ranks | None":
+        """The same ranks in a group that sends CPU tensors. None if it would take others to make one.
+
+        Going through the device would not do for a backward pass: PyTorch runs its CPU part on one thread and the
+        device's on another, so collectives of one group would start in a different order on each rank.
+        """
+        if "cpu" in self.backends:
+            return self
+        if self._group is not dist.group.WORLD:
+            return None
+        if self._group not in _host_groups:
+            with _in_contact():
+                _host_groups[self._group] = dist.new_group(backend="gloo")
+        return Ranks(_host_groups[self._group])
 
     # Tensors
 
@@ -174,18 +198,20 @@ class Ranks:
 
     def gather(self, item: T) -> list[T]:
         """One collective where every item is short, as is usual; all_gather_object always takes two."""
-        items = [item] * self.count
         if self.count == 1:
-            return items
+            return [item]
         message = pickle.dumps(item)
-        slot = bytearray(message if len(message) <= _SLOT_BYTES else b"").ljust(_SLOT_BYTES, b"\0")
-        slots = self.stack(torch.frombuffer(slot, dtype=torch.uint8))
+        rows = self._gather_bytes(len(message).to_bytes(_SLOT_HEAD_BYTES, "little") + message, _SLOT_BYTES)
+        longest = max(int.from_bytes(row[:_SLOT_HEAD_BYTES], "little") for row in rows)
+        if longest + _SLOT_HEAD_BYTES <= _SLOT_BYTES:
+            return [pickle.loads(row[_SLOT_HEAD_BYTES:]) for row in rows]
+        return [pickle.loads(row) for row in self._gather_bytes(message, longest)]
+
+    def _gather_bytes(self, message: bytes, size: int) -> list[memoryview]:
+        """Each rank's, cut or padded to `size`."""
+        rows = self.stack(torch.frombuffer(bytearray(message[:size]).ljust(size, b"\0"), dtype=torch.uint8))
         with _in_contact():
-            received = slots.cpu().numpy()
-            if received[:, 0].all():  # a pickle never starts with a zero
-                return [pickle.loads(row.tobytes()) for row in received]
-            dist.all_gather_object(items, item, self._group)
-        return items
+            return [row.data for row in rows.cpu().numpy()]
 
     def agree(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank and returns all results. If any raises, all raise as the lowest such rank did."""
@@ -204,6 +230,39 @@ class Ranks:
         results: list[Any] = self.agree(work if self.rank == 0 else lambda: None)
         first: T = results[0]
         return first
+
+
+class Team:
+    """Some ranks of a group, which exchange tensors without the others."""
+
+    def __init__(self, ranks: Ranks, members: Sequence[int], preferred: torch.device) -> None:
+        self._group, self._is_whole = ranks.group, len(members) == ranks.count
+        self.count, self.position = len(members), members.index(ranks.rank)
+        self._next, self._last = (ranks.members[members[(self.position + step) % self.count]] for step in (1, -1))
+        # Between two ranks, gloo sends only from the host.
+        self.device = ranks.device_for(_CPU if ranks.backends.get(preferred.type) == "gloo" else preferred)
+
+    def pass_around(self, rows: torch.Tensor) -> None:
+        """Each member has filled the row at its position, and gets the others."""
+        with _in_contact():
+            if self._is_whole and not rows.is_cpu:
+                dist.all_gather_into_tensor(rows.view(-1), rows[self.position], self._group)
+                return
+            # A ring needs no group of its own. On the host it also spares the two copies of gloo's all_gather.
+            for step in range(self.count - 1):
+                sent, received = rows[self.position - step], rows[self.position - step - 1]
+                both = [
+                    dist.P2POp(dist.irecv, received, self._last, self._group),
+                    dist.P2POp(dist.isend, sent, self._next, self._group),
+                ]
+                for work in dist.batch_isend_irecv(both):
+                    work.wait()
+
+    def largest(self, number: float) -> float:
+        rows = torch.full((self.count, 1), number, dtype=torch.float64, device=self.device)
+        self.pass_around(rows)
+        with _in_contact():
+            return float(rows.max())
 
 
 class Grid:

@@ -15,7 +15,7 @@ import torch
 ALIGNMENT = 64
 BATCH_BYTES = 256 << 20  # of the buffers that a load holds at once
 SCRATCH_BYTES = 32 << 20  # of the device memory through which a tensor that is not contiguous is copied
-_ASYNCHRONOUS = ("cuda", "xpu")  # devices that copy to and from pinned memory in the background
+ASYNCHRONOUS = ("cuda", "xpu")  # devices that copy to and from pinned memory in the background
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _side_streams: dict[tuple[torch.device, str], Any] = {}
 
@@ -153,7 +153,7 @@ def fence(devices: Iterable[torch.device]) -> Fence:
     """Behind what is queued on this thread's current streams. Another thread has other current streams."""
     events = []
     for device in devices:
-        if device.type in _ASYNCHRONOUS:
+        if device.type in ASYNCHRONOUS:
             runtime = _runtime(device)
             event = runtime.Event(blocking=True) if device.type == "cuda" else runtime.Event()  # it sleeps, not spins
             with runtime.device(device):
@@ -169,7 +169,7 @@ def side_stream(device: torch.device, after: Fence | None = None, lane: str = "d
     A lane is one stream: its work runs in order, and beside that of other lanes. `fence` inside marks the work so far.
     Pass each tensor from outside to `borrow`.
     """
-    if device.type not in _ASYNCHRONOUS:
+    if device.type not in ASYNCHRONOUS:
         yield
         return
     runtime = _runtime(device)
@@ -182,7 +182,7 @@ def side_stream(device: torch.device, after: Fence | None = None, lane: str = "d
 
 def borrow(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     """Keeps their memory from being given out again until the current stream is done with it."""
-    if device.type in _ASYNCHRONOUS:
+    if device.type in ASYNCHRONOUS:
         stream = _runtime(device).current_stream(device)
         for local in tensors:
             local.record_stream(stream)
@@ -254,7 +254,7 @@ def _transfer(copies: Iterable[Copy], after: Fence | None, lane: str, is_downloa
             borrow((copy.local for copy in own), device)
             try:
                 for copy in own:
-                    _queue(copy, is_download, device.type in _ASYNCHRONOUS)
+                    _queue(copy, is_download, device.type in ASYNCHRONOUS)
             except BaseException:
                 (done | fence([device])).wait()  # the caller gets no fence to wait for
                 raise
@@ -272,20 +272,27 @@ def upload(copies: Iterable[Copy], after: Fence | None = None, lane: str = "up")
     return _transfer(copies, after, lane, is_download=False)
 
 
+def spread(copies: Iterable[Copy]) -> None:
+    """As `upload`, on the current stream, where each `host` is part of a buffer on a device."""
+    with torch.inference_mode():
+        for copy in copies:
+            _queue(copy, is_download=False, non_blocking=False)
+
+
 # Copies on the current stream, for small tensors that are needed at once
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype, devices: Collection[torch.device]) -> torch.Tensor:
     """PyTorch keeps pinned memory for reuse, so a later call pins nothing anew."""
     for device in devices:
-        if device.type in _ASYNCHRONOUS:
+        if device.type in ASYNCHRONOUS:
             with _runtime(device).device(device):
                 return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    non_blocking = (source if target.is_cpu else target).device.type in _ASYNCHRONOUS
+    non_blocking = (source if target.is_cpu else target).device.type in ASYNCHRONOUS
     target.copy_(source.resolve_conj().resolve_neg(), non_blocking=non_blocking)
 
 

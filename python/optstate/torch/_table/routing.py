@@ -16,8 +16,8 @@ def table_ranks(shard: object) -> Ranks | None:
     if shard is True and not is_distributed():
         raise ArgumentError("shard=True needs a process group: call torch.distributed.init_process_group first")
     ranks = Ranks.to_shard_over(True if shard is None else shard) if is_distributed() else None
-    if ranks and ranks.device_for().type != "cpu":
-        raise ArgumentError('a table exchanges CPU tensors: pass shard=torch.distributed.new_group(backend="gloo")')
+    if ranks and not (ranks := ranks.on_host()):
+        raise ArgumentError('a table exchanges CPU tensors: make its group with new_group(ranks, backend="gloo")')
     return ranks and _shared.setdefault(id(ranks.group), ranks)
 
 

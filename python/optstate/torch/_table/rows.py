@@ -66,13 +66,13 @@ class RowForm:
             raise ArgumentError(f"this table has no {', '.join(unknown)}; was it made with the same optimizer?")
         if missing := [name for name in self.parts if name not in window and name != "metadata"]:
             raise ArgumentError(f"the rows to load lack {', '.join(missing)}")
-        count = torch.as_tensor(window["weight_id"]).numel()
+        count = torch.as_tensor(window["weight_id"], device="cpu").numel()
         if "bucket" in window and int(window["bucket"].sum()) != count:
             raise ArgumentError(f"the counts in bucket add up to {int(window['bucket'].sum())}, not to {count} rows")
         return {name: self._checked_part(name, window[name], count) for name in self.parts if name in window}
 
     def _checked_part(self, name: str, given: torch.Tensor, count: int) -> torch.Tensor:
-        part, tensor = self.parts[name], torch.as_tensor(given)
+        part, tensor = self.parts[name], torch.as_tensor(given, device="cpu")
         shapes = [(count,), (count, 1)] if part.row_shape in ((), (1,)) else [(count, *part.row_shape)]
         if tuple(tensor.shape) not in shapes:
             raise ArgumentError(f"{name} must have the shape {[count, *part.row_shape]}, not {list(tensor.shape)}")

@@ -15,6 +15,7 @@ from optstate.torch._checkpoint.load.copies import Copy, copy_of, require_one_sa
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.modules import NO_PLACE, partly_loaded
 from optstate.torch._checkpoint.load.reading import LoadReport
+from optstate.torch._checkpoint.load.sharing import read_shared
 from optstate.torch._checkpoint.load.surplus import Keys, unclaimed
 from optstate.torch._checkpoint.load.tree import TreeLoad
 from optstate.torch._checkpoint.objects import as_state
@@ -74,6 +75,7 @@ def run_load(
         if any(surpluses):
             ranks.agree(functools.partial(plan_unclaimed, ranks.gather(load.surplus.keys)))
         with unfinished.overwriting(path, reading.touched, (module.view.module for module in load.modules)):
+            read_shared(reading, ranks)
             read_and_check(handles[0], ranks, load.read)
             leftovers = ranks.agree(assign)
             if strict:

@@ -286,8 +286,8 @@ class OptimizerLoad:
         by_index = {i: states.get(id(p), holder.state.get(p)) for i, p in enumerate(parameters)}
         for state in states.values():
             if "step" in state and self._kind and self._kind.counts_steps:
-                state["step"] = torch.as_tensor(state["step"]).reshape(())
-                state["step"] = state["step"] if state["step"].is_floating_point() else state["step"].float()
+                step = torch.as_tensor(state["step"], device="cpu").reshape(())
+                state["step"] = step if step.is_floating_point() else step.float()
             elif "step" in state and type(holder).__module__.startswith("deepspeed."):
                 state["step"] = int(state["step"])
         live_groups = list(holder.param_groups)

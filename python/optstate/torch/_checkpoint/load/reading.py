@@ -11,8 +11,8 @@ import torch
 
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, UnsupportedError, escaped_lines
-from optstate._values import InertObject, Piece, Shape, StoredTensor, WithClass, join_name
-from optstate.torch._checkpoint.load.uploads import Staged, read_to_devices
+from optstate._values import InertObject, Shape, StoredTensor, WithClass, join_name
+from optstate.torch._checkpoint.load.targets import Request, Target, read_targets
 from optstate.torch._checkpoint.save.describe import NUMPY
 from optstate.torch._checkpoint.subclasses import SavedWrapper, inner_tensors, is_wrapper
 from optstate.torch._core import staging
@@ -125,8 +125,7 @@ class Reading:
         self.written: list[torch.Tensor] = []
         self.touched: list[Any] = []  # the tensors and objects that may have been changed so far
         self.staged_bytes = 0
-        self._requests: list[tuple[int, Piece]] = []
-        self._staged: list[Staged] = []
+        self.wanted: list[Target | Request] = []  # in the order of the state, which is mostly that of the files
         self._narrowed: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
         self.report.warnings += map(escaped_lines, handle.facts()["warnings"])
 
@@ -175,12 +174,14 @@ class Reading:
 
     def into_held(self, saved: StoredTensor, tensor: torch.Tensor, held: Held) -> None:
         for local, place in held.shards:
-            if staging.needs_staging(local):
-                self._staged.append(Staged(saved.address, local, place))
+            self.written.append(local)
+            if is_staged := staging.needs_staging(local):
                 self.staged_bytes += local.nbytes
+            if is_staged or local.is_contiguous():
+                kind = (isinstance(tensor, torch.nn.Parameter), place.described, is_staged)
+                self.wanted.append(Target(saved.address, local, place, 0, local.numel(), kind))
             else:
-                self._requests += [(saved.address, piece) for piece in tensor_pieces(local, place)]
-                self.written.append(local)
+                self.wanted += [(saved.address, piece) for piece in tensor_pieces(local, place)]
         if local_tensor(tensor) is not tensor:
             self.written.append(tensor)
 
@@ -240,7 +241,11 @@ class Reading:
         return tensor
 
     def into_span(self, saved: StoredTensor, span: Span, place: Place) -> None:
-        self._requests += [(saved.address, piece) for piece in span_pieces(span, place)]
+        if isinstance(span.data, torch.Tensor):
+            kind = ("span", place.described)
+            self.wanted.append(Target(saved.address, span.data, place, 0, span.end - span.begin, kind, span.begin))
+        else:
+            self.wanted += [(saved.address, piece) for piece in span_pieces(span, place)]
 
     def new(self, saved: Any, now: bool = False, unwrap: bool = True) -> Any:
         """`saved` with a new CPU tensor for each stored one. Unless `now`, those are filled by `read`."""
@@ -250,7 +255,7 @@ class Reading:
             if now:
                 self.handle.read(requests)
             else:
-                self._requests += requests
+                self.wanted += requests
             return tensor.numpy() if self.handle.attributes(saved.address).get(NUMPY) else tensor
         if unwrap and isinstance(saved, InertObject) and (data := torch_saved_bytes(saved)):
             return parse_torch_saved(data, self._with_classes)
@@ -283,13 +288,16 @@ class Reading:
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             self.warn(f"{names[0]}{others}: narrowed from {dtype_name(stored)} to {dtype_name(live)}")
 
-    def read(self) -> None:
-        """Reads what has been asked for since the last call."""
+    def begin(self) -> None:
+        """From here on the state is overwritten."""
         self.touched += self.written
-        self.touched += [local for _, local, _ in self._staged]
         for begin in self.beginnings:
             begin()
         torch.autograd.graph.increment_version([tensor for tensor in self.written if not tensor.is_inference()])
-        self.handle.read(self._requests)
-        read_to_devices(self.handle, self._staged)
-        self.beginnings, self.written, self._requests, self._staged, self.staged_bytes = [], [], [], [], 0
+        self.beginnings, self.written = [], []
+
+    def read(self) -> None:
+        """Reads what has been asked for since the last call."""
+        self.begin()
+        read_targets(self.handle, self.wanted)
+        self.wanted, self.staged_bytes = [], 0
