@@ -27,7 +27,7 @@ class OnDevice(NamedTuple):
 
 def has_streams(local: torch.Tensor) -> bool:
     """If not, only the caller's thread copies it, and whole."""
-    return local.is_cpu or local.device.type in staging._ASYNCHRONOUS
+    return local.is_cpu or local.device.type in staging.ASYNCHRONOUS
 
 
 def elems_of(piece: Piece) -> int:
