@@ -1,5 +1,6 @@
 """Reading torchtitan's checkpoints. PyTorch's own reader says what the files hold."""
 
+import re
 import shutil
 
 import pytest
@@ -51,7 +52,9 @@ def test_the_hugging_face_layout_is_that_of_torchtitans_own_export(case):
     expected = answers(case, "expected-hf-state")
     for name, tensor in expected.items():
         assert_same_bits(found[name], tensor, name)
-    assert {name for name in without_counts(found) if "expert_bias" not in name} - expected.keys() <= {"model/lm_head.weight"}
+    assert {name for name in without_counts(found) if "expert_bias" not in name} - expected.keys() <= {
+        "model/lm_head.weight"
+    }
 
 
 def test_a_head_is_tied_only_if_it_is_the_embedding(tmp_path):
@@ -162,5 +165,5 @@ def test_fused_moments_do_not_load_into_separate_parameters():
                 module.add_module(part, torch.nn.Module())
             module = getattr(module, part)
         module.weight = torch.nn.Parameter(weight)
-    with pytest.raises(package.MismatchError, match="optimizer/state/layers.0.attention.qkv_linear.wq.weight"):
+    with pytest.raises(package.MismatchError, match=re.escape(f"optimizer/state/{QUERY}")):
         ost.load({"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, case_path(FUSED))

@@ -37,7 +37,9 @@ def as_foreign(case, folder, change=lambda state: None):
     """The case as a script for a transformers model would have saved it."""
     state = ost.read(case_path(case), model_layout="hf", hf_config=twin_options(case)[1])
     groups = state["optimizer"]["param_groups"]
-    groups[:] = [{key: group[key] for key in ("params", "lr", "initial_lr", "betas", "eps", "weight_decay")} for group in groups]
+    groups[:] = [
+        {key: group[key] for key in ("params", "lr", "initial_lr", "betas", "eps", "weight_decay")} for group in groups
+    ]
     for group in groups:
         group["decoupled_weight_decay"] = True
     state = {"model": state["model"], "optimizer": state["optimizer"], "global_step": 3}
@@ -62,7 +64,13 @@ def test_its_own_step_is_written_again_as_it_was(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "needs_like"),
-    [(FUSED, False), (TIED, False), (UNFUSED, True), ("torchtitan-qwen3-hsdp-w13", True), ("torchtitan-qwen3-moe-w13", True)],
+    [
+        (FUSED, False),
+        (TIED, False),
+        (UNFUSED, True),
+        ("torchtitan-qwen3-hsdp-w13", True),
+        ("torchtitan-qwen3-moe-w13", True),
+    ],
 )
 def test_another_trainers_state_gets_every_key_of_the_live_run(case, needs_like, tmp_path):
     like = ["--like", case_path(case)] if needs_like else []
@@ -115,7 +123,9 @@ def test_masters_become_the_weights_and_dtype_casts_them(tmp_path):
 
 
 def test_a_router_without_a_bias_gets_zeros(tmp_path):
-    warnings = write(as_foreign(SPARSE, tmp_path), tmp_path / "step-3", "--exclude", "*expert_bias*", *twin_options(SPARSE))
+    warnings = write(
+        as_foreign(SPARSE, tmp_path), tmp_path / "step-3", "--exclude", "*expert_bias*", *twin_options(SPARSE)
+    )
     assert "start at zero" in warnings
     expected = without_place_in_data(stored(case_path(SPARSE)))
     for layer in range(2):
@@ -136,7 +146,9 @@ def test_a_setting_that_the_source_lacks_is_not_made_up(tmp_path):
     assert hint in write(source, tmp_path / "no", *twin_options(FUSED), status=2)
     write(source, tmp_path / "set", *twin_options(FUSED), "--set", f"{hint}0.5")
     assert stored(tmp_path / "set")["optimizer"]["param_groups.norm.weight.weight_decay"] == 0.5
-    assert "--like's: weight_decay" in write(source, tmp_path / "like", *twin_options(FUSED), "--like", case_path(FUSED))
+    assert "--like's: weight_decay" in write(
+        source, tmp_path / "like", *twin_options(FUSED), "--like", case_path(FUSED)
+    )
     assert stored(tmp_path / "like")["optimizer"]["param_groups.norm.weight.weight_decay"] == 0.1
 
 
@@ -148,7 +160,9 @@ def test_set_moves_the_step_and_says_that_a_rate_does_not_last(tmp_path):
 
 
 def to_sgd(state):
-    state["optimizer"]["state"] = {name: {"momentum_buffer": own["exp_avg"]} for name, own in state["optimizer"]["state"].items()}
+    state["optimizer"]["state"] = {
+        name: {"momentum_buffer": own["exp_avg"]} for name, own in state["optimizer"]["state"].items()
+    }
     group = state["optimizer"]["param_groups"][0]
     state["optimizer"]["param_groups"] = [{"params": group["params"], "lr": 0.1, "momentum": 0.9, "nesterov": False}]
 

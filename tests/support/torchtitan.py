@@ -49,7 +49,13 @@ def as_release(state, release):
     rest = {key: item for key, item in state.items() if not torch.is_tensor(item)}
     rate, base = (state["optimizer"][f"param_groups.norm.weight.{field}"] for field in ("lr", "initial_lr"))
     rest["optimizer"] = respelled(state["optimizer"])
-    rest["lr_scheduler"] = {"base_lrs": [base], "last_epoch": 3, "_step_count": 4, "_last_lr": [rate], "lr_lambdas": [{}]}
+    rest["lr_scheduler"] = {
+        "base_lrs": [base],
+        "last_epoch": 3,
+        "_step_count": 4,
+        "_last_lr": [rate],
+        "lr_lambdas": [{}],
+    }
     if release == "0.2":
         return weights | rest
     table = torch.polar(torch.ones(32, 4), torch.arange(128.0).view(32, 4))

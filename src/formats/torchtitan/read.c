@@ -38,7 +38,8 @@ static bool is_whole_run(const ost_value *root) {
 /* A seed, or the last step. With a record of its models it is our own `dcp`, which keeps its tree. */
 static bool is_weights_alone(const ost_state *state) {
     const ost_value *root = state->root;
-    bool fits = !ost_map_get(state->record, "models") && ost_map_get(root, OST_TITAN_EMBEDDING) && has_key(root, "layers.*_norm.weight");
+    bool fits = !ost_map_get(state->record, "models") && ost_map_get(root, OST_TITAN_EMBEDDING) &&
+                has_key(root, "layers.*_norm.weight");
     for (size_t i = 0; fits && i < root->count; i++) {
         fits = root->items[i]->kind == OPTSTATE_TENSOR;
     }

@@ -46,7 +46,8 @@ OST_FALLIBLE ost_titan_write(ost_state *state, const optstate_convert_options *o
 
 /* write_model.c */
 /* Lists each key that `map` has and `other` has in none of its layers, buffers aside. */
-OST_FALLIBLE ost_titan_list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other, ost_name_list *names, optstate_error *error);
+OST_FALLIBLE ost_titan_list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other,
+                                    ost_name_list *names, optstate_error *error);
 /* Gives the state torchtitan's names, and every entry that the live model asks for. */
 OST_FALLIBLE ost_titan_settle_model(const ost_titan_job *job, optstate_error *error);
 

@@ -27,8 +27,8 @@ static const char *kind_of(ost_arena *arena, const ost_value *key) {
     return rest ? ost_arena_printf(arena, "layers.*%s", rest) : name;
 }
 
-optstate_status ost_titan_list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other, ost_name_list *names,
-                                 optstate_error *error) {
+optstate_status ost_titan_list_lacking(ost_arena *arena, const ost_value *map, const ost_value *other,
+                                       ost_name_list *names, optstate_error *error) {
     ost_value *kinds = ost_value_new(arena, OPTSTATE_MAP);
     const ost_value *const both[] = {other, map};
     OST_NEED(kinds, error);
@@ -54,7 +54,8 @@ static OST_FALLIBLE is_laid_out(const ost_titan_job *job, bool *is, optstate_err
     }
     ost_name_list names = {0};
     OST_TRY(ost_titan_list_lacking(job->arena, weights, weights_of(job->like), &names, error));
-    OST_TRY(states_of(job->like) ? ost_titan_list_lacking(job->arena, states, states_of(job->like), &names, error) : OPTSTATE_OK);
+    OST_TRY(states_of(job->like) ? ost_titan_list_lacking(job->arena, states, states_of(job->like), &names, error)
+                                 : OPTSTATE_OK);
     *is = !names.count;
     return OPTSTATE_OK;
 }
@@ -134,6 +135,19 @@ static OST_FALLIBLE add_buffers(const ost_titan_job *job, optstate_error *error)
                        : OPTSTATE_OK;
 }
 
+/* Its Llama would take these names too, pass over the biases, and rotate other pairs. */
+static OST_FALLIBLE warn_of_family(const ost_titan_job *job, optstate_error *error) {
+    const ost_value *config = NULL;
+    OST_TRY(ost_model_config(job->state, &config, error));
+    const char *type = ost_model_sizes_of(config).model_type;
+    return !type || ost_is_among(type, OST_WORDS("llama", "mistral", "qwen3", "qwen3_moe"))
+               ? OPTSTATE_OK
+               : ost_state_warn(job->state, error,
+                                "torchtitan ships no %s. The run's model must have a place for each of the weights, "
+                                "and rotate as transformers does, with CosSinRoPE",
+                                type);
+}
+
 optstate_status ost_titan_settle_model(const ost_titan_job *job, optstate_error *error) {
     const ost_value *weights = NULL;
     bool is_ready = false;
@@ -146,6 +160,7 @@ optstate_status ost_titan_settle_model(const ost_titan_job *job, optstate_error 
     if (!is_ready) {
         const ost_layout_target target = {OST_LAYOUT_TORCHTITAN, weights_of(job->like), states_of(job->like)};
         OST_TRY(ost_edit_model_layout(job->state, &target, error));
+        OST_TRY(warn_of_family(job, error));
     }
     OST_TRY(job->like ? check_like(job, error) : OPTSTATE_OK);
     return is_ready && !job->like ? OPTSTATE_OK : add_buffers(job, error);

@@ -211,7 +211,8 @@ static OST_FALLIBLE require_same_parameters(const flattener *at, optstate_error 
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                     "only %s trains %s, which is tied or frozen in the other. Pass --like a step of a run that trains "
                     "what the source does",
-                    lacking.count ? "--like's run" : "the source", ost_name_list_text(lacking.count ? &lacking : &extra));
+                    lacking.count ? "--like's run" : "the source",
+                    ost_name_list_text(lacking.count ? &lacking : &extra));
 }
 
 static OST_FALLIBLE index_like(flattener *at, optstate_error *error) {

@@ -48,7 +48,9 @@ def model_spec(twin, fused_qkv):
         layers=layers,
         enable_weight_tying=twin["tie_word_embeddings"],
         tok_embeddings=Embedding.Config(num_embeddings=vocabulary, embedding_dim=hidden, param_init=drawn),
-        norm=RMSNorm.Config(normalized_shape=hidden, eps=twin["rms_norm_eps"], param_init={"weight": torch.nn.init.ones_}),
+        norm=RMSNorm.Config(
+            normalized_shape=hidden, eps=twin["rms_norm_eps"], param_init={"weight": torch.nn.init.ones_}
+        ),
         lm_head=Linear.Config(in_features=hidden, out_features=vocabulary, param_init=drawn),
     )
     return spec
@@ -82,7 +84,9 @@ def configure(twin, folder, layout, fused_qkv, fused_w13, norms_apart, checkpoin
     settings = config.optimizer.param_groups[0].optimizer_kwargs
     settings["lr"] = 0.02
     if norms_apart:
-        norms = ParamGroupConfig(pattern="norm", optimizer_name="AdamW", optimizer_kwargs=settings | {"weight_decay": 0.0})
+        norms = ParamGroupConfig(
+            pattern="norm", optimizer_name="AdamW", optimizer_kwargs=settings | {"weight_decay": 0.0}
+        )
         config.optimizer.param_groups.insert(0, norms)
     if fused_w13:
         overrides = ("fused_swiglu", "fused_grouped_experts")
@@ -103,7 +107,9 @@ def draw_weights(model):
     for parameter in model.parameters():
         drawn = torch.randn(parameter.shape, generator=generator) * 0.2 + (parameter.ndim == 1)
         with torch.no_grad():
-            parameter.copy_(torch.distributed.tensor.distribute_tensor(drawn, parameter.device_mesh, parameter.placements))
+            parameter.copy_(
+                torch.distributed.tensor.distribute_tensor(drawn, parameter.device_mesh, parameter.placements)
+            )
 
 
 def tokens_of(step, vocabulary):
