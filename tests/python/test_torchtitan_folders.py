@@ -167,3 +167,10 @@ def test_fused_moments_do_not_load_into_separate_parameters():
         module.weight = torch.nn.Parameter(weight)
     with pytest.raises(package.MismatchError, match=re.escape(f"optimizer/state/{QUERY}")):
         ost.load({"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, case_path(FUSED))
+
+
+@pytest.mark.parametrize("target", ["deepspeed", "neuron", "paddle"])
+def test_a_target_that_pairs_state_with_weights_asks_for_the_split(target, tmp_path):
+    refusal = optstate("convert", case_path(FUSED), tmp_path / "out", "--to", target, status=2).stderr
+    assert f"{QKV} is saved in parts" in refusal
+    assert "--model-layout hf" in refusal

@@ -205,3 +205,11 @@ def test_the_result_goes_where_the_trainer_looks(tmp_path):
     assert "only as checkpoint/step-3" in write(case_path(FUSED), tmp_path / "elsewhere")
     assert "--checkpoint.initial_load_path" in write(case_path(FUSED), tmp_path / "weights", "--exclude", "optimizer")
     assert inspect(tmp_path / "weights")["values"] == {}
+
+
+@pytest.mark.parametrize("release", ["0.2", "0.3"])
+def test_a_like_of_weights_alone_gives_its_releases_default_state(release, tmp_path):
+    whole = as_release(stored(case_path(UNFUSED)), release) if release == "0.2" else stored(case_path(FUSED))
+    like = save({key: item for key, item in whole.items() if torch.is_tensor(item)}, tmp_path / "seed")
+    write(as_foreign(FUSED, tmp_path), tmp_path / "step-3", "--like", like, *twin_options(FUSED))
+    assert stored(tmp_path / "step-3")["optimizer"].keys() == whole["optimizer"].keys()

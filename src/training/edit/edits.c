@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/name_list.h"
+#include "base/words.h"
 #include "base/text.h"
 #include "training/edit/selection.h"
 #include "training/edit/tree.h"
@@ -121,6 +122,22 @@ static optstate_status refuse_strays(const ost_training *training, const ost_opt
     return OPTSTATE_BAD_ARGUMENT;
 }
 
+/* torchtitan saves a fused parameter's weight in parts, and its state whole. Only a change of layout matches them. */
+static optstate_status refuse_fused(const ost_optimizer *optimizer, const char *target, optstate_error *error) {
+    const bool changes_layout = ost_is_among(target, OST_WORDS("megatron", "verl", "torchtitan"));
+    for (size_t i = 0; !changes_layout && i < optimizer->count; i++) {
+        const ost_parameter *parameter = &optimizer->parameters[i];
+        if (parameter->name && !parameter->weight && !parameter->master &&
+            ost_glob_match_any(OST_WORDS("*.qkv_linear.wqkv.*", "*.w13"), parameter->name)) {
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                            "%s needs a weight for each state, and that of %s is saved in parts. Split the state too "
+                            "with --model-layout hf --hf-config FILE, or leave it out with --exclude optimizer",
+                            target, parameter->name);
+        }
+    }
+    return OPTSTATE_OK;
+}
+
 /* The two differ where one was taken from a wrapped model, or the optimizer once had other models too. */
 static optstate_status key_as_weights(ost_state *state, ost_training *training, ost_optimizer *optimizer,
                                       optstate_error *error) {
@@ -152,6 +169,7 @@ optstate_status ost_edit_for_framework(ost_state *state, const char *target, opt
         return OPTSTATE_OK;
     }
     OST_TRY(ost_optimizer_require_sound(optimizer, error));
+    OST_TRY(refuse_fused(optimizer, target, error));
     OST_TRY(refuse_strays(training, optimizer, target, error));
     OST_TRY(ost_refuse_undone_rate(state, OST_OPTIMIZER, error));
     return key_as_weights(state, training, optimizer, error);
