@@ -6,14 +6,7 @@
 #include "formats/neuron/mapping.h"
 #include "state/transfer.h"
 #include "state/view.h"
-
-/* The original head at a position of the joined query. Each copy of a key/value head serves a run of its group. */
-static int64_t original_head(ost_neuron_heads heads, int64_t position) {
-    const int64_t group = heads.query / heads.key_value;
-    const int64_t run = group / heads.copies;
-    const int64_t slot = position / run;
-    return slot % heads.key_value * group + slot / heads.key_value * run + position % run;
-}
+#include "training/layout/steps.h"
 
 static optstate_status check_division(const ost_tensor *tensor, int axis, int64_t count, const char *what,
                                       optstate_error *error) {
@@ -24,41 +17,38 @@ static optstate_status check_division(const ost_tensor *tensor, int axis, int64_
     return OPTSTATE_OK;
 }
 
+/* A part for each copy of the key/value heads, with a stretch of each of `groups`. */
+static optstate_status split_by_copy(ost_arena *arena, const ost_tensor *from, int axis, int64_t groups, int64_t copies,
+                                     ost_tensor ***parts, optstate_error *error) {
+    int64_t *shares = OST_NEW(arena, int64_t, (size_t)copies);
+    OST_NEED(shares && (*parts = OST_NEW(arena, ost_tensor *, (size_t)copies)), error);
+    for (int64_t copy = 0; copy < copies; copy++) {
+        shares[copy] = 1;
+    }
+    return ost_step_split(arena, from, axis, groups, shares, (size_t)copies, *parts, error);
+}
+
+/* Each copy of a key/value head serves a run of that head's queries. The original has the runs head by head, and the
+ * stored tensor copy by copy. */
 static optstate_status permute_heads(ost_arena *arena, ost_neuron_heads heads, int axis, bool to_stored,
                                      ost_tensor **tensor, optstate_error *error) {
-    ost_tensor *from = *tensor;
-    OST_TRY(check_division(from, axis, heads.query, "heads", error));
+    OST_TRY(check_division(*tensor, axis, heads.query, "heads", error));
     if (heads.copies == 1 || heads.key_value == 1) {
         return OPTSTATE_OK;
     }
-    OST_TRY(ost_tensor_seal(arena, from, error));
-    OST_TRY(ost_tensor_create(arena, from->dtype, from->ndim, from->shape, tensor, error));
-    const int64_t head_length = from->shape[axis] / heads.query;
-    const int64_t run = heads.query / heads.key_value / heads.copies;
-    ost_box box = ost_tensor_box(from);
-    box.extent[axis] = run * head_length;
-    int64_t at[OPTSTATE_MAX_DIMS] = {0};
-    for (int64_t position = 0; position < heads.query; position += run) {
-        const int64_t head = original_head(heads, position);
-        box.offset[axis] = (to_stored ? head : position) * head_length;
-        at[axis] = (to_stored ? position : head) * head_length;
-        OST_TRY(ost_view_paste(arena, *tensor, at, from, &box, error));
-    }
-    return OPTSTATE_OK;
+    ost_tensor **runs = NULL;
+    OST_TRY(ost_tensor_seal(arena, *tensor, error));
+    OST_TRY(split_by_copy(arena, *tensor, axis, to_stored ? heads.key_value : 1, heads.copies, &runs, error));
+    return ost_step_join(arena, runs, (size_t)heads.copies, axis, to_stored ? 1 : heads.key_value, tensor, error);
 }
 
 /* The later copies become replicas, which `verify` compares. */
 static optstate_status fold_copies(ost_arena *arena, int64_t copies, ost_tensor **tensor, optstate_error *error) {
-    const ost_tensor *from = *tensor;
-    OST_TRY(check_division(from, 0, copies, "copies", error));
-    ost_box box = ost_tensor_box(from);
-    box.extent[0] /= copies;
-    OST_TRY(ost_tensor_create(arena, from->dtype, box.ndim, box.extent, tensor, error));
-    for (int64_t copy = 0; copy < copies; copy++) {
-        box.offset[0] = copy * box.extent[0];
-        OST_TRY(ost_view_paste(arena, *tensor, NULL, from, &box, error));
-    }
-    return OPTSTATE_OK;
+    ost_tensor **parts = NULL;
+    OST_TRY(check_division(*tensor, 0, copies, "copies", error));
+    OST_TRY(split_by_copy(arena, *tensor, 0, 1, copies, &parts, error));
+    return ost_split_join(arena, (ost_split){.known = true, .axis = OST_REPLICATED}, parts, (size_t)copies, tensor,
+                          error);
 }
 
 static optstate_status tile(ost_arena *arena, int64_t copies, ost_tensor **tensor, optstate_error *error) {
@@ -70,30 +60,31 @@ static optstate_status tile(ost_arena *arena, int64_t copies, ost_tensor **tenso
     return ost_view_concat(arena, repeated, (size_t)copies, 0, tensor, error);
 }
 
+static int64_t common_divisor(int64_t a, int64_t b) {
+    return b ? common_divisor(b, a % b) : a;
+}
+
 static optstate_status unfuse(ost_arena *arena, const ost_neuron_stored *stored, size_t member, ost_tensor **part,
                               optstate_error *error) {
     if (stored->member_count == 1) {
         return OPTSTATE_OK;
     }
-    const ost_tensor *from = *part;
     if (stored->is_shared) {
-        return ost_view_cast(arena, from, from->dtype, part, error);
+        return ost_view_cast(arena, *part, (*part)->dtype, part, error);
     }
-    int64_t before = 0;
-    int64_t total = 0;
+    /* The members before it, itself, and those after it. The metadata has whole lengths, of which a rank has a part. */
+    int64_t shares[3] = {0};
     for (size_t i = 0; i < stored->member_count; i++) {
-        before += i < member ? stored->members[i].share : 0;
-        total += stored->members[i].share;
+        shares[(i >= member) + (i > member)] += stored->members[i].share;
     }
-    int64_t length = 0;
-    if (total == 0 || stored->fuse_axis >= from->ndim ||
-        !OST_CHECKED_MUL(before, from->shape[stored->fuse_axis], &before) ||
-        !OST_CHECKED_MUL(stored->members[member].share, from->shape[stored->fuse_axis], &length) ||
-        length % total != 0) {
-        return OST_FAIL(error, OPTSTATE_CORRUPT, "a rank's shape %s does not fit the sizes of its %zu fused parts",
-                        ost_shape_format(from->ndim, from->shape).text, stored->member_count);
+    const int64_t unit = common_divisor(common_divisor(shares[0], shares[2]), shares[1]);
+    for (size_t i = 0; unit && i < OST_COUNT_OF(shares); i++) {
+        shares[i] /= unit;
     }
-    return ost_view_narrow(arena, from, stored->fuse_axis, before / total, length / total, part, error);
+    ost_tensor *parts[OST_COUNT_OF(shares)];
+    OST_TRY(ost_step_split(arena, *part, stored->fuse_axis, 1, shares, OST_COUNT_OF(shares), parts, error));
+    *part = parts[1];
+    return OPTSTATE_OK;
 }
 
 optstate_status ost_neuron_join(ost_arena *arena, const ost_neuron_stored *stored, size_t member,
@@ -168,7 +159,7 @@ optstate_status ost_neuron_cut(ost_arena *arena, const ost_neuron_stored *stored
     for (int rank = 0; rank < tp; rank++) {
         parts[rank] = shares[rank * count];
         if (count > 1) {
-            OST_TRY(ost_view_concat(arena, &shares[rank * count], count, stored->fuse_axis, &parts[rank], error));
+            OST_TRY(ost_step_join(arena, &shares[rank * count], count, stored->fuse_axis, 1, &parts[rank], error));
         }
     }
     return OPTSTATE_OK;
