@@ -98,4 +98,29 @@ OPTSTATE_FALLIBLE optstate_state_take_model(optstate_state *state, const char *f
 OPTSTATE_FALLIBLE optstate_state_take_optimizer(optstate_state *state, const char *from, const char *to,
                                                 optstate_error *error);
 
+/* Loading into a model of transformers or PEFT, which save their weights under other names than they hold them. */
+
+typedef struct optstate_live_adapter {
+    const char *name;
+    const char *peft_type; /* as adapter_config.json spells it: "LORA" */
+} optstate_live_adapter;
+
+typedef struct optstate_live_model {
+    const char *const *keys;        /* of its state_dict(), without wrappers' prefixes; it ends with NULL */
+    const char *const *model_types; /* of its config, and of those of its parts; the same, or NULL */
+    const optstate_live_adapter *adapters;
+    size_t adapter_count;
+} optstate_live_model;
+
+typedef struct optstate_model_fit {
+    bool is_changed;
+    /* NULL unless the weights are an adapter's file. Then, for each key, whether such a file leaves it out. */
+    const bool *is_left_out;
+} optstate_model_fit;
+
+/* Gives the model at `branch`, and the optimizer state that has its names, the live model's names and shapes. What no
+ * table maps stays as it is. */
+OPTSTATE_FALLIBLE optstate_state_fit_model(optstate_state *state, const char *branch, const optstate_live_model *live,
+                                           optstate_model_fit *fit, optstate_error *error);
+
 #endif

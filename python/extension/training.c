@@ -152,6 +152,48 @@ static PyObject *take_optimizer(PyObject *Py_UNUSED(module), PyObject *arguments
                : NULL;
 }
 
+static PyObject *from_fit(const optstate_model_fit *fit, PyObject *keys) {
+    PyObject *left_out = PyList_New(0);
+    for (Py_ssize_t i = 0; left_out && fit->is_left_out && i < PyTuple_Size(keys); i++) {
+        if (fit->is_left_out[i]) {
+            append(&left_out, Py_NewRef(PyTuple_GetItem(keys, i)));
+        }
+    }
+    return Py_BuildValue("NN", PyBool_FromLong(fit->is_changed), left_out);
+}
+
+static PyObject *fit_model(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    optstate_state *state;
+    const char *branch;
+    PyObject *keys, *types, *pairs, *result = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O!O!O!", parse_state, &state, parse_name, &branch, &PyTuple_Type, &keys,
+                          &PyTuple_Type, &types, &PyTuple_Type, &pairs)) {
+        return NULL;
+    }
+    const size_t count = (size_t)PyTuple_Size(pairs);
+    const char **strings = PyMem_Calloc((size_t)(PyTuple_Size(keys) + PyTuple_Size(types)) + 2, sizeof *strings);
+    optstate_live_adapter *adapters = PyMem_Calloc(count + 1, sizeof *adapters);
+    if (strings && adapters) {
+        const char **next = strings;
+        (void)ost_py_borrow_strings(keys, &next);
+        const optstate_live_model live = {strings, ost_py_borrow_strings(types, &next), adapters, count};
+        for (size_t i = 0; i < count && !PyErr_Occurred(); i++) {
+            PyArg_Parse(PyTuple_GetItem(pairs, (Py_ssize_t)i), "(ss)", &adapters[i].name, &adapters[i].peft_type);
+        }
+        optstate_model_fit fit;
+        optstate_error error;
+        if (!PyErr_Occurred()) {
+            const optstate_status status = optstate_state_fit_model(state, branch, &live, &fit, &error);
+            result = status == OPTSTATE_OK ? from_fit(&fit, keys) : ost_py_raise(&error);
+        }
+    } else {
+        PyErr_NoMemory();
+    }
+    PyMem_Free(adapters);
+    PyMem_Free(strings);
+    return result;
+}
+
 static PyMethodDef functions[] = {
     {"kinds", kinds, METH_NOARGS, NULL},
     {"record_model", record_model, METH_VARARGS, NULL},
@@ -163,6 +205,7 @@ static PyMethodDef functions[] = {
     {"check_optimizer", check_optimizer, METH_VARARGS, NULL},
     {"take_model", take_model, METH_VARARGS, NULL},
     {"take_optimizer", take_optimizer, METH_VARARGS, NULL},
+    {"fit_model", fit_model, METH_VARARGS, NULL},
     {NULL},
 };
 

@@ -77,7 +77,8 @@ typedef struct ost_format {
     bool keeps_metadata; /* the state's, which is safetensors' __metadata__ */
     bool dates_ranks;    /* each rank's files record the step, and its reader compares them */
     bool has_hf_names;   /* its weights go by the names of a transformers model */
-    bool loads_by_name;  /* it keeps the tree, but its trainers cannot load optimizer state that is stored by index */
+    bool loads_live_names; /* its trainer loads it into a model as that is, so save_pretrained's names will not do */
+    bool loads_by_name;    /* it keeps the tree, but its trainers cannot load optimizer state that is stored by index */
     bool is_one_file;
     /* If set, it is written by optstate_save, which commits in place by publishing this file. */
     const char *commit_file;
@@ -126,6 +127,9 @@ typedef struct ost_format {
     /* Runs before --names is applied to a state of any format. For a run of its own trainer it may change the list,
      * which is NULL for model-order. May be NULL itself. */
     optstate_status (*fit_names)(ost_state *state, const ost_value **names, optstate_error *error);
+    /* Runs on a state of any format, before a change of its model's layout. For a run of its own trainer it names an
+     * optimizer that goes by index, where the files prove the names. `assets` is --assets, or NULL. May be NULL. */
+    optstate_status (*find_names)(ost_state *state, const char *assets, optstate_error *error);
     /* Runs in place of the edit that `holds` implies, before `write` or `write_as`. May be NULL. */
     optstate_status (*prepare)(ost_state *state, const optstate_convert_options *options, optstate_error *error);
     /* Describes the files for a finished state, to which --dtype and --weights have been applied. NULL if the format

@@ -2,8 +2,10 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "codecs/json.h"
 #include "config/document.h"
 #include "formats/input.h"
+#include "formats/model_config.h"
 #include "formats/open_copy.h"
 #include "formats/registry.h"
 #include "io/folder.h"
@@ -54,7 +56,10 @@ static optstate_status load_hf_config(ost_arena *arena, const char *path, const 
     ost_file_info info;
     OST_TRY(ost_path_info(path, &info, error));
     OST_NEED(path = info.is_folder ? ost_path_join(arena, path, "config.json") : path, error);
-    OST_TRY(load_document(arena, path, config, error));
+    /* The reader of training configs would turn 1.0 into 1, which transformers refuses for a float. */
+    ost_value *parsed = NULL;
+    OST_TRY(ost_json_read(arena, path, &parsed, error));
+    *config = parsed;
     return ost_value_as_string(ost_map_get(*config, "model_type"))
                ? OPTSTATE_OK
                : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
@@ -272,11 +277,14 @@ static optstate_status fill_state(ost_state *state, const optstate_open_options 
         add_diagnosis(state, status, error);
         return status;
     }
+    state->is_config_given = input.hf_config != NULL;
+    state->hf_config = input.hf_config ? input.hf_config : state->hf_config;
+    OST_TRY(options->names_file || options->model_layout ? ost_find_model_config(state, NULL, error) : OPTSTATE_OK);
     for (size_t i = 0; options->names_file && ost_format_at(i); i++) {
         const ost_format *format = ost_format_at(i);
         OST_TRY(format->fit_names ? format->fit_names(state, &input.names, error) : OPTSTATE_OK);
     }
-    state->hf_config = input.hf_config ? input.hf_config : state->hf_config;
+    OST_TRY(options->model_layout && !options->names_file ? ost_find_optimizer_names(state, NULL, error) : OPTSTATE_OK);
     /* Before finishing, so that what is left of a checkpoint with gaps can be had by excluding the rest. */
     OST_TRY(ost_edit_on_open(state, options, input.names, input.plan, input.settings, error));
     OST_TRY(options->allow_unmatched ? OPTSTATE_OK : ost_state_refuse_unmatched(state, state, error));

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "formats/model_config.h"
 #include "formats/registry.h"
 #include "io/folder.h"
 #include "optstate/formats.h"
@@ -15,6 +16,7 @@
 #include "state/metadata.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
+#include "training/layout/layout.h"
 #include "training/lightning.h"
 #include "training/omissions.h"
 
@@ -245,10 +247,29 @@ static optstate_status edit_if_lightning(const conversion *job, const ost_format
     return to->has_hf_names ? ost_lightning_unwrap(state, error) : OPTSTATE_OK;
 }
 
+static optstate_status edit_names(const conversion *job, const ost_format *to, optstate_error *error) {
+    ost_state *state = job->state, *like = job->options->like;
+    if (to->holds != OST_HOLDS_TRAINING) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(ost_find_model_config(state, job->options->assets_folder, error));
+    if (!to->loads_live_names) {
+        return ost_find_optimizer_names(state, job->options->assets_folder, error);
+    }
+    const ost_value *config = NULL;
+    OST_TRY(ost_model_config(state, &config, error));
+    if (!config && like) {
+        OST_TRY(ost_find_model_config(like, NULL, error));
+        OST_NEED(!like->hf_config || (state->hf_config = ost_value_copy(&state->arena, like->hf_config)), error);
+    }
+    return ost_edit_for_live_model(state, to->has_hf_names, error);
+}
+
 static optstate_status edit_for_target(const conversion *job, const ost_format *to, optstate_error *error) {
     ost_state *state = job->state;
     const optstate_convert_options *options = job->options;
     OST_TRY(edit_if_lightning(job, to, error));
+    OST_TRY(edit_names(job, to, error));
     OST_TRY(job->writer->prepare              ? job->writer->prepare(state, options, error)
             : to->holds == OST_HOLDS_TRAINING ? ost_edit_for_framework(state, to->name, error)
             : to->holds == OST_HOLDS_MODEL    ? ost_edit_for_export(state, error)

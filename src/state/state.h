@@ -43,7 +43,9 @@ typedef struct optstate_state {
     ost_value *metadata;                   /* a map of strings (state/metadata.h), or NULL */
     const struct ost_open_log *files_read; /* by its reader; NULL unless it was opened from a folder */
     const ost_value *hf_config; /* the model's config.json: that of --hf-config, or the source's own. Or NULL */
-    const char *hf_folder; /* a reader sets it where the config and the tokenizer lie in a folder of their own */
+    const char *hf_folder;      /* a reader sets it where the config and the tokenizer lie in a folder of their own */
+    bool is_config_given;       /* by --hf-config */
+    bool has_saved_names;       /* its model is known to have the names that save_pretrained writes */
     /* For a writer that copies a small file unless it was edited: from the file's name to what it held. Or NULL. */
     ost_value *originals;
     /* Replicas that drift apart in training, of which the tree has the first: from a parameter's stored name to a map

@@ -20,9 +20,9 @@ from support.trainer_runs import SAVED_STEP, Seen, TrainerRun, assert_goes_on, b
 STEP = f"checkpoint-{SAVED_STEP}"
 IS_4 = version("transformers").startswith("4.")
 # Under DeepSpeed, transformers 4 and this PyTorch cannot step with an empty group, so its adapter has biases.
-MODELS = ["t5", "biased"] if IS_4 else ["t5", "bert", "gpt2", "tower", "dora", "named"]
+MODELS = ["t5", "biased", "gpt_neox"] if IS_4 else ["t5", "bert", "gpt2", "tower", "dora", "named", "mixtral"]
 if os.environ.get("OPTSTATE_TEST_FULL") and not IS_4:
-    MODELS += ["llama", "frozen", "prompt", "opt", "lora", "ia3"]
+    MODELS += ["llama", "frozen", "prompt", "opt", "lora", "ia3", "qwen3_moe", "qwen2_moe", "gpt_neox"]
 
 
 def _there_and_back(room, run, stage):

@@ -46,7 +46,24 @@ def build(name):
         model.model.embed_tokens.requires_grad_(False)
         return model
 
+    dense = SMALL | {"intermediate_size": 8, "num_key_value_heads": 2}
+    # With these sizes an expert's matrices are square, so that no shape tells them apart.
+    sparse = dense | {"moe_intermediate_size": 8, "num_experts": 3, "num_experts_per_tok": 2}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    parts = {
+        "text_config": {"model_type": "llama", **dense},
+        "vision_config": {"model_type": "clip_vision_model", **vision},
+    }
     return {
+        "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=3, **dense)),
+        "qwen2_moe": lambda: hf.Qwen2MoeForCausalLM(hf.Qwen2MoeConfig(shared_expert_intermediate_size=8, **sparse)),
+        "qwen3_moe": lambda: hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**sparse)),
+        "gpt_neox": lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(intermediate_size=8, rotary_pct=1, **SMALL)),
+        "llava": lambda: hf.LlavaForConditionalGeneration(hf.LlavaConfig(**parts)),
+        "gemma3": lambda: hf.Gemma3ForConditionalGeneration(
+            hf.Gemma3Config(text_config=dense | {"head_dim": 4}, vision_config=vision, mm_tokens_per_image=4)
+        ),
         "llama": llama,
         "frozen": frozen,
         "tower": Tower,

@@ -17,3 +17,12 @@ def check_optimizer(
 ) -> None: ...
 def take_model(state: State, branch: bytes | None, /) -> None: ...
 def take_optimizer(state: State, branch: bytes | None, to: bytes, /) -> None: ...
+def fit_model(
+    state: State,
+    branch: bytes,
+    keys: tuple[str, ...],
+    model_types: tuple[str, ...],
+    adapters: tuple[tuple[str, str], ...],
+    /,
+) -> tuple[bool, list[str]]:
+    """Whether the tree changed, and the keys that an adapter's file leaves out."""

@@ -24,7 +24,7 @@ def load_weights(model: Any, checkpoint: Path) -> None:
         _load_adapters(model, checkpoint)
         return
     is_pretrained = isinstance(model, transformers.PreTrainedModel) and bool(entries_like(checkpoint, MODEL_FILES))
-    if is_pretrained and _is_rearranged_by_saving(model):
+    if is_pretrained and _is_rearranged_in_place(model):
         _load_pretrained(model, checkpoint)
         return
     try:
@@ -32,17 +32,18 @@ def load_weights(model: Any, checkpoint: Path) -> None:
     except MismatchError:
         if not is_pretrained:
             raise
-        _load_pretrained(model, checkpoint)  # save_pretrained renames weights, and leaves some out
+        _load_pretrained(model, checkpoint)  # a family that has no table, or weights that its files leave out
 
 
-def _is_rearranged_by_saving(model: Any) -> bool:
-    """transformers 5 splits, joins and permutes some weights for their files, and may keep their names."""
+def _is_rearranged_in_place(model: Any) -> bool:
+    """transformers 5 transposes or cuts a few weights for their files, under the same names."""
     if transformers.__version__.startswith("4."):
         return False
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 
-    return any(isinstance(step, WeightConverter) for step in get_model_conversion_mapping(model))
+    converters = (step for step in get_model_conversion_mapping(model) if isinstance(step, WeightConverter))
+    return any(step.source_patterns == step.target_patterns for step in converters)
 
 
 def _share_out(module: nn.Module, entries: dict[str, Any], prefix: str, *_: Any) -> None:

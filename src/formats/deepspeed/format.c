@@ -5,6 +5,7 @@ const ost_format ost_format_deepspeed = {
     .holds = OST_HOLDS_TRAINING,
     .options = OST_TAKES_RANKS | OST_TAKES_ZERO,
     .casts_itself = true,
+    .loads_live_names = true,
     .dates_ranks = true,
     .files = OST_WORDS("latest", "latest_universal"),
     .inner_files = OST_WORDS(

@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #define MAX_TYPE_BYTES 64
+#define LLAVA_ORDER "vision_tower multi_modal_projector language_model | linear_1 linear_2 | model lm_head"
 
 static const char *next_word(const char *word) {
     const char *space = strchr(word, ' ');
@@ -40,9 +41,25 @@ static const char *order_of_type(const char *type, size_t size) {
     return facts_of(ost_hf_orders, name);
 }
 
-const char *ost_hf_order_of_config(const ost_value *config) {
+static const char *order_of_part(const ost_value *config) {
     const char *type = ost_value_as_string(ost_map_get(config, "model_type"));
-    return type && !ost_map_get(config, "auto_map") ? order_of_type(type, strlen(type)) : NULL;
+    const size_t ending = type && ost_ends_with(type, "_vision_model") ? strlen("_vision_model") : 0;
+    return type && !ost_map_get(config, "auto_map") ? order_of_type(type, strlen(type) - ending) : NULL;
+}
+
+optstate_status ost_hf_order_of_config(ost_arena *arena, const ost_value *config, const char **order,
+                                       optstate_error *error) {
+    *order = order_of_part(config);
+    if (!ost_value_is_string(ost_map_get(config, "model_type"), "llava") || ost_map_get(config, "auto_map")) {
+        return OPTSTATE_OK;
+    }
+    /* LLaVA joins any two models. */
+    const char *text = order_of_part(ost_map_get(config, "text_config"));
+    const char *vision = order_of_part(ost_map_get(config, "vision_config"));
+    if (text && vision) {
+        OST_NEED(*order = ost_arena_printf(arena, "%s | %s | %s", LLAVA_ORDER, text, vision), error);
+    }
+    return OPTSTATE_OK;
 }
 
 const char *ost_hf_order_of_adapter(const ost_value *config) {

@@ -2,6 +2,7 @@
 #ifndef OST_FORMATS_HF_ARCHITECTURES_H
 #define OST_FORMATS_HF_ARCHITECTURES_H
 
+#include "base/error.h"
 #include "base/value.h"
 
 /* Both texts are words with spaces between them. */
@@ -16,7 +17,8 @@ extern const ost_hf_row ost_hf_orders[];
 extern const ost_hf_row ost_hf_ties[];
 
 /* The order for a config.json, or NULL for an unknown model and for one that brings its own code. */
-const char *ost_hf_order_of_config(const ost_value *config);
+OST_FALLIBLE ost_hf_order_of_config(ost_arena *arena, const ost_value *config, const char **order,
+                                    optstate_error *error);
 /* The same for the base model that an adapter_config.json names by its class. */
 const char *ost_hf_order_of_adapter(const ost_value *config);
 

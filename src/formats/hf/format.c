@@ -36,6 +36,7 @@ static OST_FALLIBLE probe(ost_arena *scratch, const ost_input *input, ost_bid *b
 }
 
 static OST_FALLIBLE read_folder(ost_state *state, const ost_input *input, optstate_error *error) {
+    state->has_saved_names = true;
     if (!input->entries) {
         const char *folder = ost_path_parent(&state->arena, input->path);
         const char *index = ost_path_name(&state->arena, input->path);

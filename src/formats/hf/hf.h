@@ -24,7 +24,8 @@ OST_FALLIBLE ost_hf_check_other_forms(ost_state *state, const ost_input *input, 
                                       optstate_error *error);
 OST_FALLIBLE ost_hf_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                           optstate_error *error);
-/* The same for a writer that keeps the rest of the state itself, so that nothing is said to be left out. */
+/* The same for the Trainer's writer, which keeps the rest of the state itself. The weights keep their names: the stock
+ * Trainer resumes by load_state_dict, and passes over those that the live model lacks. */
 OST_FALLIBLE ost_hf_write_model(ost_state *state, const optstate_convert_options *options, ost_output *output,
                                 optstate_error *error);
 

@@ -4,6 +4,9 @@
 
 #include "base/value.h"
 
+/* What a PeftModel puts before the names of its base model. */
+#define OST_PEFT_MODEL "base_model.model."
+
 typedef struct ost_peft_method {
     const char *type; /* peft_type in adapter_config.json */
     /* How its containers' names start. In the live model each has an entry for every adapter: lora_A.default.weight.

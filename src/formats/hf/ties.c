@@ -5,14 +5,19 @@
 
 #include "base/text.h"
 #include "formats/hf/hf.h"
+#include "training/layout/live.h"
 
 static const struct {
     const char *embedding;
     const char *head;
 } layouts[] = {
-    {"model.embed_tokens.weight", "lm_head.weight"},  {"model.decoder.embed_tokens.weight", "lm_head.weight"},
-    {"transformer.wte.weight", "lm_head.weight"},     {"transformer.word_embeddings.weight", "lm_head.weight"},
-    {"backbone.embeddings.weight", "lm_head.weight"}, {"gpt_neox.embed_in.weight", "embed_out.weight"},
+    {"model.embed_tokens.weight", "lm_head.weight"},
+    {"model.decoder.embed_tokens.weight", "lm_head.weight"},
+    {"transformer.wte.weight", "lm_head.weight"},
+    {"transformer.word_embeddings.weight", "lm_head.weight"},
+    {"backbone.embeddings.weight", "lm_head.weight"},
+    {"gpt_neox.embed_in.weight", "embed_out.weight"},
+    {"language_model.model.embed_tokens.weight", "language_model.lm_head.weight"},
 };
 
 static bool is_architecture(const ost_value *config, const char *ending) {
@@ -46,7 +51,9 @@ ost_hf_tie ost_hf_find_tie(const ost_value *config, const ost_value *weights, co
     if (!ost_hf_ties_embeddings(config) || !has_head || has_output_layer(weights, ignored)) {
         return (ost_hf_tie){0};
     }
-    for (size_t i = 0; is_causal && i < OST_COUNT_OF(layouts); i++) {
+    /* The tables of live names have no model that generates but through a causal language model. */
+    const bool has_table = ost_live_has_table(OST_WORDS(ost_value_as_string(ost_map_get(config, "model_type"))));
+    for (size_t i = 0; (is_causal || has_table) && i < OST_COUNT_OF(layouts); i++) {
         if (ost_value_as_tensor(ost_map_get(weights, layouts[i].embedding))) {
             return (ost_hf_tie){.head = layouts[i].head, .embedding = layouts[i].embedding};
         }

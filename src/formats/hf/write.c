@@ -6,7 +6,6 @@
 #include "base/name_list.h"
 #include "base/text.h"
 #include "codecs/safetensors.h"
-#include "formats/hf/architectures.h"
 #include "io/folder.h"
 #include "state/metadata.h"
 #include "state/view.h"
@@ -20,11 +19,13 @@ typedef struct exporter {
     ost_state *state;
     ost_arena *arena;
     const optstate_convert_options *options;
+    bool keeps_names;
     ost_hf_model_folder folder;
     ost_training *training;
     const ost_model *model;
     ost_value *metadata;         /* of each shard */
     ost_value *weights;          /* under their plain names */
+    ost_value **origins;         /* the key of each in the model */
     ost_value *trained;          /* for an adapter, the names of those that training changes */
     optstate_dtype config_dtype; /* OPTSTATE_DTYPE_NONE while the weights have the dtypes of the source's model */
 } exporter;
@@ -81,7 +82,9 @@ static OST_FALLIBLE collect_weights(exporter *job, optstate_error *error) {
     const ost_value *model = job->model->branch;
     const size_t wrapper_depth = ost_model_wrapper_depth(job->model);
     ost_name_list values = {0}, objects = {0};
-    OST_NEED(ost_value_reserve(job->arena, job->weights, model->count), error);
+    OST_NEED(ost_value_reserve(job->arena, job->weights, model->count) &&
+                 (job->origins = OST_NEW(job->arena, ost_value *, model->count + 1)),
+             error);
     for (size_t i = 0; i < model->count; i++) {
         ost_value *name = NULL, *exported = NULL;
         if (!ost_value_is(model->keys[i], OPTSTATE_STRING)) {
@@ -94,6 +97,7 @@ static OST_FALLIBLE collect_weights(exporter *job, optstate_error *error) {
         }
         OST_TRY(name_entry(job, i, wrapper_depth, &name, error));
         OST_TRY(name ? export_tensor(job, model->items[i]->tensor, &exported, error) : OPTSTATE_OK);
+        job->origins[job->weights->count] = model->keys[i];
         OST_NEED(!name || ost_map_put(job->arena, job->weights, name, exported), error);
         if (name && job->folder.adapters.count && is_trained(job, model->items[i]->tensor)) {
             OST_NEED(ost_map_put(job->arena, job->trained, name, exported), error);
@@ -112,33 +116,6 @@ static OST_FALLIBLE collect_weights(exporter *job, optstate_error *error) {
     return values.count == 0 ? OPTSTATE_OK
                              : ost_state_warn(job->state, error, "left out of model/, as they are not tensors: %s",
                                               ost_name_list_text(&values));
-}
-
-/* A tied weight is left out only where the config brings it back. Any other is written under both names. */
-static OST_FALLIBLE drop_tied_head(exporter *job, optstate_error *error) {
-    const ost_value *model = job->model->branch;
-    const size_t wrapper_depth = ost_model_wrapper_depth(job->model);
-    const ost_value *known =
-        ost_hf_ties_of_config(job->arena, ost_hf_ties_embeddings(job->folder.config) ? job->folder.config : NULL);
-    OST_NEED(known, error);
-    for (size_t i = 0; i < model->count; i++) {
-        const char *alias_of =
-            ost_value_as_string(ost_attribute(ost_value_as_tensor(model->items[i]), OST_ATTR_ALIAS_OF));
-        if (!alias_of || !ost_starts_with(alias_of, OST_MODEL "/")) {
-            continue;
-        }
-        const ost_value *path = ost_name_split(job->arena, alias_of);
-        OST_NEED(path, error);
-        const ost_value *first = ost_plain_name(job->arena, path->items[path->count - 1], wrapper_depth);
-        const ost_value *name = ost_plain_name(job->arena, model->keys[i], wrapper_depth);
-        OST_NEED(first && name, error);
-        const ost_hf_tie tie = ost_hf_find_tie(job->folder.config, job->weights, name->text);
-        if ((tie.head && ost_value_is_string(name, tie.head) && ost_value_is_string(first, tie.embedding)) ||
-            (ost_value_is_string(ost_map_find(known, name), first->text) && ost_map_find(job->weights, first))) {
-            ost_map_remove(job->weights, name->text);
-        }
-    }
-    return OPTSTATE_OK;
 }
 
 static bool has_unowned_masters(const ost_optimizer *optimizer) {
@@ -273,7 +250,7 @@ static OST_FALLIBLE add_adapters(const exporter *job, ost_output *output, optsta
 
 static OST_FALLIBLE add_weights(exporter *job, ost_output *output, optstate_error *error) {
     const uint64_t limit = job->options->max_shard_bytes;
-    OST_TRY(drop_tied_head(job, error));
+    OST_TRY(ost_hf_settle_names(job->state, job->folder.config, job->keeps_names, job->origins, &job->weights, error));
     OST_TRY(cast_weights(job, job->weights, error));
     const char *stem = ost_map_get(job->folder.config, "_diffusers_version") ? "diffusion_pytorch_model" : "model";
     const ost_value *shards = cut_into_shards(job->arena, job->weights, limit > 0 ? limit : DEFAULT_SHARD_BYTES);
@@ -283,29 +260,51 @@ static OST_FALLIBLE add_weights(exporter *job, ost_output *output, optstate_erro
                : add_shards(job, output, stem, shards, error);
 }
 
-optstate_status ost_hf_write_model(ost_state *state, const optstate_convert_options *options, ost_output *output,
-                                   optstate_error *error) {
+/* As save_pretrained finds it. */
+static optstate_dtype model_dtype(const ost_value *weights) {
+    for (size_t i = 0; i < weights->count; i++) {
+        const optstate_dtype dtype = weights->items[i]->tensor->dtype;
+        if (optstate_dtype_is_float(dtype) && optstate_dtype_bytes(dtype) > 1) {
+            return dtype;
+        }
+    }
+    return OPTSTATE_DTYPE_NONE;
+}
+
+static OST_FALLIBLE export_model(ost_state *state, const optstate_convert_options *options, bool keeps_names,
+                                 ost_output *output, optstate_error *error) {
     exporter job = {.state = state,
                     .arena = &state->arena,
                     .options = options,
+                    .keeps_names = keeps_names,
                     .weights = ost_value_new(&state->arena, OPTSTATE_MAP),
                     .trained = ost_value_new(&state->arena, OPTSTATE_MAP),
                     .config_dtype = options->dtype};
     OST_NEED(job.weights && job.trained, error);
     OST_TRY(find_model(&job, error));
     OST_TRY(ost_hf_find_model_folder(state, options->assets_folder, &job.folder, error));
+    OST_TRY(ost_hf_choose_config(state, &job.folder, error));
     OST_TRY(collect_weights(&job, error));
+    /* Only a config that was saved with these weights tells their dtype. */
+    if (!job.config_dtype && (job.folder.is_config_new || state->hf_folder)) {
+        job.config_dtype = model_dtype(job.weights);
+    }
     OST_TRY(choose_metadata(&job, error));
     OST_TRY(name_the_rest(&job, error));
     OST_TRY(ost_hf_carry_files(state, &job.folder, job.config_dtype, output, error));
     return job.folder.adapters.count ? add_adapters(&job, output, error) : add_weights(&job, output, error);
 }
 
+optstate_status ost_hf_write_model(ost_state *state, const optstate_convert_options *options, ost_output *output,
+                                   optstate_error *error) {
+    return export_model(state, options, true, output, error);
+}
+
 optstate_status ost_hf_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
                              optstate_error *error) {
     ost_training *training;
     OST_TRY(ost_edit_tables_for_serving(state, error));
-    OST_TRY(ost_hf_write_model(state, options, output, error));
+    OST_TRY(export_model(state, options, false, output, error));
     OST_TRY(ost_training_of(state, &training, error));
     for (size_t i = 0; i < training->optimizer_count; i++) {
         if (ost_value_count(training->optimizers[i].states)) {

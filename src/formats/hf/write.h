@@ -9,6 +9,7 @@ typedef struct ost_hf_model_folder {
     const char *path; /* NULL if there is none */
     ost_value *entries;
     ost_value *config;        /* config.json, or NULL */
+    bool is_config_new;       /* `config` is not the folder's own */
     ost_hf_adapters adapters; /* none for a whole model */
     bool is_given;            /* by --assets, so its weights are another run's */
     const char *assets;       /* where the tokenizer is, if not in `path` */
@@ -16,6 +17,12 @@ typedef struct ost_hf_model_folder {
 
 OST_FALLIBLE ost_hf_find_model_folder(ost_state *state, const char *assets, ost_hf_model_folder *folder,
                                       optstate_error *error);
+/* Takes the config of --hf-config in place of the folder's, and the state's own where there is none. */
+OST_FALLIBLE ost_hf_choose_config(ost_state *state, ost_hf_model_folder *folder, optstate_error *error);
+/* Replaces the map `weights`, whose entries came from the model's keys `origins`, with what save_pretrained writes.
+ * With `keeps_names` it only leaves out tied ones. */
+OST_FALLIBLE ost_hf_settle_names(ost_state *state, const ost_value *config, bool keeps_names, ost_value *const *origins,
+                                 ost_value **weights, optstate_error *error);
 /* Adds its configs, tokenizer and model code. A `dtype` other than OPTSTATE_DTYPE_NONE goes into config.json. */
 OST_FALLIBLE ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *folder, optstate_dtype dtype,
                                 ost_output *output, optstate_error *error);

@@ -7,8 +7,6 @@
 #include "base/name_list.h"
 #include "training/likeness.h"
 
-#define PEFT_MODEL "base_model.model."
-
 /* Only the active one of several such adapters is in the live model, and nothing says which that is. */
 static bool is_indistinct(const ost_adapter_export *job) {
     return job->method->is_unnamed && job->folder->adapters.count > 1;
@@ -62,7 +60,7 @@ static OST_FALLIBLE wrap_keys(ost_arena *arena, const ost_value **map, optstate_
     ost_value *wrapped = ost_value_new(arena, OPTSTATE_MAP);
     OST_NEED(wrapped, error);
     for (size_t i = 0; i < (*map)->count; i++) {
-        const char *key = ost_arena_printf(arena, PEFT_MODEL "%s", (*map)->keys[i]->text);
+        const char *key = ost_arena_printf(arena, OST_PEFT_MODEL "%s", (*map)->keys[i]->text);
         OST_NEED(key && ost_map_set(arena, wrapped, key, (*map)->items[i]), error);
     }
     *map = wrapped;

@@ -5,8 +5,9 @@
 #include "codecs/json.h"
 #include "formats/hf/peft_methods.h"
 #include "formats/hf/write.h"
+#include "formats/model_config.h"
 #include "io/folder.h"
-#include "training/training.h"
+#include "training/layout/sizes.h"
 
 static const char *const *const model_files =
     OST_WORDS("config.json", "generation_config.json", "adapter_config.json", "quantiz*_config.json", "modeling_*.py",
@@ -50,24 +51,21 @@ static OST_FALLIBLE look_in(ost_state *state, const char *path, ost_hf_model_fol
     return ost_hf_read_config(arena, path, "config.json", &folder->config, error);
 }
 
-/* A weights file, DeepSpeed's tag folder or optimum-neuron's shards have its config one level up. */
 static OST_FALLIBLE look_in_source(ost_state *state, ost_hf_model_folder *folder, optstate_error *error) {
     *folder = (ost_hf_model_folder){0};
-    if (!state->path) {
+    if (state->hf_folder) {
+        OST_TRY(look_in(state, state->hf_folder, folder, error));
+        folder->assets = state->hf_folder;
+    }
+    if (state->hf_folder || !state->path) {
         return OPTSTATE_OK;
     }
     ost_file_info info;
+    const char *outer = NULL;
     OST_TRY(ost_path_info(state->path, &info, error));
-    if (info.is_folder) {
-        OST_TRY(look_in(state, state->path, folder, error));
-    }
-    const char *name = ost_path_name(&state->arena, state->path), *parent = ost_path_parent(&state->arena, state->path);
-    OST_NEED(name && parent, error);
-    const bool is_part =
-        info.is_folder ? ost_starts_with(name, "global_step") || ost_ends_with(name, "shards") : info.exists;
-    if (!folder->path && is_part) {
-        OST_TRY(look_in(state, parent, folder, error));
-    }
+    OST_TRY(info.is_folder ? look_in(state, state->path, folder, error) : OPTSTATE_OK);
+    OST_TRY(folder->path ? OPTSTATE_OK : ost_source_outer_folder(state, &outer, error));
+    OST_TRY(outer ? look_in(state, outer, folder, error) : OPTSTATE_OK);
     /* Many programs have a config.json. */
     if (folder->path && !folder->adapters.count && !ost_hf_weights_file(folder->entries) &&
         !ost_map_get(folder->config, "model_type") && !ost_map_get(folder->config, "architectures")) {
@@ -84,8 +82,10 @@ optstate_status ost_hf_find_model_folder(ost_state *state, const char *assets, o
         return OPTSTATE_OK;
     }
     ost_hf_model_folder given = {0};
+    const ost_value *config = NULL;
     OST_TRY(look_in(state, assets, &given, error));
-    if (!given.path && !folder->path) {
+    OST_TRY(ost_model_config(state, &config, error));
+    if (!given.path && !folder->path && !config) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "%s has no config.json or adapter_config.json, and neither has the source. Give --assets a "
                         "folder that the model's save_pretrained wrote",
@@ -97,6 +97,14 @@ optstate_status ost_hf_find_model_folder(ost_state *state, const char *assets, o
     } else {
         folder->assets = assets;
     }
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_hf_choose_config(ost_state *state, ost_hf_model_folder *folder, optstate_error *error) {
+    const ost_value *config = NULL;
+    OST_TRY(ost_model_config(state, &config, error));
+    folder->is_config_new = config && !folder->adapters.count && (state->is_config_given || !folder->config);
+    OST_NEED(!folder->is_config_new || (folder->config = ost_value_copy(&state->arena, config)), error);
     return OPTSTATE_OK;
 }
 
@@ -142,23 +150,28 @@ static OST_FALLIBLE carry_tokenizer(ost_output *output, const char *folder, opts
 
 optstate_status ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *folder, optstate_dtype dtype,
                                    ost_output *output, optstate_error *error) {
-    if (!folder->path) {
+    ost_arena *arena = &state->arena;
+    if (!folder->path && !folder->config) {
         return ost_state_warn(state, error,
                               "the source has no config.json: copy the model's, and its tokenizer files, beside the "
                               "weights before calling from_pretrained, or pass --assets DIR");
     }
-    bool changed = false;
+    bool changed = folder->is_config_new;
     if (folder->config && dtype) {
-        OST_NEED(set_dtype(&state->arena, folder->config, optstate_dtype_torch_name(dtype), &changed), error);
+        const char *name = optstate_dtype_torch_name(dtype);
+        const bool lacks_one = changed && !ost_map_get(folder->config, "torch_dtype");
+        OST_NEED((!lacks_one || ost_map_set(arena, folder->config, "dtype", ost_value_string(arena, name))) &&
+                     set_dtype(arena, folder->config, name, &changed),
+                 error);
     }
-    for (size_t i = 0; i < folder->entries->count; i++) {
+    ost_output_file *file;
+    OST_TRY(changed ? ost_hf_add_json(output, "config.json", folder->config, &file, error) : OPTSTATE_OK);
+    for (size_t i = 0; i < ost_value_count(folder->entries); i++) {
         const char *name = folder->entries->keys[i]->text;
-        ost_output_file *file;
-        if (changed && strcmp(name, "config.json") == 0) {
-            OST_TRY(ost_hf_add_json(output, name, folder->config, &file, error));
-        } else if (ost_glob_match_any(model_files, name)) {
+        if (ost_glob_match_any(model_files, name) && !(changed && strcmp(name, "config.json") == 0)) {
             OST_TRY(ost_hf_copy_entry(output, folder->path, name, error));
         }
     }
-    return carry_tokenizer(output, folder->assets ? folder->assets : folder->path, error);
+    const char *tokenizer = folder->assets ? folder->assets : folder->path;
+    return tokenizer ? carry_tokenizer(output, tokenizer, error) : OPTSTATE_OK;
 }

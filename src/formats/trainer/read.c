@@ -91,6 +91,7 @@ static OST_FALLIBLE read_without_deepspeed(ost_state *state, const ost_input *in
                         "optimizer.pt can be opened by itself",
                         input->path);
     }
+    state->has_saved_names = !has_fsdp_weights(input->entries);
     OST_TRY(ost_accelerate_read_optimizer(state, input, 0, "optimizer.pt", &file, error));
     return !file && ost_map_get(input->entries, "scheduler.pt")
                ? ost_state_warn(state, error,

@@ -18,6 +18,7 @@ OST_FALLIBLE ost_trainer_read(ost_state *state, const ost_input *input, optstate
 OST_FALLIBLE ost_trainer_find_cut(ost_arena *scratch, const ost_saved_folder *folder, ost_cut *cut,
                                   optstate_error *error);
 OST_FALLIBLE ost_trainer_fit_names(ost_state *state, const ost_value **names, optstate_error *error);
+OST_FALLIBLE ost_trainer_find_names(ost_state *state, const char *assets, optstate_error *error);
 /* Whether a Trainer saved the state, in whatever format it is now. */
 bool ost_trainer_is_its_run(const ost_state *state);
 OST_FALLIBLE ost_trainer_prepare(ost_state *state, const optstate_convert_options *options, optstate_error *error);

@@ -114,6 +114,14 @@ static optstate_status change_among_hf(ost_known_model *model, const ost_layout_
         OST_TRY(is_known ? ost_model_arrange(rows, model->family, model->config, true, error) : OPTSTATE_OK);
         return ost_live_from_saved(rows, model->config, error);
     }
+    const char *type =
+        target->needs_family && !rows->state->has_saved_names ? ost_live_type_without_table(model->config) : NULL;
+    if (type) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                        "the names that save_pretrained gives a model of the type %s are not known. Leave "
+                        "--model-layout out: transformers 5 also loads the live names, which --to hf then writes",
+                        type);
+    }
     const bool was_changed = rows->is_changed;
     rows->is_changed = false;
     OST_TRY(ost_live_to_saved(rows, model->config, error));
@@ -151,15 +159,20 @@ static optstate_status change_layout(ost_known_model *model, const ost_layout_ta
     return target->layout == OST_LAYOUT_LIVE ? ost_live_from_saved(rows, model->config, error) : OPTSTATE_OK;
 }
 
-static optstate_status lift_and_change(ost_state *state, const ost_layout_target *target, bool weights_only,
-                                       ost_known_model *model, optstate_error *error) {
-    OST_TRY(lift(state, weights_only, model->rows, error));
-    model->rows->exclude = target->exclude;
+static optstate_status change_named(ost_known_model *model, const ost_layout_target *target, optstate_error *error) {
+    const ost_state *state = model->rows->state;
     const optstate_status status = change_layout(model, target, error);
     if (status != OPTSTATE_OK && status != OPTSTATE_NO_MEMORY && state->path) {
         ost_error_prefix(error, "%s", state->path);
     }
     return status;
+}
+
+static optstate_status lift_and_change(ost_state *state, const ost_layout_target *target, bool weights_only,
+                                       ost_known_model *model, optstate_error *error) {
+    OST_TRY(lift(state, weights_only, model->rows, error));
+    model->rows->exclude = target->exclude;
+    return change_named(model, target, error);
 }
 
 /* Indices stand for the weights as they were, so they need their names before those change. */
@@ -192,5 +205,35 @@ optstate_status ost_edit_model_layout(ost_state *state, const ost_layout_target 
     OST_TRY(target->weights_only ? OPTSTATE_OK : name_parameters(state, target, &model, error));
     OST_TRY(lift_and_change(state, target, target->weights_only, &model, error));
     OST_TRY(ost_model_rows_store(&rows, error));
+    state->has_saved_names = target->layout == OST_LAYOUT_HF;
     return record_config(&model, error);
+}
+
+optstate_status ost_model_rows_to_hf(ost_model_rows *rows, const ost_value *config, optstate_error *error) {
+    const bool was_ordered = rows->state->keeps_model_order;
+    OST_TRY(change_named(&(ost_known_model){rows, .config = config}, &(ost_layout_target){OST_LAYOUT_HF}, error));
+    rows->state->keeps_model_order = was_ordered;
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_edit_for_live_model(ost_state *state, bool is_of_transformers, optstate_error *error) {
+    ost_model_layout layout = OST_LAYOUT_HF;
+    OST_TRY(ost_model_layout_of(state, &layout, error));
+    if (TRAINERS[layout]) {
+        return is_of_transformers || state->hf_config
+                   ? ost_edit_model_layout(state, &(ost_layout_target){OST_LAYOUT_LIVE}, error)
+                   : ost_state_warn(state, error,
+                                    "the weights keep the names and shapes of %s; for a model of transformers, pass "
+                                    "--model-layout hf",
+                                    TRAINERS[layout]->name);
+    }
+    OST_TRY(ost_edit_live_names(state, error));
+    const char *type = state->has_saved_names ? ost_live_type_without_table(state->hf_config) : NULL;
+    return type ? ost_state_warn(
+                      state, error,
+                      "the weights keep the names of save_pretrained, since those of a live model of the type "
+                      "%s are not known. optstate.transformers.Trainer loads them without DeepSpeed; for any other "
+                      "run, rename them with --plan",
+                      type)
+                : OPTSTATE_OK;
 }

@@ -2,6 +2,7 @@
 #ifndef OST_TRAINING_LAYOUT_LAYOUT_H
 #define OST_TRAINING_LAYOUT_LAYOUT_H
 
+#include "training/layout/rows.h"
 #include "training/layout/sizes.h"
 
 typedef enum ost_model_layout {
@@ -31,5 +32,10 @@ OST_FALLIBLE ost_model_layout_of(ost_state *state, ost_model_layout *layout, opt
  * target's. Unless both are Hugging Face's, the weights of a known family come out in the order of its modules. A state
  * that is in that layout already stays as it is. It leaves the state unfinished. */
 OST_FALLIBLE ost_edit_model_layout(ost_state *state, const ost_layout_target *target, optstate_error *error);
+/* The same towards Hugging Face's layout, for rows that are not stored again. `config` may be NULL. */
+OST_FALLIBLE ost_model_rows_to_hf(ost_model_rows *rows, const ost_value *config, optstate_error *error);
+/* For a trainer that loads the state into a live model. Unless that `is_of_transformers`, it may as well be one that
+ * has Megatron's or torchtitan's names, which then stay until a config.json says otherwise. */
+OST_FALLIBLE ost_edit_for_live_model(ost_state *state, bool is_of_transformers, optstate_error *error);
 
 #endif

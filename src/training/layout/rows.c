@@ -45,8 +45,7 @@ bool ost_model_rows_match(const ost_model_rows *model, const char *pattern) {
 }
 
 bool ost_model_rows_excludes(const ost_model_rows *model, const ost_row *row) {
-    const ost_value *key = row->parameter ? row->parameter->weight_key : row->origin;
-    const char *name = model->exclude ? ost_name_in(&model->state->arena, model->name, key ? key : row->key) : NULL;
+    const char *name = model->exclude ? ost_name_in(&model->state->arena, model->name, row->key) : NULL;
     for (const char *const *glob = model->exclude; name && *glob; glob++) {
         if (ost_glob_selects(*glob, name)) {
             return true;
@@ -112,8 +111,7 @@ optstate_status ost_model_rows_unwrap(ost_model_rows *model, optstate_error *err
     return OPTSTATE_OK;
 }
 
-/* A tie goes by the name of its first weight, which may be another now. */
-static optstate_status follow_ties(const ost_model_rows *model, optstate_error *error) {
+optstate_status ost_model_rows_follow_ties(const ost_model_rows *model, optstate_error *error) {
     ost_arena *arena = &model->state->arena;
     const ost_rows *weights = model->sets;
     ost_value *keys = NULL; /* from each weight's old full name to its key */
@@ -145,7 +143,7 @@ static optstate_status store_weights(const ost_model_rows *model, optstate_error
     }
     ost_value *branch = ost_value_like(arena, old->branch);
     OST_NEED(branch, error);
-    OST_TRY(follow_ties(model, error));
+    OST_TRY(ost_model_rows_follow_ties(model, error));
     for (size_t i = 0; i < model->sets->count; i++) {
         OST_NEED(ost_map_put(arena, branch, model->sets->items[i].key, model->sets->items[i].value), error);
     }

@@ -42,6 +42,8 @@ OST_FALLIBLE ost_model_rows_lift(ost_state *state, const char *branch, bool weig
                                  optstate_error *error);
 /* Takes out of the names what DDP, torch.compile, FSDP and activation checkpointing put there. */
 OST_FALLIBLE ost_model_rows_unwrap(ost_model_rows *model, optstate_error *error);
+/* A tie goes by the name of its first weight, which may be another now. Storing does this too. */
+OST_FALLIBLE ost_model_rows_follow_ties(const ost_model_rows *model, optstate_error *error);
 /* Writes them back, if they changed, with ties, groups and the record. That leaves the state unfinished. */
 OST_FALLIBLE ost_model_rows_store(ost_model_rows *model, optstate_error *error);
 

@@ -10,6 +10,9 @@
 #include "training/roles.h"
 #include "training/wrappers.h"
 
+/* The fields of a group that say who is in it, and not how they are updated. */
+static const char *const NO_SETTINGS[] = {"params", "param_names", "name", "is_expert_parallel", NULL};
+
 typedef struct grouping {
     ost_trainer_weights *groups;
     size_t count;
@@ -114,7 +117,7 @@ static bool is_alike(const ost_value *a, const ost_value *b, const char **field)
     for (size_t i = 0; a != b && i < ost_value_count(a); i++) {
         *field = ost_value_as_string(a->keys[i]);
         const ost_value *own = a->items[i], *other = ost_map_find(b, a->keys[i]);
-        if (*field && !ost_is_among(*field, OST_WORDS("params", "param_names", "name")) &&
+        if (*field && !ost_is_among(*field, NO_SETTINGS) &&
             !(other &&
               (ost_value_equal(own, other) || ost_value_number_or(own, NAN) == ost_value_number_or(other, NAN)))) {
             return false;

@@ -32,8 +32,7 @@ optstate_status ost_trainer_find_adapter(ost_state *state, const char *assets, o
 static OST_FALLIBLE order_in(ost_arena *arena, const char *folder, const char **order, optstate_error *error) {
     ost_value *config;
     OST_TRY(ost_hf_read_config(arena, folder, "config.json", &config, error));
-    *order = ost_hf_order_of_config(config);
-    return OPTSTATE_OK;
+    return ost_hf_order_of_config(arena, config, order, error);
 }
 
 optstate_status ost_trainer_find_order(ost_state *state, const char *assets, const ost_trainer_adapter *adapter,
@@ -45,7 +44,9 @@ optstate_status ost_trainer_find_order(ost_state *state, const char *assets, con
     }
     ost_hf_model_folder folder;
     OST_TRY(ost_hf_find_model_folder(state, NULL, &folder, error));
-    *order = adapter->config ? ost_hf_order_of_adapter(adapter->config) : ost_hf_order_of_config(folder.config);
+    OST_TRY(ost_hf_choose_config(state, &folder, error));
+    *order = ost_hf_order_of_adapter(adapter->config);
+    OST_TRY(adapter->config ? OPTSTATE_OK : ost_hf_order_of_config(&state->arena, folder.config, order, error));
     /* The base model may be gone, or on another machine. */
     const char *base = ost_value_as_string(ost_map_get(adapter->config, "base_model_name_or_path"));
     return !*order && base && *base == '/' && order_in(&state->arena, base, order, NULL) == OPTSTATE_NO_MEMORY

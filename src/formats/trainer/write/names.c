@@ -10,6 +10,8 @@
 #include "formats/trainer/write/writer.h"
 #include "io/folder.h"
 #include "training/attributes.h"
+#include "training/layout/layout.h"
+#include "training/layout/live.h"
 #include "training/roles.h"
 
 #define WAYS_OUT                                                                                               \
@@ -212,6 +214,34 @@ optstate_status ost_trainer_name_optimizer(ost_trainer_job *job, optstate_error 
     return ost_optimizer_bind_names(job->state, at.names, error);
 }
 
+/* The optimizer has the live model's parameters, so the weights take that form until it has their names. Where that
+ * fails they keep it, and no layout can be reached without --names. */
+optstate_status ost_trainer_find_names(ost_state *state, const char *assets, optstate_error *error) {
+    ost_training *training;
+    OST_TRY(ost_training_of(state, &training, error));
+    ost_optimizer *optimizer = ost_optimizer_named(training, OST_OPTIMIZER);
+    if (!ost_trainer_is_its_run(state) || !optimizer || !optimizer->is_indexed || optimizer->fault) {
+        return OPTSTATE_OK;
+    }
+    const bool was_saved = state->has_saved_names;
+    ost_trainer_adapter adapter;
+    naming at;
+    OST_TRY(ost_edit_live_names(state, error));
+    OST_TRY(ost_trainer_find_adapter(state, assets, &adapter, error));
+    OST_TRY(start(state, &adapter, &at, error));
+    OST_TRY(at.optimizer && has_trainers_groups(at.optimizer) ? prove_names(&at, assets, error) : OPTSTATE_OK);
+    OST_TRY(at.names ? mark_roles(&at, error) : OPTSTATE_OK);
+    OST_TRY(at.names ? ost_optimizer_bind_names(state, at.names, error) : OPTSTATE_OK);
+    OST_TRY(ost_training_of(state, &training, error));
+    optimizer = ost_optimizer_named(training, OST_OPTIMIZER);
+    if (optimizer->is_indexed && ost_map_get(optimizer->groups[0].fields, "param_names")) {
+        OST_TRY(ost_optimizer_try_names(state, training, optimizer, OST_ORDER_OF_FILES, error));
+    }
+    return was_saved && !state->has_saved_names && !optimizer->is_indexed
+               ? ost_edit_model_layout(state, &(ost_layout_target){OST_LAYOUT_HF}, error)
+               : OPTSTATE_OK;
+}
+
 /* A script writes the live model's names. */
 static optstate_status respell(const naming *at, const ost_value **names, optstate_error *error) {
     ost_value *keys = ost_value_new(at->arena, OPTSTATE_MAP), *list = ost_value_new(at->arena, OPTSTATE_LIST);
@@ -235,6 +265,7 @@ optstate_status ost_trainer_fit_names(ost_state *state, const ost_value **names,
     if (!ost_trainer_is_its_run(state)) {
         return OPTSTATE_OK;
     }
+    OST_TRY(ost_edit_live_names(state, error));
     OST_TRY(ost_trainer_find_adapter(state, NULL, &adapter, error));
     OST_TRY(start(state, &adapter, &at, error));
     if (*names) {

@@ -25,6 +25,7 @@ from optstate.torch._checkpoint.load.forms import (
     is_sequence,
     loads_in_place,
 )
+from optstate.torch._checkpoint.load.live_names import fit_model
 from optstate.torch._checkpoint.load.modules import NO_PLACE, ModuleLoad, partly_loaded
 from optstate.torch._checkpoint.load.optimizer import OptimizerLoad
 from optstate.torch._checkpoint.load.reading import (
@@ -74,6 +75,7 @@ class TreeLoad:
         # What `exclude` left out must not be replaced by its likeness, as a model by its averaged copy.
         if not options.get("exclude"):
             self._take_branches(handle, state)
+        self._fit_models(handle, state)
         filtered = bool(options.get("include") or options.get("exclude"))
         self.reading = Reading(handle, is_strict=strict, is_filtered=filtered)
         self.embeddings = Embeddings(self.reading, self._root, self.subtrees)
@@ -98,6 +100,18 @@ class TreeLoad:
             if suits(state.get(key)) and self._top_level(state, key)[1] is ABSENT and take(handle, state):
                 self._root = handle.tree()
                 self._tops = children(self._root)
+
+    def _fit_models(self, handle: _native.State, state: Mapping[Any, Any]) -> None:
+        found: dict[int, str] = {}
+        for key, item in state.items():
+            if is_plain_module(item):
+                name, saved = self._top_level(state, key)
+                # A bare state_dict() may have no name in common with its model yet.
+                found[id(item)] = "" if saved is ABSENT and self._sorts[is_plain_module] == 1 else name
+        changes = [fit_model(handle, found.get(id(view.module), view.name), view) for view in self._names.views()]
+        if any(changes):
+            self._root = handle.tree()
+            self._tops = children(self._root)
 
     def plan(self, state: Mapping[Any, Any], optional: Mapping[str, Any]) -> None:
         for key, item in state.items():
