@@ -18,6 +18,9 @@
 #define OST_DCP_EMPTY_MAPS "optstate_empty_maps" /* a list of paths */
 #define OST_DCP_RECORD "optstate_training"       /* the state's record */
 #define OST_DCP_CLASSES "optstate_classes"       /* as ost_classes_of gives them */
+/* A list of keys that only offer another item under a second name, for a loader that may ask for either. They are not
+ * read back. */
+#define OST_DCP_SPARE_KEYS "optstate_spare_keys"
 
 /* A tensor or a value. */
 typedef struct ost_dcp_item {
@@ -82,6 +85,7 @@ typedef struct ost_dcp_contents {
     ost_value *leaves;     /* a list, in the same order. A tensor that is there twice is stored once */
     ost_value *own_fields; /* a map of more fields for the metadata */
     const char *folder;    /* inside the destination, or NULL */
+    bool is_flat;          /* its loader goes by the flat keys alone, so their paths are not recorded */
 } ost_dcp_contents;
 
 /* Whether it is stored in chunks. A NumPy array is a value. */

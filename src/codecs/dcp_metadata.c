@@ -203,6 +203,17 @@ static optstate_status add_paths(metadata *m, const char *field, bool replaces, 
     return OPTSTATE_OK;
 }
 
+/* As the keys of a map. */
+static optstate_status list_spare_keys(metadata *m, ost_value **keys, optstate_error *error) {
+    const ost_node *list = ost_node_get(m->graph.root, OST_DCP_SPARE_KEYS);
+    ost_value *none = ost_value_new(m->graph.arena, OPTSTATE_NONE);
+    OST_NEED(*keys = ost_value_new(m->graph.arena, OPTSTATE_MAP), error);
+    for (size_t i = 0; i < ost_node_count(list); i++) {
+        OST_NEED(ost_map_set(m->graph.arena, *keys, ost_node_text(ost_node_item(list, i)), none), error);
+    }
+    return OPTSTATE_OK;
+}
+
 static optstate_status read_fields(metadata *m, optstate_error *error) {
     OST_TRY(ost_pickle_parse(&m->graph, 0, m->graph.source->size, error));
     const ost_node *items = ost_node_get(m->graph.root, "state_dict_metadata");
@@ -211,11 +222,14 @@ static optstate_status read_fields(metadata *m, optstate_error *error) {
         return DAMAGED(m, error, "it is not the metadata of a PyTorch distributed checkpoint");
     }
     OST_TRY(list_places(m, error));
+    ost_value *spare = NULL;
+    OST_TRY(list_spare_keys(m, &spare, error));
     for (size_t i = 0; i < items->count; i += 2) {
         if (!ost_node_is(items->items[i], OST_NODE_STRING) || !items->items[i]->text) {
             return DAMAGED(m, error, "a key is no string of less than %d bytes", OST_PICKLE_INLINE_BYTES);
         }
-        OST_TRY(add_item(m, items->items[i]->text, items->items[i + 1], error));
+        const char *key = items->items[i]->text;
+        OST_TRY(ost_map_get(spare, key) ? OPTSTATE_OK : add_item(m, key, items->items[i + 1], error));
     }
     OST_TRY(add_paths(m, "planner_data", false, error));
     OST_TRY(add_paths(m, OST_DCP_EXACT_PATHS, true, error));

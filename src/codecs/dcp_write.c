@@ -21,7 +21,7 @@
 
 typedef struct chunk {
     const ost_value *leaf;
-    int64_t first_row;
+    int64_t number; /* among those of the leaf */
     size_t file;
     uint64_t offset;
     uint64_t length;
@@ -47,23 +47,45 @@ bool ost_dcp_is_tensor(const ost_value *value) {
     return value->kind == OPTSTATE_TENSOR && !ost_attribute(value->tensor, OST_ATTR_NUMPY);
 }
 
-/* 0 for what is stored whole. */
-static int64_t rows_in_chunk(const ost_value *leaf) {
-    const uint64_t bytes = ost_dcp_is_tensor(leaf) ? ost_tensor_bytes(leaf->tensor) : 0;
-    return bytes > CHUNK_BYTES ? (int64_t)OST_MAX(1, CHUNK_BYTES / (bytes / (uint64_t)leaf->tensor->shape[0])) : 0;
+/* A chunk has `rows` of `axis`, all of each later axis, and one row of each earlier one. */
+typedef struct cut {
+    int axis;
+    int64_t rows; /* 0 for what is stored whole */
+    int64_t chunks_on_axis;
+    int64_t chunks;
+} cut;
+
+static cut cut_of(const ost_value *leaf) {
+    uint64_t bytes = ost_dcp_is_tensor(leaf) ? ost_tensor_bytes(leaf->tensor) : 0;
+    cut found = {.chunks = 1};
+    for (int axis = 0; bytes > CHUNK_BYTES; axis++) {
+        const int64_t length = leaf->tensor->shape[axis];
+        bytes /= (uint64_t)length;
+        found.axis = axis;
+        found.rows = (int64_t)OST_MAX(1, CHUNK_BYTES / bytes);
+        found.chunks_on_axis = OST_DIV_UP(length, found.rows);
+        found.chunks *= found.chunks_on_axis;
+    }
+    return found;
 }
 
 static size_t count_chunks(const ost_value *leaf) {
-    const int64_t rows = rows_in_chunk(leaf);
-    return rows ? (size_t)OST_DIV_UP(leaf->tensor->shape[0], rows) : 1;
+    return (size_t)cut_of(leaf).chunks;
 }
 
 static ost_box box_of(const chunk *part) {
-    const int64_t rows = rows_in_chunk(part->leaf);
+    const cut how = cut_of(part->leaf);
     ost_box box = ost_tensor_box(part->leaf->tensor);
-    if (rows) {
-        box.offset[0] = part->first_row;
-        box.extent[0] = OST_MIN(rows, box.extent[0] - part->first_row);
+    if (!how.rows) {
+        return box;
+    }
+    box.offset[how.axis] = part->number % how.chunks_on_axis * how.rows;
+    box.extent[how.axis] = OST_MIN(how.rows, box.extent[how.axis] - box.offset[how.axis]);
+    int64_t rest = part->number / how.chunks_on_axis;
+    for (int axis = how.axis - 1; axis >= 0; axis--) {
+        box.offset[axis] = rest % box.extent[axis];
+        rest /= box.extent[axis];
+        box.extent[axis] = 1;
     }
     return box;
 }
@@ -83,7 +105,7 @@ static optstate_status list_chunks(writer *w, ost_arena *scratch, optstate_error
             error);
         OST_NEED(OST_RESERVE(table->chunks, table->capacity, table->count + count), error);
         for (size_t j = 0; j < count; j++) {
-            table->chunks[table->count++] = (chunk){leaf, (int64_t)j * rows_in_chunk(leaf)};
+            table->chunks[table->count++] = (chunk){leaf, (int64_t)j};
         }
     }
     return OPTSTATE_OK;
@@ -296,7 +318,7 @@ static optstate_status put_metadata(writer *w, optstate_error *error) {
     ost_pickler_string(pickler, "state_dict_metadata");
     OST_TRY(put_items(w, error));
     ost_pickler_string(pickler, "planner_data");
-    OST_TRY(ost_pickler_value(pickler, w->contents->paths, error));
+    OST_TRY(ost_pickler_value(pickler, w->contents->is_flat ? &(ost_value){OPTSTATE_NONE} : w->contents->paths, error));
     ost_pickler_string(pickler, "storage_data");
     put_places(w);
     ost_pickler_string(pickler, "storage_meta");

@@ -184,11 +184,13 @@ def test_any_tree_passes_through(tmp_path):
     assert back["model"]["tied"].data_ptr() == back["model"]["a.b"].data_ptr()
 
 
-def test_a_large_tensor_is_written_in_chunks(tmp_path):
-    weight = torch.randn(2501, 4000)
+@pytest.mark.parametrize(("shape", "chunks"), [((2501, 4000), 2), ((2, 1, 2101, 4000), 4)])
+def test_a_large_tensor_is_written_in_chunks(tmp_path, shape, chunks):
+    weight = torch.randn(shape)
     torch.save({"model": {"weight": weight}}, tmp_path / "source.pt")
     optstate("convert", tmp_path / "source.pt", tmp_path / "dcp", "--to", "dcp")
-    assert len(dcp.FileSystemReader(tmp_path / "dcp").read_metadata().state_dict_metadata["model.weight"].chunks) == 2
+    items = dcp.FileSystemReader(tmp_path / "dcp").read_metadata().state_dict_metadata
+    assert len(items["model.weight"].chunks) == chunks
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "stock.pt")
     assert_same_bits(torch.load(tmp_path / "stock.pt")["model"]["weight"], weight)
 
