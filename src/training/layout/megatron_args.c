@@ -234,16 +234,9 @@ optstate_status ost_megatron_args_config(ost_arena *arena, const ost_value *args
     return OPTSTATE_OK;
 }
 
-/* transformers 5 keeps the rotary settings in `rope_parameters`. */
-static const ost_value *rotary_setting(const ost_value *config, const char *key) {
-    const ost_value *older = given(given(config, "rope_scaling"), key);
-    const ost_value *newer = given(given(config, "rope_parameters"), key);
-    return older ? older : newer ? newer : given(config, key);
-}
-
 static double llama3_factor(const ost_value *config) {
-    const bool is_scaled = ost_value_is_string(rotary_setting(config, "rope_type"), "llama3");
-    return is_scaled ? number_of(rotary_setting(config, "factor"), NAN) : 1;
+    const bool is_scaled = ost_value_is_string(ost_rotary_setting(config, "rope_type"), "llama3");
+    return is_scaled ? number_of(ost_rotary_setting(config, "factor"), NAN) : 1;
 }
 
 /* NaN stands for a setting that a config leaves out. */
@@ -272,6 +265,6 @@ optstate_status ost_megatron_args_check(ost_arena *arena, const ost_value *args,
     OST_TRY(compare("vocab_size", (double)trained.vocabulary,
                     asked.vocabulary && asked.vocabulary < trained.vocabulary ? (double)asked.vocabulary : NAN, error));
     OST_TRY(compare("factor of llama3 scaling", llama3_factor(own), llama3_factor(config), error));
-    return compare("rope_theta", number_of(rotary_setting(own, "rope_theta"), NAN),
-                   number_of(rotary_setting(config, "rope_theta"), NAN), error);
+    return compare("rope_theta", number_of(ost_rotary_setting(own, "rope_theta"), NAN),
+                   number_of(ost_rotary_setting(config, "rope_theta"), NAN), error);
 }

@@ -36,3 +36,15 @@ ost_model_sizes ost_model_sizes_of(const ost_value *config) {
         .is_tied = ost_value_int_or(ost_map_get(config, "tie_word_embeddings"), false),
     };
 }
+
+ost_value *ost_rotary_setting(const ost_value *config, const char *key) {
+    const ost_value *const places[] = {ost_map_get(config, "rope_scaling"), ost_map_get(config, "rope_parameters"),
+                                       config};
+    for (size_t i = 0; i < OST_COUNT_OF(places); i++) {
+        ost_value *value = ost_map_get(places[i], key);
+        if (value && value->kind != OPTSTATE_NONE) {
+            return value;
+        }
+    }
+    return NULL;
+}

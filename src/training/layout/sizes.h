@@ -29,5 +29,7 @@ typedef struct ost_model_sizes {
  * there is none. */
 OST_FALLIBLE ost_model_config(ost_state *state, const ost_value **config, optstate_error *error);
 ost_model_sizes ost_model_sizes_of(const ost_value *config);
+/* Wherever the config has it, as transformers 4 and 5 differ in that. NULL if it is absent or None. */
+ost_value *ost_rotary_setting(const ost_value *config, const char *key);
 
 #endif
