@@ -59,10 +59,11 @@ static const struct {
     const char *help;
 } options[OPTION_COUNT] = {
     [TO] = {"to", "FORMAT", TAKES_CONVERT,
-            "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, torchtitan, neuron, paddle"},
+            "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, megatron, torchtitan, neuron, paddle"},
     [DP] = {"dp", "N", TAKES_CONVERT, "data-parallel ranks, for deepspeed, trainer and neuron (default: the source's)"},
-    [TP] = {"tp", "N", TAKES_CONVERT, "tensor-parallel ranks, for deepspeed and neuron (default: the source's)"},
-    [PP] = {"pp", "N", TAKES_CONVERT, "pipeline stages, for neuron (default: the source's)"},
+    [TP] = {"tp", "N", TAKES_CONVERT,
+            "tensor-parallel ranks, for deepspeed, megatron and neuron (default: the source's)"},
+    [PP] = {"pp", "N", TAKES_CONVERT, "pipeline stages, for megatron and neuron (default: the source's)"},
     [STAGE] = {"stage", "S", TAKES_CONVERT, "ZeRO stage 1, 2 or 3, for deepspeed (default: the source's)"},
     [CONFIG] = {"config", "FILE", TAKES_CONVERT, "the DeepSpeed config of the run that will resume"},
     [LIKE] = {"like", "CKPT", TAKES_CONVERT, "a checkpoint of the target trainer, for what the source cannot know"},

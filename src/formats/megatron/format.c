@@ -10,7 +10,8 @@ const ost_format ost_format_megatron = {
     .casts_itself = true,
     .dates_ranks = true,
     .files = OST_WORDS(OST_MEGATRON_TRACKER),
-    .inner_files = OST_WORDS(OST_DCP_METADATA, OST_DCP_DATA, OST_MEGATRON_MARKER, OST_MEGATRON_COMMON_FILE, OST_REMAINDER_FILE),
+    .inner_files =
+        OST_WORDS(OST_DCP_METADATA, OST_DCP_DATA, OST_MEGATRON_MARKER, OST_MEGATRON_COMMON_FILE, OST_REMAINDER_FILE),
     .marks = OST_WORDS("integrity.json"),
     .lone_hint = "the folder of its step",
     .part_names = OST_WORDS("model_optim_rng.pt", "distrib_optim.pt"),

@@ -214,11 +214,14 @@ static optstate_status carry_objects(listing *at, optstate_error *error) {
     const ost_value *objects = ost_map_get(job->source.common, OST_MEGATRON_OBJECTS);
     const bool keeps_generators = job->keeps_ranks && job->iteration >= 0;
     int64_t generators = 0;
+    ost_value *carried = ost_value_new(at->arena, OPTSTATE_MAP);
+    OST_NEED(carried, error);
     for (size_t i = 0; ost_value_is(objects, OPTSTATE_MAP) && i < objects->count; i++) {
         const char *key = ost_value_as_string(objects->keys[i]);
         const bool is_generator = key && ost_starts_with(key, "rng_state/");
         if (key && !ost_starts_with(key, "rerun_state_machine") && (keeps_generators || !is_generator)) {
             generators += is_generator;
+            OST_NEED(ost_map_put(at->arena, carried, objects->keys[i], objects->items[i]), error);
             OST_TRY(add_item(at, key, objects->items[i], false, error));
         }
     }
@@ -226,7 +229,7 @@ static optstate_status carry_objects(listing *at, optstate_error *error) {
                           ost_megatron_arg(job, "pipeline_model_parallel_size", 1);
     OST_NEED(ost_map_set(at->arena, job->args, "no_save_rng", ost_value_bool(at->arena, generators != ranks)), error);
     const bool is_trusted = job->options->trust_objects || ost_is_among(job->state->format, OST_WORDS("megatron"));
-    return is_trusted || !objects ? OPTSTATE_OK : ost_pytorch_refuse_code(objects, error);
+    return is_trusted ? OPTSTATE_OK : ost_pytorch_refuse_code(carried, error);
 }
 
 optstate_status ost_megatron_add_items(ost_megatron_job *job, const char *folder, ost_output *output,

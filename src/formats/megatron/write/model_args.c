@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "formats/megatron/write/writer.h"
+#include "training/layout/megatron_args.h"
 
 typedef struct builder {
     ost_megatron_job *job;
@@ -204,6 +205,19 @@ static void put_experts(builder *at) {
     put(at, "moe_layer_freq", sparse_layers_of(at));
 }
 
+/* The arguments of --like may build a model with the same weights that computes something else. One who sets arguments
+ * has a model of their own. */
+static optstate_status refuse_other_model(const ost_megatron_job *job, optstate_error *error) {
+    ost_value *config;
+    const optstate_status status = job->like.args && !job->was_megatron && !job->source.args
+                                       ? ost_megatron_args_config(job->arena, job->args, &config, error)
+                                       : OPTSTATE_OK;
+    if (status == OPTSTATE_UNSUPPORTED) {
+        ost_error_prefix(error, "--like needs a run of the source's model. In the one given");
+    }
+    return status;
+}
+
 static optstate_status conclude(builder *at, optstate_error *error) {
     OST_NEED(!at->failed && !at->advice.failed, error);
     if (at->cause) {
@@ -212,6 +226,7 @@ static optstate_status conclude(builder *at, optstate_error *error) {
                         "builds the right one, say what its argument is with --set " OST_MEGATRON_ARGS "/%s=VALUE",
                         at->cause, at->way_round);
     }
+    OST_TRY(refuse_other_model(at->job, error));
     if (!at->advice.size) {
         return OPTSTATE_OK;
     }

@@ -93,7 +93,8 @@ static optstate_status make_common(const ost_megatron_job *job, ost_value **comm
     for (size_t i = 0; ost_value_is(own, OPTSTATE_MAP) && i < own->count; i++) {
         ost_value *plain = NULL;
         if (!ost_is_among(ost_value_as_string(own->keys[i]),
-                          OST_WORDS("args", OST_MEGATRON_OBJECTS, OST_MEGATRON_GRAD_SCALER, "opt_param_scheduler", "rerun_state_machine"))) {
+                          OST_WORDS("args", OST_MEGATRON_OBJECTS, OST_MEGATRON_GRAD_SCALER, "opt_param_scheduler",
+                                    "rerun_state_machine"))) {
             OST_TRY(ost_torch_as_data(arena, own->items[i], &plain, error));
             OST_NEED(ost_map_put(arena, *common, own->keys[i], plain), error);
         }
@@ -150,7 +151,8 @@ static optstate_status add_marker(ost_output *output, const char *name, const ch
 
 static optstate_status add_files(ost_megatron_job *job, ost_output *output, optstate_error *error) {
     ost_arena *arena = job->arena;
-    const char *folder = job->iteration < 0 ? OST_MEGATRON_RELEASE : ost_arena_printf(arena, "iter_%07" PRId64, job->iteration);
+    const char *folder =
+        job->iteration < 0 ? OST_MEGATRON_RELEASE : ost_arena_printf(arena, "iter_%07" PRId64, job->iteration);
     const char *common_name = folder ? ost_path_join(arena, folder, OST_MEGATRON_COMMON_FILE) : NULL;
     ost_value *common;
     ost_output_file *file;
