@@ -12,7 +12,7 @@ QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write
 	native_spec neuron omissions open optim_interface paddle_files plans released released_saves \
 	safetensors_format save_load table_training torch_format
 
-.PHONY: all venv demo check test test-frameworks test-install lint format bench fuzz soak wheel clean
+.PHONY: all venv demo check test test-frameworks test-gpu test-install lint format bench fuzz soak wheel clean
 .PHONY: programs sanitized frameworks packaging
 .NOTPARALLEL:
 
@@ -55,6 +55,11 @@ test: sanitized
 	$(CTEST) build/tsan
 	scripts/test-neon
 	$(IN_VENV) $(PYTEST) tests/python
+	$(IN_VENV) OPTSTATE_STAND_IN=1 $(PYTEST) tests/gpu
+
+# This and `bench BENCH=gpu` use the PyTorch that PYTHON has, and need no network after scripts/pack-for-gpu.
+test-gpu:
+	@scripts/on-gpu $(PYTHON) test
 
 frameworks: programs
 	@scripts/install-packages frameworks
@@ -93,8 +98,13 @@ format: venv
 	@scripts/install-packages lint
 	$(IN_VENV) scripts/lint --format
 
+ifeq ($(BENCH),gpu)
+bench:
+	@scripts/on-gpu $(PYTHON) bench
+else
 bench: frameworks
 	$(IN_VENV) python bench/run.py $(BENCH)
+endif
 
 fuzz: all
 	@scripts/install-packages fuzz

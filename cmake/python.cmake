@@ -1,5 +1,11 @@
 # One stable-ABI module, for Python 3.10 and later, with the library linked in.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+set(OPTSTATE_PYTHON_HEADERS "" CACHE PATH "The folder of Python.h, for a Python that was installed without it")
+if(OPTSTATE_PYTHON_HEADERS)
+  add_library(Python::Module INTERFACE IMPORTED)
+  target_include_directories(Python::Module INTERFACE ${OPTSTATE_PYTHON_HEADERS})
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 file(GLOB extension_sources CONFIGURE_DEPENDS python/extension/*.c)
 add_library(_native MODULE ${extension_sources})
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)

@@ -2,9 +2,6 @@
  * from some builds, such as the one that a conda environment puts first on the library path. */
 #include "kernels/digest.h"
 
-#ifdef OST_BUILD_AVX512
-#define XXH_VECTOR XXH_AVX2 /* which already outruns the memory */
-#endif
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

@@ -1,6 +1,7 @@
 """The stand-in device catches each wait that is taken out of the library, and counts what a real one does not show."""
 
 import contextlib
+import importlib
 import inspect
 
 import pytest
@@ -10,6 +11,7 @@ import optstate.torch as ost
 from gpu import test_loading, test_staging
 from optstate.torch._checkpoint.load import targets
 from optstate.torch._core import staging
+from support.paths import ROOT
 from support.sharing import random_weights
 from support.stand_in import StandIn
 
@@ -98,3 +100,12 @@ def test_pytorch_pins_where_the_driver_will_not_register_pages():
         gpu.runtime.can_register = False
         test_staging.test_a_download_follows_the_current_stream(gpu)
         assert gpu.pinnings == 1
+
+
+def test_the_gpu_benchmark_runs(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    benchmark = importlib.import_module("bench_gpu")
+    monkeypatch.delenv("OPTSTATE_STAND_IN", raising=False)
+    assert benchmark.run() == []
+    monkeypatch.setenv("OPTSTATE_STAND_IN", "1")
+    assert [round(1 / result.target, 2) for result in benchmark.run() if result.ratio > 0] == [1.15, 1.2, 1.3]

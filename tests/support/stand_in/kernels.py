@@ -51,6 +51,18 @@ def _alias(storage, like):
     return view
 
 
+def _with_numbers_wrapped(op, args):
+    """The dispatcher gives a number for the tensor that it had made of one, and few operators take that back."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+    return [
+        torch.tensor(given, dtype=torch.float64 if isinstance(given, float) else None, device="cpu")
+        if isinstance(given, (int, float)) and isinstance(argument.type, torch.TensorType)
+        else given
+        for argument, given in zip(op._schema.arguments, args, strict=False)
+    ]
+
+
 class Kernels:
     def __init__(self, runtime):
         self._runtime, self._scheduler = runtime, runtime.scheduler
@@ -156,7 +168,7 @@ class Kernels:
                 return self._resize(*args, **kwargs)
             if op.overloadpacket in (aten.empty, aten.empty_strided):
                 return self._allocate(op(*args, **kwargs | {"device": "meta"}), kwargs["device"])
-            return self._launch(op, args, kwargs)
+            return self._launch(op, _with_numbers_wrapped(op, args), kwargs)
 
     def _launch(self, op, args, kwargs):
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
