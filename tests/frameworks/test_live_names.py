@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import re
+import shutil
 import warnings
 
 import peft
@@ -19,7 +20,7 @@ from transformers.models.auto import modeling_auto
 import optstate
 import optstate.torch as ost
 from support import cli
-from support.paths import CORPUS, ROOT, case_path
+from support.paths import CORPUS, ROOT, case_names, case_path
 from support.ranks import run_ranks
 from support.tensors import assert_same_bits
 from support.trainer_runs import SAVED_STEP, TrainerRun, build, whole
@@ -98,6 +99,25 @@ def test_wrappers_leave_the_names_and_masters_are_exported(name, tmp_path):
     assert_same(found, expected)
 
 
+@pytest.mark.parametrize("case", [name for name in case_names() if (CORPUS / name / "expected-hf.safetensors").exists()])
+def test_an_export_of_another_trainer_has_the_logits_of_its_twin(case, tmp_path):
+    """Only torchtitan's files need to be told the config."""
+    config, twin = CORPUS / case / "hf-config.json", tmp_path / "twin"
+    weights = load_file(CORPUS / case / "expected-hf.safetensors")
+    if not config.exists() or any("lora_" in key for key in weights):
+        pytest.skip("it has no whole model")
+    twin.mkdir()
+    shutil.copy(config, twin / "config.json")
+    shutil.copy(CORPUS / case / "expected-hf.safetensors", twin / "model.safetensors")
+    flags = ["--hf-config", config] if "titan" in case else []
+    flags += ["--exclude", "*expert_bias*"] if case == "torchtitan-qwen3-moe-ep2" else []
+    export(case_path(case), tmp_path / "out", *flags)
+    ours, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="float32", output_loading_info=True)
+    assert not any(report.values())
+    expected = hf.AutoModelForCausalLM.from_pretrained(twin, dtype="float32")(TOKENS).logits
+    assert torch.equal(ours(TOKENS).logits, expected)
+
+
 def test_a_given_config_gets_the_dtype_of_the_weights(tmp_path):
     model = made("gpt_neox")
     model.save_pretrained(tmp_path / "stock")
@@ -148,7 +168,7 @@ SETTINGS = {
 }
 HEADS = ["IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM"]
 EVERY_TYPE = sorted(kind for kind in listed_types()[0] if not kind.endswith("_vision_model"))
-SOME_TYPES = ["ernie4_5_moe", "granitemoe", "jamba", "lfm2_moe", "llava_next", "minimax_m2", "phimoe", "qwen2_5_vl"]
+SOME_TYPES = ["afmoe", "ernie4_5_moe", "granitemoe", "jamba", "lfm2_moe", "llava_next", "minimax_m2", "phimoe", "qwen2_5_vl"]
 
 
 @pytest.mark.parametrize("kind", EVERY_TYPE if os.environ.get("OPTSTATE_TEST_FULL") else SOME_TYPES)
@@ -235,6 +255,12 @@ def test_the_trainer_loads_another_trainers_state(case, tmp_path):
     zero, order = ost.read(tmp_path / "zero")["optimizer"], list(dict(model.named_parameters()))
     assert_same({key: state["exp_avg"] for key, state in zero["state"].items()}, moments(model, optimizer))
     assert all(group["params"] == sorted(group["params"], key=order.index) for group in zero["param_groups"])
+
+
+def test_a_bias_that_steers_the_routing_is_not_lost_on_the_way_to_the_trainer(tmp_path):
+    case = "torchtitan-qwen3-moe-ep2"
+    flags = ["--to", "trainer", "--model-layout", "hf", "--hf-config", CORPUS / case / "hf-config.json"]
+    assert "expert_bias is not zero" in cli.optstate("convert", case_path(case), tmp_path / "a", *flags, status=2).stderr
 
 
 # And in again

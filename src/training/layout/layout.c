@@ -102,10 +102,18 @@ static optstate_status require_family(const ost_model_rows *model, optstate_erro
     return OPTSTATE_OK;
 }
 
+/* In other models of transformers, such as AFMoE, a weight of that name is at home. */
+static optstate_status settle_expert_biases(ost_model_rows *rows, const ost_value *config, bool may_stay,
+                                            optstate_error *error) {
+    return ost_family_named(ost_model_sizes_of(config).model_type)
+               ? ost_model_settle_expert_biases(rows, may_stay, error)
+               : OPTSTATE_OK;
+}
+
 /* Names that are transformers' already, whether live or saved. The family need not be known. */
 static optstate_status change_among_hf(ost_known_model *model, const ost_layout_target *target, optstate_error *error) {
     ost_model_rows *rows = model->rows;
-    OST_TRY(ost_model_settle_expert_biases(rows, target->keeps_buffers, error));
+    OST_TRY(settle_expert_biases(rows, model->config, target->keeps_buffers, error));
     if (target->layout == OST_LAYOUT_LIVE) {
         const bool is_known = ost_family_of(model->config, &model->family, NULL) == OPTSTATE_OK;
         /* The family's order is that of its saved names. */
@@ -227,8 +235,15 @@ optstate_status ost_edit_for_live_model(ost_state *state, bool is_of_transformer
                                     "--model-layout hf",
                                     TRAINERS[layout]->name);
     }
+    const ost_value *config = NULL;
+    OST_TRY(ost_model_config(state, &config, error));
+    if (is_of_transformers && config) { /* whose Trainer would pass over the buffer */
+        ost_model_rows rows;
+        OST_TRY(ost_model_rows_lift(state, NULL, true, &rows, error));
+        OST_TRY(settle_expert_biases(&rows, config, false, error));
+    }
     OST_TRY(ost_edit_live_names(state, error));
-    const char *type = state->has_saved_names ? ost_live_type_without_table(state->hf_config) : NULL;
+    const char *type = state->has_saved_names ? ost_live_type_without_table(config) : NULL;
     return type ? ost_state_warn(
                       state, error,
                       "the weights keep the names of save_pretrained, since those of a live model of the type "
