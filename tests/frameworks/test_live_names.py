@@ -99,19 +99,21 @@ def test_wrappers_leave_the_names_and_masters_are_exported(name, tmp_path):
     assert_same(found, expected)
 
 
-@pytest.mark.parametrize("case", [name for name in case_names() if (CORPUS / name / "expected-hf.safetensors").exists()])
+TWINS = [name for name in case_names() if (CORPUS / name / "expected-hf.safetensors").exists() and "lora" not in name]
+
+
+@pytest.mark.parametrize("case", TWINS)
 def test_an_export_of_another_trainer_has_the_logits_of_its_twin(case, tmp_path):
     """Only torchtitan's files need to be told the config."""
     config, twin = CORPUS / case / "hf-config.json", tmp_path / "twin"
-    weights = load_file(CORPUS / case / "expected-hf.safetensors")
-    if not config.exists() or any("lora_" in key for key in weights):
-        pytest.skip("it has no whole model")
     twin.mkdir()
     shutil.copy(config, twin / "config.json")
     shutil.copy(CORPUS / case / "expected-hf.safetensors", twin / "model.safetensors")
     flags = ["--hf-config", config] if "titan" in case else []
     flags += ["--exclude", "*expert_bias*"] if case == "torchtitan-qwen3-moe-ep2" else []
-    export(case_path(case), tmp_path / "out", *flags)
+    # The twin has the weights that ran, and an export takes their masters.
+    dtype = load_file(twin / "model.safetensors")["model.norm.weight"].dtype
+    export(case_path(case), tmp_path / "out", "--dtype", "bf16" if dtype == torch.bfloat16 else "fp32", *flags)
     ours, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="float32", output_loading_info=True)
     assert not any(report.values())
     expected = hf.AutoModelForCausalLM.from_pretrained(twin, dtype="float32")(TOKENS).logits
