@@ -39,23 +39,41 @@ typedef struct arrays {
     size_t lines[ARRAYS]; /* in a turn; 0 without the array */
 } arrays;
 
-static inline line *fetch(const arrays *all, int array, size_t turn, size_t index) {
-    line *found = all->data[array] + turn * all->lines[array] + index;
-    __builtin_prefetch(found + PREFETCH_ELEMS / TURN_ELEMS * all->lines[array]);
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE line *fetch(line *data, size_t lines, size_t turn, size_t index) {
+    line *found = data + turn * lines + index;
+    __builtin_prefetch(found + PREFETCH_ELEMS / TURN_ELEMS * lines);
     return found;
 }
 
-EACH_INSTRUCTION_SET static void move(arrays all, size_t first_turn, size_t turns) {
+/* All loads of a turn come first, since a load waits for an earlier store to the same place in another page. */
+INLINE void move_as(arrays all, size_t first_turn, size_t turns, size_t weight_lines, size_t moment_lines) {
+    const size_t lines[ARRAYS] = {weight_lines, weight_lines, weight_lines == 1 ? 2 : 0, moment_lines, moment_lines};
     for (size_t turn = first_turn; turn < first_turn + turns; turn++) {
         line sum = {0};
-        for (size_t i = 0; i < all.lines[GRAD]; i++) {
-            sum += *fetch(&all, GRAD, turn, i);
-        }
-        for (int array = WEIGHT; array < ARRAYS; array++) {
-            for (size_t i = 0; i < all.lines[array]; i++) {
-                *fetch(&all, array, turn, i) += sum;
+#pragma GCC unroll 10
+        for (size_t i = 0; i < 2 * ARRAYS; i++) {
+            if (i % 2 < lines[i / 2]) {
+                sum += *fetch(all.data[i / 2], lines[i / 2], turn, i % 2);
             }
         }
+#pragma GCC unroll 10
+        for (size_t i = 2 * WEIGHT; i < 2 * ARRAYS; i++) {
+            if (i % 2 < lines[i / 2]) {
+                all.data[i / 2][turn * lines[i / 2] + i % 2] = sum;
+            }
+        }
+    }
+}
+
+EACH_INSTRUCTION_SET static void move(arrays all, size_t first_turn, size_t turns) {
+    if (all.lines[WEIGHT] == 2) {
+        move_as(all, first_turn, turns, 2, 2);
+    } else if (all.lines[FIRST] == 2) {
+        move_as(all, first_turn, turns, 1, 2);
+    } else {
+        move_as(all, first_turn, turns, 1, 1);
     }
 }
 
@@ -63,7 +81,7 @@ EACH_INSTRUCTION_SET static uint32_t add_up(arrays all, size_t first_turn, size_
     line sum = {0};
     for (size_t turn = first_turn; turn < first_turn + turns / NORM_STREAMS; turn++) {
         for (size_t stream = 0; stream < NORM_STREAMS; stream++) {
-            sum += *fetch(&all, GRAD, turn + stream * turns / NORM_STREAMS, 0);
+            sum += *fetch(all.data[GRAD], 1, turn + stream * turns / NORM_STREAMS, 0);
         }
     }
     return sum[0];

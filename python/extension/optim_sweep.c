@@ -107,28 +107,12 @@ static bool holds_next(PyObject *container, PyObject *items, Py_ssize_t *at) {
     return true;
 }
 
-static bool holds_state(const accessors *access, const ost_py_slot *slot, bool is_idle) {
-    Py_ssize_t at = 0;
-    bool same = holds_next(slot->entry, slot->items, &at) && at == PyList_Size(slot->items);
-    for (int role = 0; role < OPTSTATE_OPTIM_ROLES && same && !is_idle; role++) {
-        same = slot->arrays[role] == Py_None || is_dense_at(access, slot->arrays[role], slot->param.state[role]);
-    }
-    return same;
-}
-
-/* The usual case: plain contiguous CPU tensors, of which only the gradient has moved. */
-static bool place_directly(const accessors *access, const ost_py_slot *slot, PyObject *parameter, PyObject *grad,
-                           optstate_optim_param *row) {
-    const optstate_optim_param *param = &slot->param;
-    void *weight, *grad_data;
-    if (!slot->is_direct || !is_plain(access, parameter) ||
-        !find_data(access, parameter, slot->local_elems, param->weight_dtype, slot->weight_dtype, &weight) ||
-        weight != slot->weight ||
-        !find_data(access, grad, slot->local_elems, param->grad_dtype, slot->grad_dtype, &grad_data)) {
-        return false;
-    }
-    ost_py_optim_place(row, slot, weight, grad_data);
-    return true;
+/* The usual case is a plain contiguous CPU tensor that has not moved. */
+static bool holds_weight(const accessors *access, const ost_py_slot *slot, PyObject *parameter) {
+    void *weight;
+    return slot->is_direct && is_plain(access, parameter) &&
+           find_data(access, parameter, slot->local_elems, slot->param.weight_dtype, slot->weight_dtype, &weight) &&
+           weight == slot->weight;
 }
 
 /* Forgets an accessor's error. Returns false for one that must reach the caller, such as Ctrl-C. */
@@ -147,64 +131,117 @@ static bool append_number(PyObject *list, Py_ssize_t value) {
     return appended;
 }
 
+/* What is known of one listed parameter. */
+typedef struct visit {
+    const ost_py_slot *slot; /* NULL if it has none that holds */
+    bool has_grad, holds_weight;
+} visit;
+
+/* It takes one kind of object at a time: in a short loop the CPU sees the next cache misses coming. */
 typedef struct sweep {
     accessors access;
     ost_py_table *rows;
+    visit *visits;
+    Py_ssize_t count;
     PyObject *listed, *slots;
     PyObject *copies; /* a dict by position */
     PyObject *positions, *parameters, *grads, *unplaced;
-    int group, kind;
 } sweep;
 
-static bool add_row(sweep *all, Py_ssize_t position, PyObject *parameter, PyObject *grad, const ost_py_slot *slot) {
-    const Py_ssize_t index = all->rows->count;
+static bool drop_slot(sweep *all, Py_ssize_t position) {
+    all->visits[position].slot = NULL;
+    return may_go_on() && PyList_SetItem(all->slots, position, Py_NewRef(Py_None)) == 0;
+}
+
+static bool add_row(sweep *all, Py_ssize_t position, int group, PyObject *parameter, PyObject *grad) {
     if (!append_number(all->positions, position) || PyList_Append(all->parameters, parameter) < 0 ||
         PyList_Append(all->grads, grad) < 0) {
         return false;
     }
-    PyObject *copies = PyDict_GetItem(all->copies, PyList_GetItem(all->positions, index));
+    PyObject *copies = PyDict_GetItem(all->copies, PyList_GetItem(all->positions, all->rows->count));
     optstate_optim_param *row = &all->rows->params[all->rows->count++];
-    row->group = all->group;
+    row->group = group;
     row->key = (uint64_t)position;
     row->copies = copies ? (int)PyLong_AsLong(copies) : 1;
-    return (slot && place_directly(&all->access, slot, parameter, grad, row)) ||
-           (may_go_on() && append_number(all->unplaced, index));
+    return true;
+}
+
+static bool find_gradient(sweep *all, Py_ssize_t position, int group) {
+    const accessors *access = &all->access;
+    visit *here = &all->visits[position];
+    PyObject *parameter = item_at(all->listed, position);
+    PyObject *grad = is_plain(access, parameter) ? access->get(access->grad, parameter, NULL)
+                                                 : PyObject_GetAttrString(parameter, "grad");
+    here->has_grad = grad != Py_None;
+    const bool added = grad && (!here->has_grad || add_row(all, position, group, parameter, grad));
+    Py_XDECREF(grad);
+    here->holds_weight = added && here->has_grad && here->slot && holds_weight(access, here->slot, parameter);
+    return added && (here->holds_weight || may_go_on());
 }
 
 /* An idle parameter loses its slot too when its state has gone, so that the slot keeps no memory alive. */
-static bool visit(sweep *all, Py_ssize_t position) {
-    const accessors *access = &all->access;
-    PyObject *parameter = item_at(all->listed, position), *item = item_at(all->slots, position);
-    const ost_py_slot *slot = NULL;
-    if (!parameter || !item || (item != Py_None && !(slot = ost_py_optim_slot(item)))) {
-        return false;
+static bool check_entry(sweep *all, Py_ssize_t position, int kind) {
+    PyObject *item = item_at(all->slots, position);
+    if (item == Py_None) {
+        return true;
     }
-    PyObject *grad = is_plain(access, parameter) ? access->get(access->grad, parameter, NULL)
-                                                 : PyObject_GetAttrString(parameter, "grad");
-    bool going = grad != NULL;
-    if (going && slot && (slot->kind != all->kind || !holds_state(access, slot, grad == Py_None))) {
-        slot = NULL;
-        going = may_go_on() && PyList_SetItem(all->slots, position, Py_NewRef(Py_None)) == 0;
-    }
-    going = going && (grad == Py_None || add_row(all, position, parameter, grad, slot));
-    Py_XDECREF(grad);
-    return going;
+    const ost_py_slot *slot = all->visits[position].slot = ost_py_optim_slot(item);
+    Py_ssize_t at = 0;
+    return slot && ((slot->kind == kind && holds_next(slot->entry, slot->items, &at) && at == PyList_Size(slot->items)) ||
+                    drop_slot(all, position));
 }
 
 static bool visit_groups(sweep *all, PyObject *groups) {
-    Py_ssize_t position = 0, size;
-    for (; all->group < PyList_Size(groups); all->group++) {
-        if (!PyArg_ParseTuple(PyList_GetItem(groups, all->group), "ni", &size, &all->kind)) {
+    Py_ssize_t start = 0, size;
+    for (int group = 0, kind; group < PyList_Size(groups); group++, start += size) {
+        if (!PyArg_ParseTuple(PyList_GetItem(groups, group), "ni", &size, &kind)) {
             return false;
         }
-        if (size > all->rows->capacity - position) {
-            PyErr_SetString(PyExc_ValueError, "the groups have more parameters than the table has rows");
+        if (size < 0 || size > all->count - start) {
+            PyErr_SetString(PyExc_ValueError, "the groups have more parameters than are listed");
             return false;
         }
-        for (; size > 0; size--) {
-            if (!visit(all, position++)) {
-                return false;
-            }
+        bool going = true;
+        for (Py_ssize_t position = start; going && position < start + size; position++) {
+            going = check_entry(all, position, kind);
+        }
+        for (Py_ssize_t position = start; going && position < start + size; position++) {
+            going = find_gradient(all, position, group);
+        }
+        if (!going) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool check_arrays(sweep *all) {
+    for (Py_ssize_t position = 0; position < all->count; position++) {
+        const ost_py_slot *slot = all->visits[position].slot, *ahead = all->visits[position + PREFETCH_DISTANCE].slot;
+        bool same = true;
+        for (int role = 0; role < OPTSTATE_OPTIM_ROLES && same && slot && all->visits[position].has_grad; role++) {
+            __builtin_prefetch(ahead ? ahead->arrays[role] : NULL);
+            same = slot->arrays[role] == Py_None || is_dense_at(&all->access, slot->arrays[role], slot->param.state[role]);
+        }
+        if (!same && !drop_slot(all, position)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool place_rows(sweep *all) {
+    for (Py_ssize_t index = 0; index < all->rows->count; index++) {
+        optstate_optim_param *row = &all->rows->params[index];
+        const visit *here = &all->visits[row->key];
+        const ost_py_slot *slot = here->slot;
+        void *grad;
+        if (slot && here->holds_weight &&
+            find_data(&all->access, item_at(all->grads, index), slot->local_elems, slot->param.grad_dtype,
+                      slot->grad_dtype, &grad)) {
+            ost_py_optim_place(row, slot, slot->weight, grad);
+        } else if (!may_go_on() || !append_number(all->unplaced, index)) {
+            return false;
         }
     }
     return true;
@@ -218,12 +255,18 @@ static PyObject *sweep_parameters(PyObject *Py_UNUSED(module), PyObject *argumen
         !(all.rows = ost_py_optim_table(table))) {
         return NULL;
     }
-    PyObject *lists = Py_BuildValue("[][][][]");
+    all.count = PyList_Size(all.listed);
+    if (all.count != PyList_Size(all.slots) || all.count > all.rows->capacity) {
+        return PyErr_Format(PyExc_ValueError, "%zd parameters need as many slots and rows", all.count);
+    }
     all.rows->count = 0;
+    all.visits = PyMem_Calloc((size_t)all.count + PREFETCH_DISTANCE, sizeof *all.visits);
+    PyObject *lists = all.visits ? Py_BuildValue("[][][][]") : PyErr_NoMemory();
     if (lists && !(PyArg_ParseTuple(lists, "OOOO", &all.positions, &all.parameters, &all.grads, &all.unplaced) &&
-                   visit_groups(&all, groups))) {
+                   visit_groups(&all, groups) && check_arrays(&all) && place_rows(&all))) {
         Py_CLEAR(lists);
     }
+    PyMem_Free(all.visits);
     return lists;
 }
 

@@ -20,7 +20,7 @@ from optstate.torch._optim.native import STEPPABLE_DTYPES, Batch, Operation
 
 MOST_BUCKET_BYTES = 32 << 20
 LEAST_BUCKET_BYTES = 2 << 20  # it must hold a block of fp32 weights and gradients
-BUCKETS = 16  # at least, within those bounds: the first comes down and the last goes up with nothing beside them
+BUCKETS = 12  # at least, within those bounds: the first comes down and the last goes up with nothing beside them
 AHEAD = 2  # buckets on their way down
 BUFFERS = AHEAD + 2  # and the one that is updated, and the one on its way up
 
