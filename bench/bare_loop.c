@@ -12,7 +12,7 @@
 #include "base/pool.h"
 
 #define PASSES 7
-#define TASK_ELEMS 65536
+#define TASK_ELEMS (8 * 65536)
 #define TURN_ELEMS 32 /* a cache line of bf16 */
 #define PREFETCH_ELEMS 512
 #define NORM_STREAMS 4

@@ -183,32 +183,50 @@ OST_INLINE void update_vectors(ost_update_factors factors, ost_update_run run) {
 }
 
 #ifdef OST_HAS_PAIRS
+OST_INLINE vf_pair load_moments(const ost_update_run *run, const void *array, size_t at) {
+    return run->state_dtype == OPTSTATE_F32 ? vf_pair_load((const float *)array + at)
+                                            : vf_pair_load_bf16((const uint16_t *)array + at);
+}
+
+OST_INLINE void store_moment_pair(const ost_update_run *run, void *array, size_t at, vf_pair values, vu low_noise,
+                                  vu high_noise) {
+    if (run->state_dtype == OPTSTATE_F32) {
+        vf_pair_store((float *)array + at, values);
+    } else {
+        vf_pair_store_bf16((uint16_t *)array + at, values, low_noise, high_noise);
+    }
+}
+
+/* An fp32 moment may bring a NaN of any bits, which a bias could carry into the sign. */
+OST_INLINE vu weight_bias(const ost_update_run *run, vf weight) {
+    return vu_nearest_even_bias(weight) & (run->state_dtype == OPTSTATE_F32 ? ~vf_is_nan(weight) : vu_set(UINT32_MAX));
+}
+
 OST_INLINE void store_weights(const ost_update_run *run, size_t at, vf_pair weights) {
     vf_pair_store(run->master + at, weights);
-    vf_pair_store_bf16((uint16_t *)run->weight + at, weights, vu_nearest_even_bias(weights.low),
-                       vu_nearest_even_bias(weights.high));
+    vf_pair_store_bf16((uint16_t *)run->weight + at, weights, weight_bias(run, weights.low),
+                       weight_bias(run, weights.high));
 }
 
 /* As update_lanes. Returns false, and changes nothing, unless the masters are plain: numbers that are nearer to their
- * weights than to any others. Then no weight was changed from outside, and any NaN to come has an empty lower half, as
- * its source had, so rounding needs no guard against a carry. */
+ * weights than to any others. Then no weight was changed from outside. With bf16 moments any NaN to come has an empty
+ * lower half, as its source had, so rounding needs no guard against a carry. */
 OST_INLINE bool update_pair(const ost_update_factors *factors, const ost_update_run *run, size_t at, vf_pair *weights) {
     const vf_pair master = vf_pair_load(run->master + at);
     if (__builtin_expect(!vf_pairs_are_near(master, vf_pair_load_bf16((const uint16_t *)run->weight + at)), 0)) {
         return false;
     }
-    uint16_t *firsts = (uint16_t *)run->first + at, *seconds = (uint16_t *)run->second + at;
     const vf_pair grad = vf_pair_load_bf16((const uint16_t *)run->grad + at);
-    const vf_pair first = vf_pair_load_bf16(firsts), second = vf_pair_load_bf16(seconds);
+    const vf_pair first = load_moments(run, run->first, at), second = load_moments(run, run->second, at);
     lanes low = {master.low, grad.low, first.low, second.low, .noise = noise_at(run, at, vu_pair_numbers(false))};
     lanes high = {master.high, grad.high, first.high, second.high, .noise = noise_at(run, at, vu_pair_numbers(true))};
     *weights = (vf_pair){advance(factors, run, &low), advance(factors, run, &high)};
-    vf_pair_store_bf16(firsts, (vf_pair){low.first, high.first}, low.noise & 0xffff, high.noise & 0xffff);
-    vf_pair_store_bf16(seconds, (vf_pair){low.second, high.second}, low.noise >> 16, high.noise >> 16);
+    store_moment_pair(run, run->first, at, (vf_pair){low.first, high.first}, low.noise & 0xffff, high.noise & 0xffff);
+    store_moment_pair(run, run->second, at, (vf_pair){low.second, high.second}, low.noise >> 16, high.noise >> 16);
     return true;
 }
 
-/* Adam with everything but the master in bf16, where conversions are most of the work. Returns where it had to stop. */
+/* Adam with weights and gradients in bf16, where conversions are most of the work. Returns where it had to stop. */
 OST_INLINE size_t update_plain_pairs(const ost_update_factors *factors, const ost_update_run *run, size_t at) {
     const size_t step = 2 * OST_LANES;
     vf_pair earlier, weights;
@@ -239,7 +257,7 @@ OST_INLINE bool update_adam_as(ost_update_factors factors, ost_update_run run, o
         return false;
     }
 #ifdef OST_HAS_PAIRS
-    if (state_dtype == OPTSTATE_BF16) {
+    if (weight_dtype == OPTSTATE_BF16) {
         update_pairs(factors, run);
         return true;
     }
@@ -287,8 +305,8 @@ OST_INLINE void add_squares(vd *sums, vf value) {
     sums[1] = vd_add_square(sums[1], vd_from_high(value));
 }
 
-OST_INLINE void add_row_of_squares(vd *sums, const void *grad, optstate_dtype dtype, size_t at) {
-    prefetch(grad, dtype, at, SUM_ELEMS);
+OST_INLINE void add_row_of_squares(vd *sums, const void *grad, optstate_dtype dtype, size_t at, size_t skip) {
+    prefetch(grad, dtype, at + skip, SUM_ELEMS);
 #pragma GCC unroll 8
     for (size_t i = 0; i < SUM_VECTORS; i++) {
         add_squares(sums + 2 * i, vf_load_as(grad, dtype, at + i * OST_LANES, OST_LANES));
@@ -301,13 +319,15 @@ OST_INLINE double sum_squares_as(const void *grad, optstate_dtype dtype, size_t 
     vd sums[2 * SUM_VECTORS] = {{0}};
     const size_t stretch = elems / (SUM_STREAMS * PREFETCH_ELEMS) * PREFETCH_ELEMS;
     for (size_t at = 0; at < stretch; at += SUM_ELEMS) {
+        /* Beyond its end, a stretch goes on in the next run. */
+        const size_t skip = at + PREFETCH_ELEMS < stretch ? 0 : (SUM_STREAMS - 1) * stretch;
         for (size_t stream = 0; stream < SUM_STREAMS; stream++) {
-            add_row_of_squares(sums, grad, dtype, stream * stretch + at);
+            add_row_of_squares(sums, grad, dtype, stream * stretch + at, skip);
         }
     }
     size_t at = SUM_STREAMS * stretch;
     for (; at + SUM_ELEMS <= elems; at += SUM_ELEMS) {
-        add_row_of_squares(sums, grad, dtype, at);
+        add_row_of_squares(sums, grad, dtype, at, 0);
     }
 #pragma GCC unroll 8
     for (size_t i = 0; i < SUM_VECTORS; i++, at += OST_LANES) {

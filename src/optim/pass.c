@@ -9,6 +9,9 @@
 #include "kernels/cast.h"
 #include "optim/rules.h"
 
+#define MOST_TASK_BLOCKS 8
+#define LEAST_TASKS 32 /* for each thread, so that all end at about the same time */
+
 /* Parameters are cut into blocks at fixed places, so that sums do not depend on the threads. */
 typedef struct block {
     const optstate_optim_param *param;
@@ -21,7 +24,7 @@ typedef struct work {
     ost_pass *pass;
     const ost_update_kernels *kernels;
     block *blocks;
-    size_t *task_starts; /* a task is a block, or a row of small ones */
+    size_t *task_starts; /* a task is a row of blocks */
 } work;
 
 /* The constants that the last block used, since the next most likely has the same. */
@@ -146,15 +149,15 @@ static optstate_status run_task(void *context, size_t task, int worker, optstate
     return OPTSTATE_OK;
 }
 
-/* Returns the number of tasks. */
-static size_t cut_into_tasks(work *job, const optstate_optim_param *params, size_t count) {
+/* Returns the number of tasks. A long one is faster, since the first reads of each are not prefetched. */
+static size_t cut_into_tasks(work *job, const optstate_optim_param *params, size_t count, int64_t task_elems) {
     size_t blocks = 0, tasks = 0;
     int64_t room = 0;
     for (const optstate_optim_param *param = params; param < params + count; param++) {
         for (int64_t begin = 0; begin < param->elems; begin += OPTSTATE_OPTIM_BLOCK_ELEMS) {
             if (room <= 0) {
                 job->task_starts[tasks++] = blocks;
-                room = OPTSTATE_OPTIM_BLOCK_ELEMS;
+                room = task_elems;
             }
             const int64_t elems = OST_MIN(param->elems - begin, OPTSTATE_OPTIM_BLOCK_ELEMS);
             job->blocks[blocks++] = (block){param, begin, begin + elems};
@@ -174,7 +177,9 @@ static void add_up_squares(ost_pass *pass, const block *blocks, size_t count) {
 
 optstate_status ost_pass_run(ost_pass *pass, const optstate_optim_param *params, size_t count, optstate_error *error) {
     size_t blocks = 0;
+    int64_t elems = 0;
     for (size_t i = 0; i < count; i++) {
+        elems += params[i].elems;
         blocks += (size_t)OST_DIV_UP(params[i].elems, OPTSTATE_OPTIM_BLOCK_ELEMS);
     }
     optstate_status status;
@@ -182,7 +187,9 @@ optstate_status ost_pass_run(ost_pass *pass, const optstate_optim_param *params,
                 ost_calloc(blocks + 1, sizeof(size_t))};
     OST_NEED_CLEANUP(job.blocks && job.task_starts, error);
     const int threads = pass->batch->threads > 0 ? pass->batch->threads : optstate_optim_threads(0);
-    OST_TRY_CLEANUP(ost_pool_run(threads, cut_into_tasks(&job, params, count), run_task, &job, error));
+    const int64_t fair_blocks = elems / OPTSTATE_OPTIM_BLOCK_ELEMS / LEAST_TASKS / threads;
+    const int64_t task_elems = OST_MAX(OST_MIN(fair_blocks, MOST_TASK_BLOCKS), 1) * OPTSTATE_OPTIM_BLOCK_ELEMS;
+    OST_TRY_CLEANUP(ost_pool_run(threads, cut_into_tasks(&job, params, count, task_elems), run_task, &job, error));
     if (pass->kind == OST_PASS_MEASURE) {
         add_up_squares(pass, job.blocks, blocks);
     }

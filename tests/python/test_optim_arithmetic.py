@@ -193,3 +193,14 @@ def test_subnormals_survive_a_thread_that_flushes_them():
     finally:
         torch.set_flush_denormal(False)
     assert optimizer.state[weight]["exp_avg_sq"].min() > 0
+
+
+def test_a_moment_that_is_any_nan_makes_its_weight_one():
+    """A GPU's NaN has all bits set, so that rounding it up would give a zero."""
+    weight = torch.nn.Parameter(torch.ones(256, dtype=torch.bfloat16))
+    weight.grad = torch.zeros_like(weight)
+    optimizer = ost.AdamW([weight], weight_decay=0)
+    optimizer.step()
+    optimizer.state[weight]["exp_avg"].view(torch.int32)[::7] = 0x7FFFFFFF
+    optimizer.step()
+    assert weight.isnan().tolist() == [index % 7 == 0 for index in range(256)]

@@ -10,14 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import optstate.torch as ost
 from optstate.torch._optim import binding
 from support.ranks import run_ranks
 from support.stepping import gradients, make_parameters, set_gradients, snapshot, train
 
-COUNT = 12
 
 
 @contextlib.contextmanager
@@ -33,9 +32,9 @@ def described():
         yield made
 
 
-def step_at_random(place=lambda tensor: tensor, moves=True, **options):
+def step_at_random(place=lambda tensor: tensor, **options):
     """Beside torch.optim, with idle parameters, new gradients, new rates, and groups that grow and trade parameters."""
-    wholes = make_parameters(shapes=[(6, 3)] * COUNT)
+    wholes = make_parameters(shapes=[(6, 3), (6, 3), (5,)] * 4)
     parameters = [torch.nn.Parameter(place(whole.detach().clone())) for whole in wholes]
     ours = ost.AdamW([{"params": parameters[:4]}, {"params": parameters[4:8], "weight_decay": 0.3}], **options)
     theirs = torch.optim.AdamW([{"params": wholes[:4]}, {"params": wholes[4:8], "weight_decay": 0.3}])
@@ -51,12 +50,13 @@ def step_at_random(place=lambda tensor: tensor, moves=True, **options):
                 groups[step % 2]["lr"] = 0.1 / (1 + step)
                 if step == 5:
                     optimizer.add_param_group({"params": listed[8:]})
-                if moves and step % 3 == 0:
+                if step % 3 == 0:
                     groups[1]["params"].insert(0, groups[0]["params"].pop(0))
                     groups[0]["params"].append(groups[1]["params"].pop())
-            if ours.max_grad_norm:
-                torch.nn.utils.clip_grad_norm_(wholes, ours.max_grad_norm)
             ours.step()
+            if ours.max_grad_norm:
+                norm = torch.nn.utils.clip_grad_norm_(wholes, ours.max_grad_norm)
+                assert ours.grad_norm == pytest.approx(float(norm), rel=1e-6)
             theirs.step()
     assert sorted(map(id, made)) == sorted(map(id, parameters))
     torch.testing.assert_close([each.detach() for each in parameters], [place(each.detach()) for each in wholes])
@@ -73,8 +73,12 @@ def test_each_parameter_is_described_once(tier, max_grad_norm, tmp_path, monkeyp
 def step_on_two_ranks():
     mesh = init_device_mesh("cpu", (2,))
     step_at_random(shard=True, max_grad_norm=1.0)
-    step_at_random(lambda tensor: distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None), max_grad_norm=1.0)
-    step_at_random(moves=False, norm_group=dist.group.WORLD, max_grad_norm=1.0)
+
+    def place(tensor):
+        return distribute_tensor(tensor, mesh, [Shard(0) if tensor.ndim == 2 else Replicate()], src_data_rank=None)
+
+    step_at_random(place, max_grad_norm=1.0)
+    step_at_random(norm_group=dist.group.WORLD, max_grad_norm=1.0)
 
     optimizer = train(ost.AdamW(make_parameters(), norm_group=dist.group.WORLD), 1)
     with mock.patch.object(dist, "all_gather", None), mock.patch.object(dist, "all_reduce", None):

@@ -94,13 +94,21 @@ class Binding:
         self._state_items: list[Any] = []
         self._shares_memory: bool | None = None
 
-    def follow(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> bool:
-        """Takes in what has been done to `param_groups` and `state`, and returns whether there was anything."""
+    def follow(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], copies: dict[int, int]) -> bool:
+        """Takes in what has been done to `param_groups` and `state`, and returns whether there was anything.
+
+        `copies` is by position. A count follows its parameter, and one that takes another's place takes its count.
+        """
         lists = [group["params"] for group in groups]
         is_relisted = not optim.hold_same_objects(lists, self._listed)
         if is_relisted:
             slots = dict(zip(map(id, self._listed), self._slots, strict=True))
             listed = list(itertools.chain.from_iterable(lists))
+            if copies:
+                counts = {id(each): copies.pop(at, None) for at, each in enumerate(self._listed)}
+                inherited = itertools.chain(counts.values(), itertools.repeat(None))
+                found = map(counts.get, map(id, listed), inherited)
+                copies.update((at, count) for at, count in enumerate(found) if count is not None)
             self._listed, self._slots = listed, list(map(slots.get, map(id, listed)))
             self._shares_memory = None
             if len(listed) > self._capacity:

@@ -183,6 +183,7 @@ class Optimizer(StateKeeper):
         """The ranks that this step concerns. The first time, it learns how they hold the model and share the host."""
         if self._peers is None or self._peers[0] != (clipping, scaling):
             self._forget_peers()
+            self._follow()  # the copies are about to be counted by the present positions
             parameters = [parameter for parameter, _ in self._members()]
             group = self._norm_group
             stage = stage_of(parameters, self._sharding) if clipping or scaling or group else self._sharding
@@ -200,9 +201,12 @@ class Optimizer(StateKeeper):
             self._peers = (clipping, scaling), peers
         return self._peers[1]
 
-    def _bind(self, settings: Sequence[Settings]) -> Tensors:
-        if self._binding.follow(self.param_groups, self.state):
+    def _follow(self) -> None:
+        if self._binding.follow(self.param_groups, self.state, self._copies):
             self._follow_groups()
+
+    def _bind(self, settings: Sequence[Settings]) -> Tensors:
+        self._follow()
         clips = bool(self.max_grad_norm)
         groups = [
             (len(group["params"]), each.amsgrad | (each.momentum != 0) << 1 | clips << 2)
