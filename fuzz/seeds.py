@@ -153,7 +153,8 @@ SEEDS: dict[str, Callable[[], Iterator[bytes] | list[bytes]]] = {
     "dcp_shards": dcp_shards,
     "deepspeed": lambda: checkpoints("corpus/deepspeed-*"),
     "other_formats": lambda: checkpoints(
-        *(f"corpus/{name}-*" for name in ("torch", "hf", "trainer", "accelerate", "neuron", "paddle", "paddleformers"))
+        *(f"corpus/{name}-*" for name in ("torch", "hf", "trainer", "accelerate", "neuron", "paddle", "paddleformers")),
+        "corpus/megatron-*",
     ),
 }
 

@@ -299,7 +299,9 @@ static optstate_status visit_entries(const crc_check *check, entry_work work, op
     ost_arena arena = {0};
     ost_source_reader reader = {0};
     ost_zip zip = {&arena, &reader, check->group.source, check->offset, check->size};
+    ost_read_ahead ahead;
     optstate_status status;
+    OST_TRY_CLEANUP(ost_source_read_ahead(&reader, zip.source, zip.offset, zip.size, &ahead, error));
     OST_TRY_CLEANUP(ost_zip_open(&zip, error));
     for (size_t i = 0; i < check->group.count && check->first + i < zip.count; i++) {
         const ost_zip_entry *entry = &zip.entries[check->first + i];

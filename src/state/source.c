@@ -109,6 +109,12 @@ optstate_status ost_source_read(ost_source_reader *reader, const ost_source *sou
     if (size == 0) {
         return OPTSTATE_OK;
     }
+    const ost_read_ahead *ahead = reader ? reader->ahead : NULL;
+    if (ahead && ahead->source == source && offset >= ahead->offset &&
+        ost_range_fits(offset - ahead->offset, size, ahead->size)) {
+        memcpy(data, ahead->bytes + (offset - ahead->offset), size);
+        return OPTSTATE_OK;
+    }
     switch (source->kind) {
     case OST_SOURCE_FILE:
         OST_TRY(source->guard ? source->guard->admit(source->guard, offset, offset + size, error) : OPTSTATE_OK);
@@ -125,6 +131,17 @@ optstate_status ost_source_read(ost_source_reader *reader, const ost_source *sou
         break;
     }
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: a view can only be read as a tensor", source->path);
+}
+
+optstate_status ost_source_read_ahead(ost_source_reader *reader, const ost_source *source, uint64_t offset,
+                                      uint64_t size, ost_read_ahead *ahead, optstate_error *error) {
+    reader->ahead = NULL;
+    ahead->source = source;
+    ahead->offset = offset;
+    ahead->size = OST_MIN(size, sizeof ahead->bytes);
+    OST_TRY(ost_source_read(reader, source, offset, ahead->bytes, ahead->size, error));
+    reader->ahead = ahead;
+    return OPTSTATE_OK;
 }
 
 void ost_source_reader_close(ost_source_reader *reader) {

@@ -50,7 +50,20 @@ typedef struct ost_source_reader {
     ost_file files[OST_OPEN_FILES];
     unsigned borrowed_slots;
     unsigned next;
+    const struct ost_read_ahead *ahead;
 } ost_source_reader;
+
+/* The start of a small file's worth of bytes, such as a zip's headers, which are then read a few at a time. */
+typedef struct ost_read_ahead {
+    const ost_source *source;
+    uint64_t offset;
+    size_t size;
+    uint8_t bytes[2048];
+} ost_read_ahead;
+
+/* Fills `ahead` from the start of a range. The reader answers from it until it is closed, or `reader->ahead` is reset. */
+OST_FALLIBLE ost_source_read_ahead(ost_source_reader *reader, const ost_source *source, uint64_t offset, uint64_t size,
+                                   ost_read_ahead *ahead, optstate_error *error);
 
 /* A range that is not inside the source is OPTSTATE_CORRUPT. */
 OST_FALLIBLE ost_source_read(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,

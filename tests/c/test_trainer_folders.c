@@ -131,12 +131,26 @@ static void dcps_safetensors(UNUSED void **unused) {
     fail_each_allocation(verify, CASE("dcp-safetensors-dp2"));
 }
 
+static optstate_status open_only(const char *path) {
+    optstate_state *state = NULL;
+    const optstate_status status = optstate_state_open(path, NULL, &state, &test_error);
+    optstate_state_close(state);
+    return status;
+}
+
+static void megatrons_forms(UNUSED void **unused) {
+    fail_each_allocation(open_only, CASE("megatron-moe-ep2-dp4"));
+    fail_each_allocation(open_only, CASE("megatron-v0.14-tp2-dp2"));
+    fail_each_allocation(open_only, OST_SOURCE_DIR "/tests/inputs/megatron-dp3-full-miswritten/checkpoint");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(several_engines),
         cmocka_unit_test(sharded_fsdp),
         cmocka_unit_test(plain_trainer),
         cmocka_unit_test(dcps_safetensors),
+        cmocka_unit_test(megatrons_forms),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

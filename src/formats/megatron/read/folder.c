@@ -69,15 +69,27 @@ static optstate_status mentions(ost_arena *arena, const ost_input *input, const 
     return status;
 }
 
+/* Where the marker is missing or damaged, the keys tell. A plain checkpoint that was converted from one has them too,
+ * but under the trainer's branch. */
+static optstate_status has_own_keys(ost_arena *arena, const ost_input *input, bool *has, optstate_error *error) {
+    const char *name = ost_path_name(arena, input->path);
+    bool is_converted = false;
+    OST_NEED(name, error);
+    if (!is_step_name(name) && !ost_map_get(input->entries, OST_MEGATRON_COMMON_FILE)) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(mentions(arena, input, OST_DCP_METADATA,
+                     OST_WORDS("._extra_state/shard_", "rng_state/shard_", OST_MEGATRON_COMMON_ITEM), has, error));
+    OST_TRY(mentions(arena, input, OST_DCP_METADATA, OST_WORDS("megatron.objects."), &is_converted, error));
+    *has &= !is_converted;
+    return OPTSTATE_OK;
+}
+
 static optstate_status classify_dcp(ost_arena *arena, const ost_input *input, folder_kind *kind,
                                     optstate_error *error) {
     bool is_own = false;
     OST_TRY(mentions(arena, input, OST_MEGATRON_MARKER, OST_WORDS("sharded_backend"), &is_own, error));
-    if (!is_own) {
-        OST_TRY(mentions(arena, input, OST_DCP_METADATA,
-                         OST_WORDS("._extra_state/shard_", "rng_state/shard_", OST_MEGATRON_COMMON_ITEM), &is_own,
-                         error));
-    }
+    OST_TRY(is_own ? OPTSTATE_OK : has_own_keys(arena, input, &is_own, error));
     *kind = !is_own ? OTHER : ost_map_get(input->entries, OST_MEGATRON_MARKER) ? STEP : UNMARKED_STEP;
     return OPTSTATE_OK;
 }

@@ -69,6 +69,12 @@ static optstate_status look_for_shift(ost_mgr_reader *reader, const char *key, c
         return OPTSTATE_OK;
     }
     OST_TRY(ost_plan_overlaps(master, &whole, compare_ends, &at, error));
+    if (at.sample.disagrees && ost_mgr_flag(reader, "use_precision_aware_optimizer")) {
+        return OST_MGR_UNREAD(reader, error,
+                              "the master of %s does not round to its weight, as a precision-aware optimizer's "
+                              "remainders do not",
+                              key);
+    }
     return !at.sample.disagrees
                ? OPTSTATE_OK
                : OST_MGR_DAMAGE(reader, error,

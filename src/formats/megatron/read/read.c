@@ -53,13 +53,16 @@ static optstate_status list_states(ost_mgr_reader *reader, optstate_error *error
     for (size_t i = 0; i < reader->weights->count; i++) {
         const char *key = reader->weights->keys[i]->text;
         const ost_value *found = ost_map_get(reader->states, key);
-        ost_value *own = found ? ost_state_moments(reader->state, key) : NULL;
+        if (!found) {
+            continue;
+        }
+        ost_value *own = ost_state_moments(reader->state, key);
         ost_value *master = ost_map_get(found, "master");
-        OST_NEED(!found || (own && ost_attribute_set(arena, reader->weights->items[i]->tensor, OST_ATTR_ROLE,
-                                                     ost_value_string(arena, "parameter"))),
+        OST_NEED(own && ost_attribute_set(arena, reader->weights->items[i]->tensor, OST_ATTR_ROLE,
+                                                     ost_value_string(arena, "parameter")),
                  error);
         OST_NEED(!master || ost_map_set(arena, own, "master", master), error);
-        for (size_t k = 0; k < ost_value_count(found); k++) {
+        for (size_t k = 0; k < found->count; k++) {
             OST_NEED(ost_map_put(arena, own, found->keys[k], found->items[k]), error);
         }
     }
