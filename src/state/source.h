@@ -61,7 +61,8 @@ typedef struct ost_read_ahead {
     uint8_t bytes[2048];
 } ost_read_ahead;
 
-/* Fills `ahead` from the start of a range. The reader answers from it until it is closed, or `reader->ahead` is reset. */
+/* Fills `ahead` from the start of a range. The reader answers from it until it is closed, or `reader->ahead` is reset.
+ */
 OST_FALLIBLE ost_source_read_ahead(ost_source_reader *reader, const ost_source *source, uint64_t offset, uint64_t size,
                                    ost_read_ahead *ahead, optstate_error *error);
 

@@ -146,11 +146,8 @@ static void megatrons_forms(UNUSED void **unused) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(several_engines),
-        cmocka_unit_test(sharded_fsdp),
-        cmocka_unit_test(plain_trainer),
-        cmocka_unit_test(dcps_safetensors),
-        cmocka_unit_test(megatrons_forms),
+        cmocka_unit_test(several_engines),  cmocka_unit_test(sharded_fsdp),    cmocka_unit_test(plain_trainer),
+        cmocka_unit_test(dcps_safetensors), cmocka_unit_test(megatrons_forms),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -236,7 +236,9 @@ class Run:
         for parameter in self.all_parameters():
             self.write_named(files, parameter.key, parameter, self.weight(parameter))
             for kind in KINDS if form == "fully_reshardable" else ():
-                self.write_named(files, f"optimizer.state.{kind}.{parameter.key}", parameter, self.state(parameter, kind))
+                self.write_named(
+                    files, f"optimizer.state.{kind}.{parameter.key}", parameter, self.state(parameter, kind)
+                )
             if "linear_" in parameter.key and parameter.key.endswith(".weight"):
                 place = "_".join(".".join(map(str, each)) for each in (parameter.index or [0], parameter.stack or [1]))
                 key = f"{parameter.key.removesuffix('weight')}_extra_state/shard_{place}"

@@ -91,13 +91,10 @@ static optstate_status add_flat_state(flat_form *form, size_t first, size_t end,
     }
     const ost_value place = place_of(numbers);
     const int64_t position = ost_value_int_or(ost_map_find(form->places, &place), form->places->count);
-    if (position == form->places->count) {
-        OST_NEED(
-            OST_GROW(scratch, form->buckets, form->capacity, (size_t)position + 1) &&
-                ost_map_put(scratch, form->places, ost_value_copy(scratch, &place), ost_value_int(scratch, position)),
-            error);
-        form->buckets[position] = (bucket){0};
-    }
+    OST_NEED(OST_GROW(scratch, form->buckets, form->capacity, (size_t)position + 1) && form->buckets, error);
+    OST_NEED(position < form->places->count ||
+                 ost_map_put(scratch, form->places, ost_value_copy(scratch, &place), ost_value_int(scratch, position)),
+             error);
     bucket *own = &form->buckets[position];
     if (own->count == MAX_KINDS) {
         return OST_MGR_UNREAD(form->reader, error, "the bucket of %s has too many kinds of state", item->key);
@@ -151,7 +148,7 @@ static optstate_status list_buckets(flat_form *form, optstate_error *error) {
             OST_TRY(add_flat_state(form, first, end, error));
         }
     }
-    for (size_t i = 0; i < form->places->count && !form->reader->unread; i++) {
+    for (size_t i = 0; form->buckets && i < form->places->count && !form->reader->unread; i++) {
         OST_TRY(check_kinds(form, &form->buckets[i], error));
     }
     return OPTSTATE_OK;
@@ -338,7 +335,7 @@ optstate_status ost_mgr_read_buckets(ost_mgr_reader *reader, optstate_error *err
                       .twins = ost_value_new(scratch, OPTSTATE_MAP)};
     OST_NEED(form.places && form.wanted && form.twins, error);
     OST_TRY(list_buckets(&form, error));
-    if (!form.places->count || reader->unread) {
+    if (!form.buckets || reader->unread) {
         return OPTSTATE_OK;
     }
     if (reader->states->count) {

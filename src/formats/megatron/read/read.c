@@ -59,7 +59,7 @@ static optstate_status list_states(ost_mgr_reader *reader, optstate_error *error
         ost_value *own = ost_state_moments(reader->state, key);
         ost_value *master = ost_map_get(found, "master");
         OST_NEED(own && ost_attribute_set(arena, reader->weights->items[i]->tensor, OST_ATTR_ROLE,
-                                                     ost_value_string(arena, "parameter")),
+                                          ost_value_string(arena, "parameter")),
                  error);
         OST_NEED(!master || ost_map_set(arena, own, "master", master), error);
         for (size_t k = 0; k < found->count; k++) {
