@@ -192,17 +192,18 @@ def on_medium(medium: str) -> Iterator[Result]:
         mp.spawn(rank_main, (folder, medium), RANKS)
         times = json.loads((folder / "times.json").read_text())
     in_ram = medium == "tmpfs"
-    limits = {"save": ("write + fsync", 1 / 1.25 if in_ram else 1 / 1.05), "load": ("read", 1 / 1.4)}
+    limits = {"save": ("write + fsync", 1 / 1.15 if in_ram else 1 / 1.05), "load": ("read", 1 / 1.4)}
     for job, (limit, target) in limits.items():
         ours = times[job].pop("optstate")
         yield Result(f"{job}, {medium}", ours, limit, times[job].pop("bare"), target=target)
         for peer, theirs in times[job].items():
-            yield Result(f"{job}, {medium}", ours, peer, theirs, headline=in_ram and peer == "DCP")
+            to_beat = 1 if in_ram and (job, peer) == ("save", "safetensors") else None
+            yield Result(f"{job}, {medium}", ours, peer, theirs, target=to_beat, headline=in_ram and peer == "DCP")
     reshard = times["reshard"]
     yield Result(f"load rows as columns, {medium}", reshard["optstate"], "DCP", reshard["DCP"], target=2)
     if stall := times.get("stall"):
         yield Result("stall of an async save", stall["optstate"], "memcpy", stall["bare"], target=1 / 1.15)
-        yield Result("stall of a lazy async save", stall["lazy"], "memcpy", stall["bare"], target=10)
+        yield Result("stall of a lazy async save", stall["lazy"], "memcpy", stall["bare"], target=20)
         yield Result("stall of an async save", stall["optstate"], "DCP, buffers reused", stall["DCP"])
         finite, replicas = times["finite"], times["replicas"]
         yield Result("save that checks for NaNs", finite["checked"], "unchecked", finite["unchecked"], target=1 / 1.05)

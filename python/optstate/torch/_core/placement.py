@@ -250,6 +250,10 @@ def span_pieces(span: Span, place: Place) -> list[Piece]:
         address, stream = span.data.data_ptr(), None
     else:
         address, stream = span.stream_offset, span.data
+    if all(len(runs) == 1 for runs in place.runs):  # the usual case, made quick
+        [(offset, extent, _)] = _boxes(place)
+        flat = None if span.end - span.begin == math.prod(extent) else (span.begin, span.end)
+        return [Piece(offset, extent, dtype_name(span.dtype), address, span.data, None, flat, stream)]
     pieces, position = [], 0
     for offset, extent in _contiguous_boxes(place):
         elems = math.prod(extent)

@@ -40,8 +40,8 @@ class SpanOptimizer(torch.optim.Optimizer, abc.ABC):
         """The spans that the parameter has, or would have, under these settings: "exp_avg", ..., "master"."""
 
     @abc.abstractmethod
-    def _held_state(self, parameter: torch.Tensor, group: Mapping[str, Any]) -> tuple[int, dict[str, Span]] | None:
-        """The parameter's step count and spans, the same names on every rank; None if it has no state yet.
+    def _held_states(self, group: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, int, dict[str, Span]]]:
+        """Each parameter of the group that has state, with its step count and spans: the same names on every rank.
 
         Raises if the state is not fit to be saved. A "master" may lag behind a weight that was changed from outside.
         """

@@ -154,14 +154,15 @@ class StateKeeper(SpanOptimizer):
             state["step"] = self._tier.count(state.get("step", state.get("momentum_buffer") is not None))
         if MASTER not in dtypes:
             state.pop(MASTER, None)
+        elems = len(self._owned(parameter))
         for name, dtype in dtypes.items():
             array = state.get(name)
             if array is None:
                 state[name] = self._new_array(parameter, group, name, self._start_of(parameter, group, name))
-            elif (local := local_tensor(array)).numel() != len(self._owned(parameter)):
+            elif (local := local_tensor(array)).numel() != elems:
                 raise MismatchError(
                     f"{name} has {local.numel()} elements, where its parameter of shape {list(parameter.shape)} needs "
-                    f"{len(self._owned(parameter))}; if the parameter was resized, delete its entry in optimizer.state"
+                    f"{elems}; if the parameter was resized, delete its entry in optimizer.state"
                 )
             elif not self._tier.holds(array, dtype):
                 state[name] = self._new_array(parameter, group, name, values_of(local))
@@ -333,12 +334,15 @@ class StateKeeper(SpanOptimizer):
             if name in _ARRAY_NAMES and item is not None
         }
 
-    def _held_state(self, parameter: torch.Tensor, group: Group) -> tuple[int, dict[str, Span]] | None:
+    def _held_states(self, group: Group) -> Iterator[tuple[torch.Tensor, int, dict[str, Span]]]:
         self._check_sound()
-        if not self.state.get(parameter):
-            return None
-        state = self._ready_state(parameter, group)
-        return int(state["step"]), self._spans(parameter)
+        by_dtype: dict[torch.dtype, dict[str, torch.dtype]] = {}
+        for parameter in group["params"]:
+            if self.state.get(parameter):
+                if (dtypes := by_dtype.get(parameter.dtype)) is None:
+                    dtypes = by_dtype[parameter.dtype] = self._state_dtypes(parameter, group)
+                state = self._ready_state(parameter, group, dtypes)
+                yield parameter, int(state["step"].item()), self._spans(parameter)
 
     def _begin_load(self, parameters: Sequence[torch.Tensor]) -> list[dict[str, Span]]:
         wait_until_copied()

@@ -36,7 +36,7 @@ def _keys(device: torch.device) -> torch.Tensor:
     keys = torch.arange(1, ROW_WORDS + 1, dtype=torch.int64, device=device) * -0x61C8864680B583EB
     for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)):
         keys = (keys ^ (keys >> shift)) * factor
-    return keys | 1
+    return keys * 2 + 1
 
 
 def _words(local: torch.Tensor, begin: int, end: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ from optstate._errors import ArgumentError, Error
 from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import replicas
 from optstate.torch._checkpoint.save.buffers import Differing, keep_for_each_rank
+from optstate.torch._checkpoint.save.collector import rare_collections
 from optstate.torch._checkpoint.save.describe import Description
 from optstate.torch._checkpoint.save.downloads import Downloads
 from optstate.torch._checkpoint.save.layout import layout_of
@@ -69,6 +70,7 @@ class Job:
     def has_downloads(self) -> bool:
         return bool(self._layout.devices)
 
+    @rare_collections()
     def take(self, state: State, may_defer: bool = False) -> None:
         """A save is deferred only if its tensors are as at the last one, so that mistakes show at the call."""
         refuse_to_save(state)
@@ -91,6 +93,7 @@ class Job:
         self._clones = [(group, torch.stack([self._locals[i] for i in group])) for group in groups]
         self._after, self.is_deferred = staging.fence(layout.devices), defers
 
+    @rare_collections()
     def prepare(self, rendezvous: Rendezvous, first: Callable[[], None]) -> None:
         """Collective. `first` is the start of this rank's offer, so its failure is everyone's."""
 
@@ -159,6 +162,7 @@ class Job:
     def wait_for_downloads(self) -> None:
         self._downloads.all.wait()
 
+    @rare_collections()
     def hash_lazy(self) -> None:
         """While the lazy tensors are still borrowed."""
         if self._replicas:

@@ -4,7 +4,6 @@ A layout follows from the walk's labels and from `_facts_of` alone, and is used 
 holds no tensor and no address, so it cannot keep memory alive, or point a save at memory that has moved.
 """
 
-import collections
 import weakref
 from typing import Any, NamedTuple
 
@@ -14,6 +13,8 @@ from optstate.torch._checkpoint.save.downloads import has_streams
 from optstate.torch._checkpoint.save.walk import Label, attributes_in
 from optstate.torch._core import staging
 from optstate.torch._core.placement import PLAIN, Place, dtype_name, held_by, is_dtensor, is_marked, place_of
+
+MOST_KEPT = 2  # a job may save its weights alone in between
 
 
 class Entry(NamedTuple):
@@ -92,13 +93,12 @@ class Layout:
         self.entries.append(Entry(name, dtype_name(local.dtype), place, attributes, lazy, is_buffer, is_staged))
 
 
-_kept: collections.deque[Layout] = collections.deque(maxlen=2)  # a job may save its weights alone in between
+_kept: list[Layout] = []  # the latest first
 
 
 def layout_of(labels: list[Label], tensors: list[torch.Tensor], locals_: list[torch.Tensor]) -> Layout:
     facts = _facts_of(tensors, locals_)
-    for layout in tuple(_kept):
-        if facts is not None and layout.labels == labels and layout.facts == facts:
-            return layout
-    _kept.append(layout := Layout(labels, facts, tensors))
+    fitting = (each for each in tuple(_kept) if facts is not None and (each.labels, each.facts) == (labels, facts))
+    layout = next(fitting, None) or Layout(labels, facts, tensors)
+    _kept[:] = [layout, *(each for each in _kept if each is not layout)][:MOST_KEPT]
     return layout

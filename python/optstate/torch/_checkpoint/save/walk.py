@@ -266,26 +266,27 @@ class Walk:
         by_index = whole.pop("state", None)
         if by_index is None or len(indices) != len(parameters) or not set(by_index) <= set(indices):
             raise refusal(name, type(holder).__name__, "its state_dict() does not have the form of PyTorch's")
-        states = {}
+        states: dict[Any, dict[Any, Any]] = {}
         for index, parameter in zip(indices, parameters, strict=True):
             if entries := by_index.get(index):
                 key = keys[id(parameter)]
-                branch = join_name(name, key)
-                states[key] = {
-                    field: self._stock_state(join_name(branch, field), holder, parameter, entry)
-                    for field, entry in entries.items()
-                }
+                branch, state = join_name(name, key), states.setdefault(key, {})
+                is_placed = is_dtensor(parameter) or is_marked(parameter)
+                for field, entry in entries.items():
+                    full_name = join_name(branch, field)
+                    state[field] = self._stock_state(full_name, holder, parameter if is_placed else None, entry)
         return states
 
-    def _stock_state(self, name: str, holder: Any, parameter: torch.Tensor, entry: Any) -> Any:
+    def _stock_state(self, name: str, holder: Any, placed: torch.Tensor | None, entry: Any) -> Any:
+        """`placed` is its parameter, if that has a place of its own."""
         if type(entry) not in self._whole_kinds:
             if not isinstance(entry, torch.Tensor):
                 return self._item(name, entry)
             if subclasses.is_wrapper(entry):
                 subclasses.require_rebuildable(name, entry)
         place = None
-        if (has_axes := entry.ndim > 0) and not is_dtensor(entry) and (is_dtensor(parameter) or is_marked(parameter)):
-            place = place_of(parameter)
+        if (has_axes := entry.ndim > 0) and placed is not None and not is_dtensor(entry):
+            place = place_of(placed)
             if entry.shape != place.extent:
                 what = f"{type(holder).__name__}, whose state does not have the shape of its sharded parameter,"
                 raise refusal(name, what, "save ost.PerRank(optimizer.state_dict()) to resume on the same layout")
@@ -295,15 +296,14 @@ class Walk:
         self.facts.sharded_optimizer |= holder._shard_count() > 1
         states = {}
         for group in holder.param_groups:
-            for parameter in group["params"]:
-                if (state := holder._held_state(parameter, group)) is None:
-                    continue
-                (step, spans), key = state, keys[id(parameter)]
+            for parameter, step, spans in holder._held_states(group):
+                key = keys[id(parameter)]
                 branch = join_name(name, key)
                 weight = self._weight_of(branch, parameter) if "master" in spans else None
                 states[key] = SpanState(branch, place_of(parameter), step, spans, weight)
-                self.has_stored_spans |= not all(isinstance(span.data, torch.Tensor) for span in spans.values())
-        self.has_spans |= bool(states)
+        kinds = {type(span.data) for state in states.values() for span in state.spans.values()}
+        self.has_spans |= bool(kinds)
+        self.has_stored_spans |= not all(issubclass(kind, torch.Tensor) for kind in kinds)
         return states
 
     def _weight_of(self, branch: str, parameter: torch.Tensor) -> Ref:
