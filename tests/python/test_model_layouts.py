@@ -126,7 +126,7 @@ def test_an_indexed_optimizer_gets_its_names_first(tmp_path):
         (LLAMA, {"model_type": "gemma2"}, "gemma2 is of no known family"),
         (LLAMA, {"model_type": None}, "no model_type"),
         (LLAMA, {"num_attention_heads": None}, "nothing gives the model's num_attention_heads"),
-        (LLAMA, {"num_key_value_heads": 1}, "k_proj"),
+        (LLAMA, {"num_key_value_heads": 1}, "Pass --hf-config"),
         (LLAMA, {"num_hidden_layers": 3}, "lacks it"),
         (LLAMA, {"num_hidden_layers": 1}, "has no model.layers.1"),
         (LLAMA, {"num_hidden_layers": 10**12}, "at most"),
@@ -151,6 +151,14 @@ def test_a_size_that_nothing_gives_is_asked_for(tmp_path):
     source = with_args(DENSE, tmp_path, vocab_size=None)
     assert "vocab_size; pass --hf-config" in refusal(source)
     inspect(source, "--model-layout", "hf", "--hf-config", config_of(DENSE))
+
+
+def test_the_arguments_fill_in_what_a_config_leaves_out(tmp_path):
+    source = with_args(SPARSE, tmp_path, vocab_size=None, rotary_base=70)
+    (tmp_path / "short.json").write_text(json.dumps({"model_type": "mixtral", "vocab_size": 43}))
+    optstate("convert", source, tmp_path / "out", "--to", "hf", "--hf-config", tmp_path / "short.json")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config == json.loads(config_of(SPARSE).read_text()) | {"rope_theta": 70}
 
 
 def test_a_vocabulary_that_the_tokenizer_overrode_is_not_trusted(tmp_path):

@@ -10,7 +10,6 @@
 #include "training/layout/pattern.h"
 #include "training/likeness.h"
 
-#define OTHER_MODEL "Pass --hf-config with the config.json of this very model"
 #define PEEKED_ELEMS 256
 
 static bool is_expert_bias(const ost_row *row) {
@@ -74,7 +73,7 @@ static optstate_status tie_head(ost_model_rows *model, bool is_optional, optstat
         return is_optional ? OPTSTATE_OK
                            : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                                       "the config has tie_word_embeddings, but the head was trained apart from the "
-                                      "embedding. " OTHER_MODEL);
+                                      "embedding. " OST_OTHER_MODEL);
     }
     if (is_alias) {
         return OPTSTATE_OK;
@@ -100,15 +99,16 @@ static optstate_status check_weight(const ost_model_rows *model, const char *nam
         const bool is_left_out = !model->sets->count || ost_value_count(model->state->dropped_weights);
         return is_left_out ? OPTSTATE_OK
                            : OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                                      "the config's model has %s, and the checkpoint lacks it. " OTHER_MODEL, name);
+                                      "the config's model has %s, and the checkpoint lacks it. " OST_OTHER_MODEL, name);
     }
     int64_t shape[OPTSTATE_MAX_DIMS];
     int ndim = 0;
     const ost_tensor *weight = ost_value_as_tensor(row->value);
     if (!ost_value_as_ints(expected, shape, OPTSTATE_MAX_DIMS, &ndim) || !weight ||
         !ost_tensor_has_shape(weight, ndim, shape)) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s has the shape %s, and the config gives it %s. " OTHER_MODEL,
-                        name, weight ? ost_shape_format(weight->ndim, weight->shape).text : "of no plain tensor",
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s has the shape %s, and the config gives it %s. " OST_OTHER_MODEL, name,
+                        weight ? ost_shape_format(weight->ndim, weight->shape).text : "of no plain tensor",
                         ost_shape_format(ndim, shape).text);
     }
     return OPTSTATE_OK;
@@ -136,7 +136,7 @@ static optstate_status arrange(ost_model_rows *model, const ost_model_sizes *siz
     if (stray) {
         return is_optional ? OPTSTATE_OK
                            : OST_FAIL(error, OPTSTATE_UNSUPPORTED,
-                                      "the config's model, of the type %s, has no %s. " OTHER_MODEL
+                                      "the config's model, of the type %s, has no %s. " OST_OTHER_MODEL
                                       "; if it is whole without that weight, leave it out with --exclude",
                                       sizes->model_type, ost_row_name(stray));
     }

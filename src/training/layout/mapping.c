@@ -134,6 +134,10 @@ static optstate_status run_pass(const ost_mapping *mapping, ost_model_rows *mode
             const optstate_status status = map(&job, &job.from.items[i], error);
             if (status != OPTSTATE_OK) {
                 ost_error_prefix(error, "%s", ost_row_name(&job.from.items[i]));
+                /* The sizes come from the config, so a misfit is more likely its fault than damage. */
+                if (status == OPTSTATE_CORRUPT && mapping->trainer && error) {
+                    ost_error_append(error, ". " OST_OTHER_MODEL);
+                }
                 return status;
             }
         }

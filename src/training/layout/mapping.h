@@ -6,6 +6,7 @@
 #include "training/layout/sizes.h"
 
 #define OST_MOST_FUSED 3
+#define OST_OTHER_MODEL "Pass --hf-config with the config.json of this very model"
 
 /* How a rule's Hugging Face tensors lie in the layout's own. */
 typedef enum ost_fusion {

@@ -234,6 +234,21 @@ optstate_status ost_megatron_args_config(ost_arena *arena, const ost_value *args
     return OPTSTATE_OK;
 }
 
+static bool says(const ost_value *config, const char *key) {
+    return ost_map_get(config, key) || (ost_starts_with(key, "rope_") && given(config, "rope_parameters")) ||
+           (ost_ends_with(key, "_experts") && ost_model_sizes_of(config).experts);
+}
+
+ost_value *ost_megatron_args_complete(ost_arena *arena, const ost_value *own, const ost_value *config) {
+    builder at = {arena, NULL, ost_value_copy(arena, config)};
+    for (size_t i = 0; at.config && i < own->count; i++) {
+        const ost_value *value = own->items[i];
+        const bool is_empty = value->kind == OPTSTATE_NONE || (ost_value_is_container(value) && !value->count);
+        copy(&at, own->keys[i]->text, is_empty || says(config, own->keys[i]->text) ? NULL : own->items[i]);
+    }
+    return at.failed ? NULL : at.config;
+}
+
 static double llama3_factor(const ost_value *config) {
     const bool is_scaled = ost_value_is_string(ost_rotary_setting(config, "rope_type"), "llama3");
     return is_scaled ? number_of(ost_rotary_setting(config, "factor"), NAN) : 1;

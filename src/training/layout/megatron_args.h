@@ -7,6 +7,9 @@
 /* OPTSTATE_UNSUPPORTED names the argument that no known family has. A size that the arguments lack is left out. */
 OST_FALLIBLE ost_megatron_args_config(ost_arena *arena, const ost_value *args, ost_value **config,
                                       optstate_error *error);
+/* `config`, with what it leaves out taken from `own`, that of the arguments. transformers' defaults would be those of
+ * another model. NULL when memory runs out. */
+ost_value *ost_megatron_args_complete(ost_arena *arena, const ost_value *own, const ost_value *config);
 /* Fails where a model with `config` would compute something else than the run did. */
 OST_FALLIBLE ost_megatron_args_check(ost_arena *arena, const ost_value *args, const ost_value *config,
                                      optstate_error *error);

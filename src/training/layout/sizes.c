@@ -4,14 +4,15 @@
 
 optstate_status ost_model_config(ost_state *state, const ost_value **config, optstate_error *error) {
     *config = state->hf_config ? state->hf_config : ost_map_get(state->record, OST_RECORDED_CONFIG);
-    if (ost_value_is(*config, OPTSTATE_MAP)) {
-        return OPTSTATE_OK;
-    }
+    *config = ost_value_is(*config, OPTSTATE_MAP) ? *config : NULL;
     const ost_value *args = ost_tree_find(state->root, OST_MEGATRON_ARGS);
     ost_value *derived = NULL;
     const optstate_status status = args ? ost_megatron_args_config(&state->arena, args, &derived, NULL) : OPTSTATE_OK;
-    *config = derived;
-    return status == OPTSTATE_NO_MEMORY ? OST_NO_MEMORY(error) : OPTSTATE_OK;
+    OST_NEED(status != OPTSTATE_NO_MEMORY, error);
+    if (derived) {
+        OST_NEED(*config = *config ? ost_megatron_args_complete(&state->arena, derived, *config) : derived, error);
+    }
+    return OPTSTATE_OK;
 }
 
 static int64_t size_or(const ost_value *config, const char *key, int64_t fallback) {
