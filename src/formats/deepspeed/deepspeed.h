@@ -35,6 +35,9 @@ OST_FALLIBLE ost_deepspeed_write_latest(const char *tag, ost_output *output, opt
  * universal_checkpoint_info, num_experts, ds_autoep_layers, data_sampler, random_ltd and sparse_tensor_module_names;
  * these of rank 0's optimizer: dynamic_loss_scale, overflow and clip_grad; and the following. */
 
+/* A key of our own in the model file, for the record's config.json. The engine hands it back as client state. */
+#define OST_DS_MODEL_CONFIG "optstate_hf_config"
+
 /* The folder's name, such as "global_step3". */
 #define OST_DS_TAG "tag"
 /* The class that wrapped the optimizer, by today's name: "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3",

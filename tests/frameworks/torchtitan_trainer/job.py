@@ -31,6 +31,8 @@ def model_spec(twin, fused_qkv):
     if twin["model_type"] == "llama":
         spec, model = llama3.model_registry("debugmodel"), llama3.Llama3Model
         sizes |= {"hidden_dim": twin["intermediate_size"], "rope": ComplexRoPE.Config(**rope)}
+        # Its own Llamas' heads all add up to the hidden size.
+        llama3.make_gqa_config = functools.partial(llama3.make_gqa_config, head_dim=head)
         layers = llama3._build_llama3_layers(**sizes)
     elif twin["model_type"] == "qwen3":
         spec, model = qwen3.model_registry("debugmodel"), qwen3.Qwen3Model
@@ -202,6 +204,7 @@ def run(twin, folder, until, layout, fused_qkv, fused_w13, norms_apart, balances
 
     trainer.should_continue_training = goes_on
     trainer.train()
+    result["last_batch"] = tokens_of(until, twin["vocab_size"])
     result["tokens"] = tokens_of(0, twin["vocab_size"])[:2, :-1]
     result["logits"] = logits_of(trainer, result["tokens"])
     dist.barrier()

@@ -7,7 +7,9 @@
 #include "formats/deepspeed/read/reader.h"
 #include "state/sample.h"
 #include "training/build.h"
+#include "training/layout/sizes.h"
 #include "training/omissions.h"
+#include "training/record.h"
 
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
 
@@ -34,6 +36,7 @@ static const char *const consumed_keys[] = {"module",
                                             "mp_world_size",
                                             "checkpoint_parallel_dimensions",
                                             "autoep_layers",
+                                            OST_DS_MODEL_CONFIG,
                                             NULL};
 
 static bool is_client_key(const ost_value *key) {
@@ -58,6 +61,8 @@ static int parse_version(const char *text) {
 
 optstate_status ost_dsr_note_settings(ost_dsr_reader *reader, const ost_value *top, optstate_error *error) {
     reader->version = reader->version ? reader->version : parse_version(ost_dsr_text(ost_map_get(top, "ds_version")));
+    const ost_value *model_config = ost_map_get(top, OST_DS_MODEL_CONFIG);
+    OST_TRY(model_config ? ost_record_put(reader->state, OST_RECORDED_CONFIG, model_config, error) : OPTSTATE_OK);
     return reader->config.engine
                ? OPTSTATE_OK
                : ost_config_read_saved(reader->arena, ost_map_get(top, "ds_config"), &reader->config, error);

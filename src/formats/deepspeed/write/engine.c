@@ -7,6 +7,7 @@
 #include "codecs/torch_file.h"
 #include "formats/deepspeed/write/writer.h"
 #include "state/transfer.h"
+#include "training/layout/sizes.h"
 
 /* Client state shares the model file's top level with these. */
 static const char *const engine_keys[] = {"module",
@@ -119,6 +120,12 @@ static OST_FALLIBLE take_framework_keys(ost_ds_writer *writer, optstate_error *e
                  ost_map_set(arena, state, "ds_config", target->config) &&
                  ost_map_set(arena, state, "ds_version", ost_value_string(arena, OST_DS_WRITTEN_VERSION)),
              error);
+    /* A Trainer's folder has a config.json beside the engine's files. */
+    const ost_value *config = NULL;
+    if (!ost_tree_find(writer->state->root, OST_TRAINER "/framework/trainer_state")) {
+        OST_TRY(ost_model_config(writer->state, &config, error));
+    }
+    OST_NEED(!config || ost_map_set(arena, state, OST_DS_MODEL_CONFIG, ost_value_copy(arena, config)), error);
     return OPTSTATE_OK;
 }
 
