@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import subprocess
 import tempfile
 import time
@@ -78,11 +79,25 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join(rows)
 
 
+def _ratio(result: Result) -> str:
+    return f"**{result.ratio:.2f}**" if result.headline else f"{result.ratio:.2f}"
+
+
+def headlines(page: str) -> dict[str, float]:
+    """The ratios that `figures` has put in bold, by their job and peer."""
+    found, job = {}, ""
+    for first, peer, ratio in re.findall(r"^\|(.*?)\|.*?\|(.*?)\|(.*?)\|$", page, re.MULTILINE):
+        job = first.strip() or job
+        if "**" in ratio:
+            found[f"{job}\nbeside {peer.rpartition(':')[0].strip()}"] = float(ratio.strip(" *"))
+    return found
+
+
 def figures(results: Sequence[Result]) -> str:
     """The manual's table: each figure once, with a row for each peer. It has no targets or bounds."""
     rows = ["| Job | optstate | Peer | Peer / optstate |", "|---|---|---|---|"]
     for (job, ours, unit), same in itertools.groupby(results, lambda result: (result.job, result.ours, result.unit)):
-        peers = [f"{one.peer}: {one.theirs:.4g} {unit} | {one.ratio:.2f}" for one in same if one.peer != "bound"]
+        peers = [f"{one.peer}: {one.theirs:.4g} {unit} | {_ratio(one)}" for one in same if one.peer != "bound"]
         first, *others = peers or ["|"]
         rows += [f"| {job} | {ours:.4g} {unit} | {first} |", *(f"| | | {peer} |" for peer in others)]
     return "\n".join(rows)

@@ -15,10 +15,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from measure import BUILD, ROOT, Result, figures, table
+from measure import BUILD, ROOT, Result, figures, headlines, table
 
 TOPICS = sorted(path.stem.removeprefix("bench_") for path in (ROOT / "bench").glob("bench_*.py"))
 RESULTS = BUILD / "bench"
+PAGE = ROOT / "docs/benchmarks.md"
 
 
 def measure_here(topic: str) -> None:
@@ -31,19 +32,16 @@ def results_of(topic: str) -> list[Result]:
     return [Result(**fields) for fields in json.loads((RESULTS / f"{topic}.json").read_text())]
 
 
-def draw(results: list[Result], path: Path) -> None:
+def draw(page: str, path: Path) -> None:
+    """From the tables, so that publishing one topic keeps the bars of the others."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    shown = sorted((result for result in results if result.headline), key=lambda result: result.ratio)
+    shown = dict(sorted(headlines(page).items(), key=lambda item: item[1]))
     figure = Figure(figsize=(9, 1 + 0.5 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(
-        [f"{result.job}\nbeside {result.peer}" for result in shown],
-        [result.ratio for result in shown],
-        color="#2a6fb0",
-    )
-    axes.bar_label(bars, [f"{result.ratio:.1f} x" for result in shown], padding=4)
+    bars = axes.barh(list(shown), list(shown.values()), color="#2a6fb0")
+    axes.bar_label(bars, [f"{ratio:.1f} x" for ratio in shown.values()], padding=4)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("the peer's time / optstate's time (right of the line, optstate is faster)")
     axes.tick_params(axis="y", labelsize=8)
@@ -54,9 +52,8 @@ def draw(results: list[Result], path: Path) -> None:
 
 
 def publish(topic: str) -> None:
-    page = ROOT / "docs/benchmarks.md"
     place = rf"(<!-- {topic} -->\n)(?:\|.*\n)*"
-    page.write_text(re.sub(place, lambda found: f"{found[1]}{figures(results_of(topic))}\n", page.read_text()))
+    PAGE.write_text(re.sub(place, lambda found: f"{found[1]}{figures(results_of(topic))}\n", PAGE.read_text()))
 
 
 def main() -> None:
@@ -77,7 +74,8 @@ def main() -> None:
         if arguments.publish:
             publish(topic)
     chart = (ROOT / "docs" if arguments.publish else RESULTS) / "benchmarks.svg"
-    draw([result for topic in TOPICS if (RESULTS / f"{topic}.json").exists() for result in results_of(topic)], chart)
+    measured = "\n".join(figures(results_of(topic)) for topic in arguments.topics or TOPICS)
+    draw(PAGE.read_text() if arguments.publish else measured, chart)
     print(f"\nThe chart is {chart.relative_to(ROOT)}")
 
 
