@@ -11,8 +11,9 @@ removed while no clock runs.
 A save's loss is the wall time from its call to the end of the last step that its background work overlaps, less as many
 undisturbed steps. So it includes waits for the GIL, the cores and the memory. The steps after that lose nothing and are
 not run; a save that outlasts 10 steps is waited for. Against the drift of a shared machine, the undisturbed step is the
-mean of the one before and the one after, the savers take turns, and each counts its median over the rounds, or the time
-in its call if that is more. The allocator keeps freed memory, as a GPU's does, since page faults are the largest noise.
+mean of the one before and the one after, the savers take turns, and each counts its median over the rounds. Noise
+cannot bring that below what is measured directly: the call, and the time for which the training thread did not run.
+The allocator keeps freed memory, as a GPU's does, since page faults vary much.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ import optstate.torch as ost
 from measure import Result, main, scratch
 
 SAVE_EVERY = 10
-LAYERS, ROUNDS, TOKENS = 12, 5, 32
+LAYERS, ROUNDS, TOKENS = 12, 4, 32
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
@@ -125,6 +126,7 @@ def background_seconds() -> float:
 class Cost(NamedTuple):
     lost: float
     call: float
+    stalled: float  # in the call, or not running
     background: float
     step: float
 
@@ -139,17 +141,18 @@ def cost_of(save: Callable[[Path], Saving], loop: Loop, folder: Path, step_befor
     """Also gives the time of the undisturbed step after it."""
     background, start, steps = background_seconds(), time.perf_counter(), 0
     done, staged = save(folder)
-    call = time.perf_counter() - start
+    call, running = time.perf_counter() - start, time.thread_time()
     while done and not done.done() and steps < SAVE_EVERY:
         loop.step(staged)
         steps += 1
     if done:
         done.result()
-    seconds, background = time.perf_counter() - start, background_seconds() - background
+    seconds, running = time.perf_counter() - start, time.thread_time() - running
+    background = background_seconds() - background
     empty(folder)
     step_after = loop.step()
     step = (step_before + step_after) / 2
-    return Cost(seconds - steps * step, call, background, step), step_after
+    return Cost(seconds - steps * step, call, seconds - running, background, step), step_after
 
 
 def measure(folder: Path, layers: int, rounds: int) -> dict[str, Cost]:
@@ -182,7 +185,7 @@ def run() -> list[Result]:
     with scratch("disk") as folder:
         costs = measure(folder / "saved", layers, rounds)
     steps = SAVE_EVERY * statistics.median(cost.step for cost in costs.values())
-    lost = {name: max(cost.lost, cost.call) for name, cost in costs.items()}
+    lost = {name: max(cost.lost, cost.stalled) for name, cost in costs.items()}
     share = {name: 100 * seconds / (steps + seconds) for name, seconds in lost.items()}
     peers = [name for name in costs if name.startswith("DCP")]
     best = min(peers, key=share.__getitem__)

@@ -135,6 +135,7 @@ def _wait_for_all(call: Call, ranks: Ranks, folder: str, timeout: float) -> Exce
     start, silence, watched = time.monotonic(), rendezvous.Silence(ranks), (ranks.rank + 1) % ranks.count
     while not rendezvous.poll(call.is_complete, rendezvous.BEAT_SECONDS, ranks.count, since=start):
         waited = time.monotonic() - start
+        rendezvous.beat(ranks)
         if has_met(ranks) and (notice := _notice_of(ranks, folder)):
             raise notice
         if has_met(ranks) and (dead := silence.of(watched)):

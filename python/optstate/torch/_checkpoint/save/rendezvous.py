@@ -143,7 +143,8 @@ class StoreRendezvous:
         self._failure: Exception | None = None
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="optstate-heartbeat", daemon=True)
-        self._watcher.start()
+        with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start none once the main thread has ended
+            self._watcher.start()
 
     def _settle(self, outcome: str) -> str:
         """Sets the outcome unless another rank has, and returns the one that holds."""
@@ -238,7 +239,8 @@ class StoreRendezvous:
     def close(self) -> None:
         """Takes the save's keys out of the store, unless a rank may still read them."""
         self._closing.set()
-        self._watcher.join()
+        if self._watcher.is_alive():
+            self._watcher.join()
         store, ranks, left = self._store, self._ranks, self._prefix + "left"
         with contextlib.suppress(RuntimeError):  # the store has gone, and the keys with it
             if ranks.rank != 0:
