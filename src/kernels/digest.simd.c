@@ -2,6 +2,7 @@
  * from some builds, such as the one that a conda environment puts first on the library path. */
 #include "kernels/digest.h"
 
+#define XXH_PREFETCH_DIST 2048 /* its own is too short for bytes that come from memory */
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

@@ -236,7 +236,7 @@ class Team:
     """Some ranks of a group, which exchange tensors without the others."""
 
     def __init__(self, ranks: Ranks, members: Sequence[int], preferred: torch.device) -> None:
-        self._group, self._is_whole = ranks.group, len(members) == ranks.count
+        self._ranks = ranks
         self.count, self.position = len(members), members.index(ranks.rank)
         self._next, self._last = (ranks.members[members[(self.position + step) % self.count]] for step in (1, -1))
         # Between two ranks, gloo sends only from the host.
@@ -244,16 +244,16 @@ class Team:
 
     def pass_around(self, rows: torch.Tensor) -> None:
         """Each member has filled the row at its position, and gets the others."""
+        if self.count == self._ranks.count and not rows.is_cpu:
+            self._ranks.gather_into(rows, rows[self.position])
+            return
         with _in_contact():
-            if self._is_whole and not rows.is_cpu:
-                dist.all_gather_into_tensor(rows.view(-1), rows[self.position], self._group)
-                return
             # A ring needs no group of its own. On the host it also spares the two copies of gloo's all_gather.
             for step in range(self.count - 1):
                 sent, received = rows[self.position - step], rows[self.position - step - 1]
                 both = [
-                    dist.P2POp(dist.irecv, received, self._last, self._group),
-                    dist.P2POp(dist.isend, sent, self._next, self._group),
+                    dist.P2POp(dist.irecv, received, self._last, self._ranks.group),
+                    dist.P2POp(dist.isend, sent, self._next, self._ranks.group),
                 ]
                 for work in dist.batch_isend_irecv(both):
                     work.wait()
