@@ -54,9 +54,9 @@ def rank_main(rank: int, folder: Path) -> None:
     times = {"tmpfs": race(loads, lambda _: None)}
     read_shared = api.read_shared
 
-    def slowly(reading: Any, ranks: Any) -> None:
+    def slowly(reading: Any, *rest: Any) -> None:
         reading.handle = SlowStorage(reading.handle)
-        read_shared(reading, ranks)
+        read_shared(reading, *rest)
 
     api.read_shared = slowly
     times[f"throttled to {SLOW_BYTES_PER_SECOND / 1e6:.0f} MB/s a rank"] = race(loads, lambda _: None)

@@ -146,10 +146,9 @@ def test_tensors_of_another_device_go_through_staging(monkeypatch):
         loss_of(outputs).backward()
         return dict(enumerate([*outputs, weights.grad]))
 
-    class Event:
-        def synchronize(self):
-            while started:
-                torch.Tensor.copy_(*started.pop())
+    def wait_for_copies(devices):
+        while started:
+            torch.Tensor.copy_(*started.pop())
 
     def start_copy(target, source):
         target.fill_(-1)
@@ -160,7 +159,7 @@ def test_tensors_of_another_device_go_through_staging(monkeypatch):
     wanted = step(expected)
     monkeypatch.setattr(staging, "needs_staging", lambda local: True)
     monkeypatch.setattr(staging, "start_copy", start_copy)
-    monkeypatch.setattr(staging, "record_events", lambda devices: [Event()])
+    monkeypatch.setattr(staging, "wait_for_copies", wait_for_copies)
     assert_same_rows(step(tables), wanted)
     assert_same_tables(tables, expected)
     assert copied.count(torch.int64) == 13 and copied.count(torch.float32) > 2 * 7 and not started

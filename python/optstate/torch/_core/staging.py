@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 ALIGNMENT = 64
-BATCH_BYTES = 256 << 20  # of the buffers that a load holds at once
 SCRATCH_BYTES = 32 << 20  # of the device memory through which a tensor that is not contiguous is copied
 ASYNCHRONOUS = ("cuda", "xpu")  # devices that copy to and from pinned memory in the background
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
@@ -296,14 +295,8 @@ def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
     target.copy_(source.resolve_conj().resolve_neg(), non_blocking=non_blocking)
 
 
-def record_events(devices: Collection[torch.device]) -> list[Any]:
-    """Events whose synchronize() waits for the copies started so far."""
-    return [event for _, event in fence(devices)._events]
-
-
 def wait_for_copies(devices: Collection[torch.device]) -> None:
-    for event in record_events(devices):
-        event.synchronize()
+    fence(devices).wait()
 
 
 class Downloads:

@@ -35,10 +35,10 @@ from optstate.torch._checkpoint.load.values import as_plain_data
 from optstate.torch._checkpoint.objects import listed
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.describe import NUMPY
-from optstate.torch._core import staging
 from optstate.torch._core.placement import Held, box_place
 from optstate.torch._core.ranks import Ranks
 
+_BATCH_BYTES = 256 << 20  # of the tensors on a device that are asked of the planner at once
 # Fields of a group that only choose PyTorch's code path or turn an option on; other frameworks have no such fields.
 _SWITCHES = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
 
@@ -207,7 +207,7 @@ class StorageReader(storage.StorageReader):
         for item in items:
             batch.append((item, planner.resolve_tensor(item).detach()))
             self._plan_tensor(*batch[-1])
-            if self._reading.staged_bytes >= staging.BATCH_BYTES or item is items[-1]:
+            if self._reading.staged_bytes >= _BATCH_BYTES or item is items[-1]:
                 self._reading.read()
                 for filled in batch:
                     planner.commit_tensor(*filled)

@@ -15,7 +15,7 @@ from optstate.torch._checkpoint.load.copies import Copy, copy_of, require_one_sa
 from optstate.torch._checkpoint.load.crcs import read_and_check
 from optstate.torch._checkpoint.load.modules import NO_PLACE, partly_loaded
 from optstate.torch._checkpoint.load.reading import LoadReport
-from optstate.torch._checkpoint.load.sharing import read_shared
+from optstate.torch._checkpoint.load.sharing import hints_of, read_shared
 from optstate.torch._checkpoint.load.surplus import Keys, unclaimed
 from optstate.torch._checkpoint.load.tree import TreeLoad
 from optstate.torch._checkpoint.objects import as_state
@@ -42,7 +42,7 @@ def run_load(
         if strict and loads[0].reading.problems:
             raise loads[0].misfit(path)
 
-    def plan() -> tuple[Copy, bool]:
+    def plan() -> tuple[Copy, bool, set[int]]:
         background.wait_for_pending()
         live = as_state(state)
         handles.append(open_state(path, **options, as_stored=names_as_stored(options) and is_shaped_as_stored(live)))
@@ -56,7 +56,7 @@ def run_load(
         for subtree, source in load.embeddings.sources:
             staged.append(subtree)
             subtree._stage_weight(handles[0], source)
-        return copy_of(handles[0], path), bool(load.surplus)
+        return copy_of(handles[0], path), bool(load.surplus), hints_of(load.reading)
 
     def plan_unclaimed(by_rank: list[Keys]) -> None:
         loads[0].surplus.settle(by_rank)
@@ -69,13 +69,13 @@ def run_load(
         return loads[0].assign()
 
     try:
-        copies, surpluses = zip(*ranks.agree(plan), strict=True)
+        copies, surpluses, hints = zip(*ranks.agree(plan), strict=True)
         require_one_save(path, list(copies), ranks, options)
         load, reading = loads[0], loads[0].reading
         if any(surpluses):
             ranks.agree(functools.partial(plan_unclaimed, ranks.gather(load.surplus.keys)))
         with unfinished.overwriting(path, reading.touched, (module.view.module for module in load.modules)):
-            read_shared(reading, ranks)
+            read_shared(reading, ranks, hints)
             read_and_check(handles[0], ranks, load.read)
             leftovers = ranks.agree(assign)
             if strict:

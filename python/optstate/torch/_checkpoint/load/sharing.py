@@ -8,7 +8,7 @@ import array
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -143,19 +143,36 @@ class _TeamRead:
                 self._seconds(self._read_together, self._rounds)
 
 
-def read_shared(reading: Reading, ranks: Ranks) -> None:
-    """Collective. Fills those of the reading's targets that are better shared, and leaves it the rest."""
-    if ranks.count == 1:
-        return
+def _by_kind(reading: Reading) -> dict[Hashable, list[Target]]:
+    kinds: dict[Hashable, list[Target]] = {}
+    for each in reading.wanted:
+        if isinstance(each, Target) and each.nbytes >= SMALL_BYTES:
+            kinds.setdefault(each.kind, []).append(each)
+    return kinds
 
+
+def _have_common(sets: Sequence[Collection[Hashable]]) -> bool:
+    return len({item for each in sets for item in each}) < sum(map(len, sets))
+
+
+def hints_of(reading: Reading) -> set[int]:
+    """Where the largest tensor of each kind lies. Ranks that have none in common hold no replicas worth a collective."""
+    return {hash(max(targets, key=lambda each: each.nbytes).place) for targets in _by_kind(reading).values()}
+
+
+def read_shared(reading: Reading, ranks: Ranks, hints: Sequence[set[int]]) -> None:
+    """Collective. Fills those of the reading's targets that are better shared, and leaves it the rest.
+
+    What failed here is raised by the reading's next `read`.
+    """
+    if not _have_common(hints):
+        return
     kinds: dict[Hashable, list[Target]] = {}
     reads: list[_TeamRead] = []
 
     def offer() -> dict[Hashable, float]:
         reading.begin()
-        for each in reading.wanted:
-            if isinstance(each, Target) and each.nbytes >= SMALL_BYTES:
-                kinds.setdefault(each.kind, []).append(each)
+        kinds.update(_by_kind(reading))
         return {kind: origin for kind, targets in kinds.items() if (origin := _origin(reading.handle, targets))}
 
     def prepare() -> None:
@@ -172,12 +189,12 @@ def read_shared(reading: Reading, ranks: Ranks) -> None:
                 raise read.failure
 
     offers = ranks.agree(offer)
-    if len({pair for each in offers for pair in each.items()}) == sum(map(len, offers)):
+    if not _have_common([each.items() for each in offers]):
         return
     ranks.agree(prepare)
     for read in reads:
         read.run()
-    ranks.agree(raise_failure)
+    reading.beginnings.append(raise_failure)
     filled = {key: end for read in reads for key, end in read.filled.items()}
     rest = (
         each._replace(begin=filled[_key(each)]) if isinstance(each, Target) and _key(each) in filled else each
