@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 import optstate
 import optstate.torch as ost
 from optstate.torch._checkpoint.load import targets
+from optstate.torch._core import staging
 from support.gpu import run_nccl_ranks
 from support.sharing import ELEMS, WEIGHTS, random_weights, rig_the_trial
 from support.tensors import assert_same_bits
@@ -63,6 +64,14 @@ def test_views_and_other_dtypes_are_filled(gpu, tmp_path, monkeypatch):
     for (name, found), tensor in zip(state.items(), expected, strict=True):
         assert_same_bits(found.cpu(), tensor, name)
     assert not around[:, 1::2].any()
+
+
+def test_a_device_without_streams_takes_whole_tensors(gpu, saved, monkeypatch):
+    monkeypatch.setattr(staging, "ASYNCHRONOUS", ())
+    model = random_weights(9).to(gpu.device)
+    ost.load({"model": model}, saved)
+    assert gpu.is_real or not gpu.pinnings
+    assert_loaded(model)
 
 
 def test_no_copy_is_left_running_by_a_damaged_checkpoint(gpu, saved):

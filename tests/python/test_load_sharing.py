@@ -1,11 +1,16 @@
 """Ranks that load the same bytes read a share each, where that is faster."""
 
+import contextlib
+import shutil
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import optstate
 import optstate.torch as ost
+from optstate._checkpoint import open_state
+from optstate._values import Piece
 from support.ranks import run_ranks
 from support.sharing import ELEMS, WEIGHTS, random_weights, rig_the_trial
 from support.tensors import assert_same_bits
@@ -93,6 +98,22 @@ def test_ranks_that_take_different_tensors_under_one_name_get_their_own(tmp_path
     ost.save({"student": random_weights(0), "teacher": random_weights(1)}, tmp_path)
     first, second, third = run_ranks(3, load_other_things, tmp_path)
     assert second == MODEL_BYTES and first + third < 1.1 * MODEL_BYTES
+
+
+def test_reads_are_alike_only_if_they_take_the_same_stored_bytes(tmp_path):
+    def identity(path, name="a", offset=0, dtype="float32"):
+        with contextlib.closing(open_state(tmp_path / path)) as handle:
+            return handle.identify([(handle.tree()[name].address, Piece((offset,), (2,), dtype, 8, None))])[0]
+
+    state = {"a": torch.ones(4), "b": torch.ones(4)}
+    for name in ("one", "other"):
+        ost.save(state, tmp_path / name)
+        torch.save(state, tmp_path / f"{name}.pt")
+    shutil.copytree(tmp_path / "one", tmp_path / "copy")
+    assert identity("one") == identity("copy") and identity("one.pt") == identity("one.pt")
+    changes = [{}, {"name": "b"}, {"offset": 1}, {"dtype": "bfloat16"}]
+    ids = {identity(path, **change) for path in ("one", "other", "one.pt", "other.pt") for change in changes}
+    assert len(ids - {0}) == 16
 
 
 def load_damaged(path, damaged):

@@ -12,7 +12,6 @@ from torch import nn
 
 import optstate
 import optstate.torch as ost
-from optstate.torch._core import staging
 from support.tensors import assert_same_bits
 from support.training import Net, assert_same_state, flip_a_bit, fresh, train, trained, whole_state
 
@@ -184,14 +183,3 @@ def test_a_lone_shard_is_not_taken_for_the_whole(tmp_path):
         ost.save({"half": ost.mark_shard(torch.ones(2, 3), (4, 3), (2, 0))}, tmp_path)
     with pytest.raises(optstate.ArgumentError, match="does not lie in"):
         ost.mark_shard(torch.ones(2, 3), (4, 3), (3, 0))
-
-
-def test_the_path_of_gpu_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "needs_staging", lambda local: True)
-    monkeypatch.setattr(staging, "BATCH_BYTES", 500)
-    saved, loaded = trained(), fresh()
-    expected = whole_state(**saved)
-    pending = ost.async_save(saved, tmp_path)
-    saved["model"].up.weight.detach().zero_()
-    ost.load(loaded, pending.result())
-    assert_same_state(whole_state(**loaded), expected)

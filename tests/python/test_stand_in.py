@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -109,3 +111,10 @@ def test_the_gpu_benchmark_runs(monkeypatch):
     assert benchmark.run() == []
     monkeypatch.setenv("OPTSTATE_STAND_IN", "1")
     assert [round(1 / result.target, 2) for result in benchmark.run() if result.ratio > 0] == [1.15, 1.2, 1.3]
+
+
+@pytest.mark.parametrize("target", [["test-gpu"], ["bench", "BENCH=gpu"]])
+def test_without_a_gpu_make_reports_a_skip(target, monkeypatch):
+    monkeypatch.delenv("OPTSTATE_STAND_IN", raising=False)
+    made = subprocess.run(["make", *target, f"PYTHON={sys.executable}"], cwd=ROOT, capture_output=True, text=True)
+    assert made.returncode == 0 and "SKIPPED" in made.stdout

@@ -23,6 +23,11 @@ def needs_staging(local: torch.Tensor) -> bool:
     return not local.is_cpu or local.is_conj() or local.is_neg()
 
 
+def has_streams(local: torch.Tensor) -> bool:
+    """If not, only the caller's thread copies it, and whole: XLA would compile a program for each part."""
+    return local.is_cpu or local.device.type in ASYNCHRONOUS
+
+
 def step_needs_staging(weights: Iterable[torch.Tensor]) -> bool:
     return os.environ.get("OPTSTATE_STAGING") == "1" or any(map(needs_staging, weights))
 

@@ -26,7 +26,7 @@ from optstate.torch._checkpoint.load.values import as_plain_data
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT
 from optstate.torch._checkpoint.save.buffers import is_counter, is_statistic
 from optstate.torch._checkpoint.save.checksums import Checksums
-from optstate.torch._checkpoint.save.downloads import Downloads, device_pieces, has_streams
+from optstate.torch._checkpoint.save.downloads import Downloads, device_pieces
 from optstate.torch._checkpoint.save.replicas import list_differing
 from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core import staging
@@ -173,7 +173,7 @@ def _box_of(item: WriteItem) -> tuple[str, str]:
 
 
 def _pieces(local: torch.Tensor, place: Place) -> list[Piece]:
-    local = local if has_streams(local) else local.cpu()
+    local = local if staging.has_streams(local) else local.cpu()
     return (device_pieces if staging.needs_staging(local) else tensor_pieces)(local, place)
 
 

@@ -20,6 +20,7 @@ from optstate.torch._checkpoint.load.surplus import Keys, unclaimed
 from optstate.torch._checkpoint.load.tree import TreeLoad
 from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import background
+from optstate.torch._checkpoint.save.collector import rare_collections
 from optstate.torch._core.protocols import SubtreeModule
 from optstate.torch._core.ranks import Group, Ranks
 
@@ -30,6 +31,7 @@ def _refuse_leftovers(by_rank: list[Keys]) -> None:
         raise partly_loaded([f"{name}: {NO_PLACE}" for name in names])
 
 
+@rare_collections()
 def run_load(
     state: Any, path: Path, ranks: Ranks, strict: bool, options: Mapping[str, Any], optional: Mapping[str, Any]
 ) -> LoadReport:

@@ -146,7 +146,7 @@ class _TeamRead:
 def _by_kind(reading: Reading) -> dict[Hashable, list[Target]]:
     kinds: dict[Hashable, list[Target]] = {}
     for each in reading.wanted:
-        if isinstance(each, Target) and each.nbytes >= SMALL_BYTES:
+        if isinstance(each, Target) and each.nbytes >= SMALL_BYTES and staging.has_streams(each.local):
             kinds.setdefault(each.kind, []).append(each)
     return kinds
 
@@ -156,7 +156,7 @@ def _have_common(sets: Sequence[Collection[Hashable]]) -> bool:
 
 
 def hints_of(reading: Reading) -> set[int]:
-    """Where the largest tensor of each kind lies. Ranks that have none in common hold no replicas worth a collective."""
+    """Where the largest tensor of each kind lies. Ranks with none in common hold no replicas worth a collective."""
     return {hash(max(targets, key=lambda each: each.nbytes).place) for targets in _by_kind(reading).values()}
 
 

@@ -122,10 +122,14 @@ def read_targets(handle: _native.State, wanted: Iterable[Target | Request]) -> N
     for each in wanted:
         if not isinstance(each, Target):
             direct.append(each)
-        elif staging.needs_staging(each.local):
+        elif not staging.needs_staging(each.local):
+            direct += each.requests()
+        elif staging.has_streams(each.local):
             staged.append(each)
         else:
-            direct += each.requests()
+            host = torch.empty(each.local.shape, dtype=each.local.dtype, device="cpu")
+            handle.read(each.requests(host))
+            each.local.detach().copy_(host)
     handle.read(direct)
     if any(target.begin < target.end for target in staged):
         _read_staged(handle, staged)

@@ -25,11 +25,6 @@ class OnDevice(NamedTuple):
     master: object = None  # set if the piece is a master in the host's memory or on an SSD, and `local` its weight
 
 
-def has_streams(local: torch.Tensor) -> bool:
-    """If not, only the caller's thread copies it, and whole."""
-    return local.is_cpu or local.device.type in staging.ASYNCHRONOUS
-
-
 def elems_of(piece: Piece) -> int:
     return math.prod(piece.extent) if piece.flat is None else piece.flat[1] - piece.flat[0]
 

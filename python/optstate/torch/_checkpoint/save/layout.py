@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optstate.torch._checkpoint.save.downloads import has_streams
 from optstate.torch._checkpoint.save.walk import Label, attributes_in
 from optstate.torch._core import staging
 from optstate.torch._core.placement import PLAIN, Place, dtype_name, held_by, is_dtensor, is_marked, place_of
+from optstate.torch._core.staging import has_streams
 
 MOST_KEPT = 2  # a job may save its weights alone in between
 
