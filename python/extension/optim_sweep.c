@@ -187,8 +187,9 @@ static bool check_entry(sweep *all, Py_ssize_t position, int kind) {
     }
     const ost_py_slot *slot = all->visits[position].slot = ost_py_optim_slot(item);
     Py_ssize_t at = 0;
-    return slot && ((slot->kind == kind && holds_next(slot->entry, slot->items, &at) && at == PyList_Size(slot->items)) ||
-                    drop_slot(all, position));
+    return slot &&
+           ((slot->kind == kind && holds_next(slot->entry, slot->items, &at) && at == PyList_Size(slot->items)) ||
+            drop_slot(all, position));
 }
 
 static bool visit_groups(sweep *all, PyObject *groups) {
@@ -221,7 +222,8 @@ static bool check_arrays(sweep *all) {
         bool same = true;
         for (int role = 0; role < OPTSTATE_OPTIM_ROLES && same && slot && all->visits[position].has_grad; role++) {
             __builtin_prefetch(ahead ? ahead->arrays[role] : NULL);
-            same = slot->arrays[role] == Py_None || is_dense_at(&all->access, slot->arrays[role], slot->param.state[role]);
+            same =
+                slot->arrays[role] == Py_None || is_dense_at(&all->access, slot->arrays[role], slot->param.state[role]);
         }
         if (!same && !drop_slot(all, position)) {
             return false;

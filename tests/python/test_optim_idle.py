@@ -18,7 +18,6 @@ from support.ranks import run_ranks
 from support.stepping import gradients, make_parameters, set_gradients, snapshot, train
 
 
-
 @contextlib.contextmanager
 def described():
     """Lists the parameters for which a slot is made."""
