@@ -8,7 +8,7 @@
 #include "training/omissions.h"
 #include "training/remainder.h"
 
-#define WEIGHTS_ALONE "To take the weights alone, pass --exclude optimizer, or load a state without the optimizer"
+#define WEIGHTS_ALONE "To take the weights alone, pass --exclude optimizer, or exclude=\"optimizer\" in Python"
 
 static optstate_status refuse_read(void *damage, uint64_t offset, void *data, size_t size, optstate_error *error) {
     (void)offset, (void)data, (void)size;
