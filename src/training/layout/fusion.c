@@ -61,18 +61,17 @@ static optstate_status permute_heads(ost_arena *arena, const ost_fused *fused, b
     return OPTSTATE_OK;
 }
 
-/* The padding is cut off or added. A row of the vocabulary itself never is. */
-static optstate_status fit_vocabulary(ost_arena *arena, const ost_fused *fused, int64_t rows, ost_tensor **tensor,
-                                      optstate_error *error) {
+static optstate_status cut_padding(ost_arena *arena, const ost_fused *fused, ost_tensor **tensor,
+                                   optstate_error *error) {
     const int64_t vocabulary = fused->mapping->sizes.vocabulary, stored = (*tensor)->ndim ? (*tensor)->shape[0] : 0;
-    if (!(fused->rule->flags & OST_RULE_PADDED) || !rows || rows == stored) {
+    if (!(fused->rule->flags & OST_RULE_PADDED) || !vocabulary || vocabulary == stored) {
         return OPTSTATE_OK;
     }
-    if (OST_MIN(rows, stored) < vocabulary) {
+    if (stored < vocabulary) {
         return OST_FAIL(error, OPTSTATE_CORRUPT, "%" PRId64 " rows cannot hold the config's vocab_size of %" PRId64,
-                        OST_MIN(rows, stored), vocabulary);
+                        stored, vocabulary);
     }
-    return ost_step_pad(arena, *tensor, rows, tensor, error);
+    return ost_step_pad(arena, *tensor, vocabulary, tensor, error);
 }
 
 static int64_t group_count(const ost_fused *fused) {
@@ -83,7 +82,7 @@ static optstate_status split_parts(ost_arena *arena, const ost_fused *fused, ost
                                    optstate_error *error) {
     const ost_model_sizes *sizes = &fused->mapping->sizes;
     OST_TRY(fused->rule->flags & OST_RULE_TRANSPOSED ? ost_view_transpose(arena, own, 0, 1, &own, error) : OPTSTATE_OK);
-    OST_TRY(fit_vocabulary(arena, fused, sizes->vocabulary, &own, error));
+    OST_TRY(cut_padding(arena, fused, &own, error));
     if (fused->parts == 1) {
         parts[0] = own;
     } else if (fused->rule->fusion != OST_PAIRED) {
@@ -131,7 +130,6 @@ static optstate_status join_parts(ost_arena *arena, const ost_fused *fused, ost_
                     ? ost_view_stack(arena, parts, fused->parts, 1, &joined, error)
                     : ost_step_join(arena, parts, fused->parts, 0, group_count(fused), &joined, error));
     }
-    OST_TRY(fit_vocabulary(arena, fused, fused->mapping->padded_vocabulary, &joined, error));
     *own = joined;
     return fused->rule->flags & OST_RULE_TRANSPOSED ? ost_view_transpose(arena, joined, 0, 1, own, error) : OPTSTATE_OK;
 }

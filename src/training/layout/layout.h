@@ -17,11 +17,9 @@ typedef struct ost_layout_target {
     /* Where a trainer has several spellings, those of these maps' keys are taken. Either may be NULL. */
     const ost_value *like_weights;
     const ost_value *like_states;
-    int64_t
-        padded_vocabulary; /* the rows of the embedding and the head, where the layout pads them; 0 for no padding */
-    bool weights_only;     /* the optimizers stay as they are, for a writer that has no use for them */
-    bool needs_family;     /* refuse a model that nothing shows to be one of transformers', in place of passing it on */
-    bool keeps_buffers;    /* the result is no model, so a buffer that its family lacks may stay in it */
+    bool weights_only;  /* the optimizers stay as they are, for a writer that has no use for them */
+    bool needs_family;  /* refuse a model that nothing shows to be one of transformers', in place of passing it on */
+    bool keeps_buffers; /* the result is no model, so a buffer that its family lacks may stay in it */
     const char *const *exclude; /* the globs of an --exclude that is yet to run, or NULL */
 } ost_layout_target;
 

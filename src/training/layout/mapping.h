@@ -42,7 +42,6 @@ typedef struct ost_mapping {
     /* What the rules' fusions and flags need. */
     ost_model_sizes sizes;
     bool pairs_adjoin; /* the two members of a rotary pair lie side by side, not half a head apart */
-    int64_t padded_vocabulary;
     const ost_value *like_weights, *like_states; /* maps whose keys are the layout's own names; either may be NULL */
 } ost_mapping;
 

@@ -68,8 +68,7 @@ static optstate_status number_layers(ost_arena *arena, const ost_value *like, in
 }
 
 static optstate_status from_hf(const ost_known_model *model, const ost_layout_target *target, optstate_error *error) {
-    ost_mapping weights = {OST_MAPPING_OF(WEIGHTS), "Megatron", ost_model_sizes_of(model->config),
-                           .padded_vocabulary = target->padded_vocabulary};
+    ost_mapping weights = {OST_MAPPING_OF(WEIGHTS), "Megatron", ost_model_sizes_of(model->config)};
     bool is_stacked = !ost_family_mixes_layers(model->config);
     ost_value *like = NULL;
     OST_TRY(number_layers(&model->rows->state->arena, target->like_weights, weights.sizes.layers, &like, &is_stacked,
