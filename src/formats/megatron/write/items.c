@@ -67,7 +67,8 @@ static optstate_status find_second_name(const listing *at, const char *key, cons
     return OPTSTATE_OK;
 }
 
-/* One block for each layer and expert, flattened on a last axis. The loader cuts it for its own ranks. */
+/* One block for each layer and expert, flattened on a last axis. The loader cuts it for its own ranks, but
+ * cannot take gate and up from one block. */
 static optstate_status to_old_form(const listing *at, const char *key, ost_tensor **tensor, optstate_error *error) {
     const ost_tensor *from = *tensor;
     const int stacked = ost_megatron_stacked_axes(key);
@@ -79,6 +80,11 @@ static optstate_status to_old_form(const listing *at, const char *key, ost_tenso
     for (int axis = 0; axis < from->ndim; axis++) {
         shape[axis] = axis < stacked ? from->shape[axis] : 1;
         shape[from->ndim] *= axis < stacked ? 1 : from->shape[axis];
+    }
+    if (ost_glob_match_any(OST_WORDS("*linear_fc1.weight", "*linear_fc1.bias"), key) && stacked < from->ndim &&
+        from->shape[stacked] % 2 == 0) {
+        shape[stacked] = 2;
+        shape[from->ndim] /= 2;
     }
     return ost_view_reshape(at->arena, from, 0, from->ndim + 1, shape, tensor, error);
 }
