@@ -56,6 +56,9 @@ typedef enum optstate_health {
 } optstate_health;
 /* `name` may be NULL. It gets the name of a tensor that is not finite, or NULL. */
 OPTSTATE_API optstate_health optstate_state_health(const optstate_state *state, const char **name);
+/* Why the state is only one rank's part of a checkpoint, and must not be loaded as the whole; or NULL. Opening with
+ * "other_parts" in `exclude` takes the part as it is. */
+OPTSTATE_API const char *optstate_state_partial(const optstate_state *state);
 /* A list of strings. */
 OPTSTATE_API const optstate_value *optstate_state_warnings(const optstate_state *state);
 /* A map. */

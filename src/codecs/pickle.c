@@ -97,3 +97,7 @@ ost_value *ost_object_instance(ost_arena *arena, const char *module, const char 
     ost_value *object = ost_value_object(arena, module, name, "new");
     return ost_map_set(arena, object, "state", state) ? object : NULL;
 }
+
+ost_value *ost_object_shared(ost_arena *arena, ost_value *object) {
+    return ost_map_set(arena, object, OST_PICKLE_SHARED, ost_value_bool(arena, true)) ? object : NULL;
+}

@@ -34,5 +34,7 @@ ost_value *ost_object_field(const ost_value *object, const char *field);
  * Both return NULL when memory runs out, or when given a NULL. */
 ost_value *ost_object_call(ost_arena *arena, const char *module, const char *name, ost_value *argument);
 ost_value *ost_object_instance(ost_arena *arena, const char *module, const char *name, ost_value *state);
+/* Marks an object that is in a tree many times, so that it is pickled once. Returns it, or NULL. */
+ost_value *ost_object_shared(ost_arena *arena, ost_value *object);
 
 #endif

@@ -18,6 +18,8 @@
 #define OST_PICKLE_INLINE_BYTES 4096
 /* The first key of a dictionary that stands for an OPTSTATE_OBJECT, whose entries follow. */
 #define OST_PICKLE_OBJECT_MARK "__optstate_object__"
+/* The key that ost_object_shared sets. */
+#define OST_PICKLE_SHARED "shared"
 
 typedef enum ost_node_kind {
     OST_NODE_NONE = OPTSTATE_NONE,

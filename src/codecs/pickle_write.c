@@ -216,6 +216,23 @@ static optstate_status put_object(ost_pickler *pickler, const ost_value *object,
     return OPTSTATE_OK;
 }
 
+/* The places of the memo that take one byte are the globals'. */
+static optstate_status put_shared(ost_pickler *pickler, const ost_value *object, optstate_error *error) {
+    ost_arena *arena = &pickler->arena;
+    const ost_value *known = ost_map_get_int(pickler->shared, (intptr_t)object);
+    if (known) {
+        put_with_operand(pickler, PICKLE_LONG_BINGET, (uint64_t)known->integer, 4);
+        return OPTSTATE_OK;
+    }
+    OST_TRY(put_object(pickler, object, error));
+    const int64_t place = UINT8_MAX + 1 + (int64_t)ost_value_count(pickler->shared);
+    pickler->shared = pickler->shared ? pickler->shared : ost_value_new(arena, OPTSTATE_MAP);
+    OST_NEED(ost_map_put(arena, pickler->shared, ost_value_int(arena, (intptr_t)object), ost_value_int(arena, place)),
+             error);
+    put_with_operand(pickler, PICKLE_LONG_BINPUT, (uint64_t)place, 4);
+    return OPTSTATE_OK;
+}
+
 static void put_builtin(ost_pickler *pickler, const char *name) {
     ost_pickler_global(pickler, pickler->protocol > 2 ? "builtins" : "__builtin__", name);
 }
@@ -302,7 +319,7 @@ static optstate_status put_plain(ost_pickler *pickler, const ost_value *value, o
     case OPTSTATE_MAP:
         return put_map(pickler, value, error);
     case OPTSTATE_OBJECT:
-        return put_object(pickler, value, error);
+        return (ost_map_get(value, OST_PICKLE_SHARED) ? put_shared : put_object)(pickler, value, error);
     case OPTSTATE_TENSOR:
         return pickler->put_tensor(pickler, value, error);
     default:

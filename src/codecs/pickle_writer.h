@@ -17,6 +17,7 @@ typedef struct ost_pickler {
     ost_buffer out;
     ost_arena arena;
     ost_value *globals;                            /* to their places in the memo */
+    ost_value *shared;                             /* the same for shared objects, by their addresses */
     int depth;                                     /* as our reader will count it */
     int hashed_depth;                              /* how many keys and sets the value at hand is in */
     const ost_value *path[OST_PICKLER_NAMED_KEYS]; /* its outermost keys, for an error */

@@ -23,6 +23,16 @@ typedef struct ost_torch_view {
     const ost_value *attributes; /* a map of its Python attributes, such as ds_id, or NULL */
 } ost_torch_view;
 
+/* What a file's DTensors and ShardedTensors tell of the ranks. */
+typedef struct ost_torch_mesh {
+    size_t tensors;
+    int rank; /* these three are of the largest mesh, and 0 if none is understood */
+    int ranks;
+    int shards;         /* the length of its last axis */
+    bool is_mixed;      /* the meshes are not all of one size */
+    ost_value *dialect; /* see codecs/torch_dtensor.h; NULL without a DTensor */
+} ost_torch_mesh;
+
 typedef struct ost_torch_file {
     const char *path;
     ost_value *root; /* of any kind. Each place in it has an ost_tensor of its own, not yet sealed */
@@ -32,6 +42,9 @@ typedef struct ost_torch_file {
     const char *warning;  /* about what could not be kept, or NULL */
     ost_value *record;    /* what ost_torch_write_recorded was given, or NULL. It lasts as the sources do */
     ost_value *versioned; /* a list of each module's state_dict, followed by its _metadata but for version 1 */
+    ost_torch_mesh mesh;
+    bool joins_shards; /* see codecs/torch_shards.h. Otherwise such tensors are objects, unless the rank has them whole */
+    bool is_part;      /* it has such objects */
 } ost_torch_file;
 
 /* Whether a file that starts with these bytes is a zip, or torch.save's older form. */

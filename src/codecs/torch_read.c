@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "codecs/json.h"
 #include "codecs/pickle_opcodes.h"
+#include "codecs/torch_shards.h"
 #include "codecs/torch_tensors.h"
 #include "codecs/zip.h"
 
@@ -213,13 +214,14 @@ static optstate_status read_either(reading *r, uint64_t offset, uint64_t size, o
     return ost_torch_build(&r->graph, r->lasting, r->scratch, r->file, error);
 }
 
-optstate_status ost_torch_read(ost_arena *lasting, ost_arena *scratch, const ost_source *source, uint64_t offset,
-                               uint64_t size, ost_torch_file *file, optstate_error *error) {
+static optstate_status read_range(ost_arena *lasting, ost_arena *scratch, const ost_torch_range *range,
+                                  bool joins_shards, ost_torch_file *file, optstate_error *error) {
+    const ost_source *source = range->source;
     ost_arena nodes = {0};
     ost_source_reader reader = {0};
     reading r = {lasting, scratch, {.arena = &nodes, .reader = &reader, .source = source}, .file = file};
-    *file = (ost_torch_file){.path = source->path};
-    const optstate_status status = read_either(&r, offset, size, error);
+    *file = (ost_torch_file){.path = source->path, .joins_shards = joins_shards};
+    const optstate_status status = read_either(&r, range->offset, range->size, error);
     if (status != OPTSTATE_OK) {
         *file = (ost_torch_file){.path = source->path};
     }
@@ -228,7 +230,13 @@ optstate_status ost_torch_read(ost_arena *lasting, ost_arena *scratch, const ost
     return status;
 }
 
+optstate_status ost_torch_read(ost_arena *lasting, ost_arena *scratch, const ost_source *source, uint64_t offset,
+                               uint64_t size, ost_torch_file *file, optstate_error *error) {
+    return read_range(lasting, scratch, &(ost_torch_range){source, offset, size}, false, file, error);
+}
+
 optstate_status ost_torch_register(ost_state *state, const ost_torch_file *file, optstate_error *error) {
+    state->rank_file = file->is_part && !state->rank_file ? file->path : state->rank_file;
     for (const ost_check *check = file->checks; check; check = check->next) {
         OST_TRY(ost_state_add_check(state, check, error));
     }
@@ -238,6 +246,7 @@ optstate_status ost_torch_register(ost_state *state, const ost_torch_file *file,
 typedef struct loading {
     const ost_torch_range *ranges;
     ost_torch_file *files;
+    bool joins_shards;
     struct {
         ost_arena lasting;
         ost_arena scratch;
@@ -246,16 +255,15 @@ typedef struct loading {
 
 static optstate_status load_task(void *context, size_t task, int worker, optstate_error *error) {
     const loading *job = context;
-    const ost_torch_range *range = &job->ranges[task];
-    return ost_torch_read(&job->workers[worker].lasting, &job->workers[worker].scratch, range->source, range->offset,
-                          range->size, &job->files[task], error);
+    return read_range(&job->workers[worker].lasting, &job->workers[worker].scratch, &job->ranges[task],
+                      job->joins_shards, &job->files[task], error);
 }
 
-optstate_status ost_torch_load_ranges(ost_state *state, ost_arena *scratch, const ost_torch_range *ranges, size_t count,
-                                      ost_torch_file *files, optstate_error *error) {
+static optstate_status load_ranges(ost_state *state, ost_arena *scratch, const ost_torch_range *ranges, size_t count,
+                                   bool joins_shards, ost_torch_file *files, optstate_error *error) {
     /* Each thread holds a file open, and a process may be allowed few. */
     const int threads = OST_MIN(ost_pool_threads(0), 32);
-    loading job = {ranges, files, ost_calloc((size_t)threads, sizeof *job.workers)};
+    loading job = {ranges, files, joins_shards, ost_calloc((size_t)threads, sizeof *job.workers)};
     OST_NEED(job.workers, error);
     optstate_status status = ost_pool_run(threads, count, load_task, &job, error);
     for (int worker = 0; worker < threads; worker++) {
@@ -269,8 +277,13 @@ optstate_status ost_torch_load_ranges(ost_state *state, ost_arena *scratch, cons
     return status;
 }
 
-optstate_status ost_torch_load_many(ost_state *state, ost_arena *scratch, const char *const *paths, size_t count,
-                                    ost_torch_file *files, optstate_error *error) {
+optstate_status ost_torch_load_ranges(ost_state *state, ost_arena *scratch, const ost_torch_range *ranges, size_t count,
+                                      ost_torch_file *files, optstate_error *error) {
+    return load_ranges(state, scratch, ranges, count, false, files, error);
+}
+
+static optstate_status load_paths(ost_state *state, ost_arena *scratch, const char *const *paths, size_t count,
+                                  bool joins_shards, ost_torch_file *files, optstate_error *error) {
     ost_torch_range *ranges = OST_NEW(scratch, ost_torch_range, count);
     OST_NEED(ranges, error);
     for (size_t i = 0; i < count; i++) {
@@ -279,7 +292,17 @@ optstate_status ost_torch_load_many(ost_state *state, ost_arena *scratch, const 
         OST_TRY(ost_source_file(&state->arena, paths[i], &source, error));
         ranges[i] = (ost_torch_range){source, 0, source->size};
     }
-    return ost_torch_load_ranges(state, scratch, ranges, count, files, error);
+    return load_ranges(state, scratch, ranges, count, joins_shards, files, error);
+}
+
+optstate_status ost_torch_load_many(ost_state *state, ost_arena *scratch, const char *const *paths, size_t count,
+                                    ost_torch_file *files, optstate_error *error) {
+    return load_paths(state, scratch, paths, count, false, files, error);
+}
+
+optstate_status ost_torch_load_shards(ost_state *state, ost_arena *scratch, const char *const *paths, size_t count,
+                                      ost_torch_file *files, optstate_error *error) {
+    return load_paths(state, scratch, paths, count, true, files, error);
 }
 
 optstate_status ost_torch_load(ost_state *state, const char *path, ost_torch_file *file, optstate_error *error) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "codecs/torch_shards.h"
 #include "kernels/cast.h"
 #include "state/view.h"
 
@@ -303,9 +304,33 @@ static optstate_status build_call(ost_pickle_builder *builder, const ost_node *f
     return OPTSTATE_OK;
 }
 
+static optstate_status build_tensor(ost_pickle_builder *builder, const ost_node *node, ost_value **value,
+                                    optstate_error *error) {
+    ost_torch_file *file = ((tensor_builder *)builder->context)->file;
+    ost_shard_node shard;
+    OST_TRY(ost_shard_node_read(builder, node, &file->mesh, &shard, error));
+    if (!shard.whole) {
+        return build_call(builder, node->callable, node->args, 0, value, error);
+    }
+    OST_TRY(ost_pickle_spend(builder, TENSOR_BYTES, error));
+    if (file->joins_shards && shard.fault) {
+        return OST_PICKLE_FAIL(builder->graph, error, OPTSTATE_UNSUPPORTED,
+                               "%s. Load it with PyTorch on the same ranks, and save it with DCP", shard.fault);
+    }
+    if (file->joins_shards) {
+        OST_NEED(*value = ost_shard_value(builder->arena, &shard), error);
+    } else if (!shard.fault && shard.local &&
+               ost_tensor_has_shape(shard.local->tensor, shard.whole->ndim, shard.whole->shape)) {
+        *value = shard.local;
+    } else {
+        file->is_part = true;
+    }
+    return OPTSTATE_OK;
+}
+
 static optstate_status claim(ost_pickle_builder *builder, ost_node *node, ost_value **value, optstate_error *error) {
     if (node->kind != OST_NODE_PERSISTENT) {
-        return build_call(builder, node->callable, node->args, 0, value, error);
+        return build_tensor(builder, node, value, error);
     }
     const storage_use *use = node->meaning;
     ost_piece whole = {.box = {.ndim = 1, .extent = {use->elems}}, .strides = {1}, .dtype = use->dtype};
@@ -339,8 +364,8 @@ optstate_status ost_torch_build(ost_pickle_graph *graph, ost_arena *lasting, ost
     if (tensors.inert_function) {
         file->warning =
             ost_arena_printf(scratch,
-                             "%s holds tensors that are not plain and dense (%s): sparse, quantized, meta or "
-                             "distributed ones, for example. They are kept as objects that hold their stored parts",
+                             "%s holds tensors that are not plain and dense (%s): sparse, quantized or meta "
+                             "ones, for example. They are kept as objects that hold their stored parts",
                              file->path, tensors.inert_function);
     } else if (builder.back_references) {
         file->warning = ost_arena_printf(scratch,

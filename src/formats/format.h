@@ -19,6 +19,7 @@ typedef struct ost_input {
     const ost_value *plan;      /* --plan: the parsed file, or NULL */
     const ost_value *settings;  /* --set: a map from glob to value, or NULL. Applied after the reader has run */
     const ost_value *hf_config; /* --hf-config: the parsed file, or NULL */
+    const char *model;          /* --model, or NULL */
 } ost_input;
 
 /* The best bid wins. A second checkpoint in the folder is an error, unless it is wrapped or is a copy of the weights.
@@ -80,6 +81,7 @@ typedef struct ost_format {
     bool loads_live_names; /* its trainer loads it into a model as that is, so save_pretrained's names will not do */
     bool loads_by_name;    /* it keeps the tree, but its trainers cannot load optimizer state that is stored by index */
     bool is_one_file;
+    bool is_last_resort; /* it is asked only about what no other format bids for */
     /* If set, it is written by optstate_save, which commits in place by publishing this file. */
     const char *commit_file;
     /* With it: what tells the save that is committed in `folder` from any other, or "" if there is none. */
@@ -90,6 +92,7 @@ typedef struct ost_format {
     const char *const *implied_endings; /* of a destination that gets this format without --to */
     const char *const *step_endings;    /* of a file that can be a step of a run */
     const char *const *part_names; /* globs for files that open by themselves, and must not be taken for the whole */
+    bool (*is_rank_file)(const char *name); /* the same where the name proves it; may be NULL */
     /* The paths, inside its folder, of the files that hold a checkpoint's state, which are what --force removes. A '#'
      * stands for a number, and a '*' for any text without a '/'. */
     const char *const *files;

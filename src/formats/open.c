@@ -156,10 +156,11 @@ static optstate_status explain_file(ost_arena *scratch, const ost_input *input, 
 static optstate_status note_if_one_part(ost_state *state, optstate_error *error) {
     const char *name = ost_path_name(&state->arena, state->path);
     OST_NEED(name, error);
-    if (!ost_format_is_part_name(name)) {
+    state->rank_file = ost_format_is_rank_file(name) ? state->path : NULL;
+    if (state->rank_file || !ost_format_is_part_name(name)) {
         return OPTSTATE_OK;
     }
-    return ost_state_note_unread(state, "other_parts", error,
+    return ost_state_note_unread(state, OST_OTHER_PARTS, error,
                                  "%s is named like one part of a checkpoint, and is read as it is; for the whole, pass "
                                  "the checkpoint's folder",
                                  state->path);
@@ -270,7 +271,7 @@ static void add_diagnosis(ost_state *state, optstate_status status, optstate_err
 }
 
 static optstate_status fill_state(ost_state *state, const optstate_open_options *options, optstate_error *error) {
-    ost_input input = {0};
+    ost_input input = {.model = options->model};
     OST_TRY(load_options(&state->arena, options, &input, error));
     const optstate_status status = read_input(state, options, &input, error);
     if (status != OPTSTATE_OK) {
@@ -286,7 +287,11 @@ static optstate_status fill_state(ost_state *state, const optstate_open_options 
     }
     OST_TRY(options->model_layout && !options->names_file ? ost_find_optimizer_names(state, NULL, error) : OPTSTATE_OK);
     /* Before finishing, so that what is left of a checkpoint with gaps can be had by excluding the rest. */
+    OST_TRY(ost_state_note_rank_file(state, error));
     OST_TRY(ost_edit_on_open(state, options, input.names, input.plan, input.settings, error));
+    /* Choosing some of a rank's tensors does not make them whole. Only naming the other parts does. */
+    state->rank_file = options->exclude && ost_is_among(OST_OTHER_PARTS, options->exclude) ? NULL : state->rank_file;
+    OST_TRY(ost_state_note_rank_file(state, error));
     OST_TRY(options->allow_unmatched ? OPTSTATE_OK : ost_state_refuse_unmatched(state, state, error));
     state->source_warnings = state->warnings->count;
     return ost_state_finish(state, error);

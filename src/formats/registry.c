@@ -7,14 +7,15 @@
 #include "io/folder.h"
 #include "optstate/formats.h"
 
-/* The first is the default. Of two that bid alike, the one that wraps the other comes first. */
+/* The first is the default, and a last resort comes last. Of two that bid alike, the one that wraps the other is
+ * earlier. */
 #define FORMATS(ROW)                                                                                               \
     ROW(native)                                                                                                    \
     ROW(safetensors)                                                                                               \
     ROW(torch)                                                                                                     \
     ROW(dcp)                                                                                                       \
     ROW(hf) ROW(deepspeed) ROW(accelerate) ROW(neuron) ROW(paddleformers) ROW(trainer) ROW(paddle) ROW(torchtitan) \
-        ROW(megatron)
+        ROW(megatron) ROW(verl) ROW(torch_ranks)
 
 #define DECLARE(name) extern const ost_format ost_format_##name;
 #define ADDRESS(name) &ost_format_##name,
@@ -62,6 +63,15 @@ bool ost_format_wraps(const ost_format *format, const ost_format *inner) {
         wrapped++;
     }
     return wrapped && *wrapped;
+}
+
+bool ost_format_is_rank_file(const char *name) {
+    for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
+        if (formats[i]->is_rank_file && formats[i]->is_rank_file(name)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 bool ost_format_is_part_name(const char *name) {
@@ -149,7 +159,8 @@ optstate_status ost_format_detect(ost_arena *scratch, const ost_input *input, co
     *format = NULL;
     *bid = OST_BID_NO;
     for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
-        OST_TRY(formats[i]->probe ? formats[i]->probe(scratch, input, &bids[i], error) : OPTSTATE_OK);
+        const bool is_asked = formats[i]->probe && (!formats[i]->is_last_resort || bids[best] == OST_BID_NO);
+        OST_TRY(is_asked ? formats[i]->probe(scratch, input, &bids[i], error) : OPTSTATE_OK);
         best = bids[i] > bids[best] || is_export_beside(formats[best], formats[i], bids[i]) ? i : best;
     }
     *bid = bids[best];

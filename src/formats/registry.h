@@ -16,6 +16,8 @@ const ost_format *ost_format_of_ending(const char *path);
 bool ost_format_wraps(const ost_format *format, const ost_format *inner);
 /* Whether a file of this name is one part of some format's checkpoint. */
 bool ost_format_is_part_name(const char *name);
+/* Whether the name proves that it holds only one rank's part of each tensor. */
+bool ost_format_is_rank_file(const char *name);
 
 typedef enum ost_file_place {
     OST_NOT_OWN = 0,

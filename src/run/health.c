@@ -28,6 +28,9 @@ static optstate_status probe_source(void *context, const ost_piece *piece, optst
 }
 
 static optstate_status probe_files(ost_state *state, optstate_error *error) {
+    if (optstate_state_partial(state)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s", optstate_state_partial(state));
+    }
     OST_TRY(ost_verify_not_hollow(state, error));
     file_probe probe = {.arena = &state->arena, .seen = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(probe.seen, error);

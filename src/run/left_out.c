@@ -63,7 +63,10 @@ static optstate_status count_entry(census *run, ost_arena *scratch, const char *
     if (info.is_folder && (is_read || is_opened)) {
         return count_folder(run, relative, error);
     }
-    const bool is_carried = is_opened && ost_map_get(run->carried->written, relative);
+    /* What lies in the model's own folder goes to the top of an export. */
+    const char *name = run->state->hf_folder && strchr(relative, '/') ? strrchr(relative, '/') + 1 : relative;
+    const bool is_carried =
+        is_opened && (ost_map_get(run->carried->written, relative) || ost_map_get(run->carried->written, name));
     const bool is_dropped = run->carried && run->carried->target->holds == OST_HOLDS_MODEL &&
                             ost_format_place(run->format, relative) == OST_OWN_RUN;
     return (is_read && !is_dropped) || is_carried ? OPTSTATE_OK : add_name(run, relative, info.is_folder, error);

@@ -173,6 +173,7 @@ static optstate_status verify(verification *run, const optstate_work_options *op
     OST_TRY(ost_replicas_list(run->state, 0, &run->scans[REPLICAS], error));
     OST_TRY(list_checks(run, NULL, error));
     OST_TRY(find_damage(run, options, error));
+    OST_TRY(note_damage(run, NULL, optstate_state_partial(run->state), error));
     optstate_error cause;
     return note_verdict(run, ost_masters_judge(&run->scans[MASTERS], &cause), &cause, error);
 }

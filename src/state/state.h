@@ -46,6 +46,9 @@ typedef struct optstate_state {
     const char *hf_folder;      /* a reader sets it where the config and the tokenizer lie in a folder of their own */
     bool is_config_given;       /* by --hf-config */
     bool has_saved_names;       /* its model is known to have the names that save_pretrained writes */
+    /* For an adapter without an adapter_config.json: what that would hold, as far as the files tell. Or NULL. */
+    const ost_value *hf_adapter_config;
+    const char *rank_file; /* one of its files that is proved to hold only one rank's part, or NULL */
     /* For a writer that copies a small file unless it was edited: from the file's name to what it held. Or NULL. */
     ost_value *originals;
     /* Replicas that drift apart in training, of which the tree has the first: from a parameter's stored name to a map

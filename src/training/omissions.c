@@ -40,6 +40,18 @@ optstate_status ost_state_refuse_unread(const ost_state *state, bool weights_onl
     return OPTSTATE_OK;
 }
 
+optstate_status ost_state_note_rank_file(ost_state *state, optstate_error *error) {
+    return state->rank_file ? ost_state_note_unread(state, OST_OTHER_PARTS, error,
+                                                    "%s holds only one rank's part of a sharded checkpoint; for the "
+                                                    "whole, pass the checkpoint's folder, with all ranks' files in it",
+                                                    state->rank_file)
+                            : OPTSTATE_OK;
+}
+
+const char *optstate_state_partial(const optstate_state *state) {
+    return state && state->rank_file ? ost_value_as_string(ost_map_get(state->unread, OST_OTHER_PARTS)) : NULL;
+}
+
 static optstate_status report_damage(const void *message, ost_progress *progress, optstate_error *error) {
     (void)progress;
     return OST_FAIL(error, OPTSTATE_CORRUPT, "%s", (const char *)message);

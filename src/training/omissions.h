@@ -11,6 +11,11 @@ OST_FALLIBLE ost_state_note_unread(ost_state *state, const char *name, optstate_
 /* A copy of the state would lose what is unread; one of the weights alone, nothing of the optimizer or the trainer. */
 OST_FALLIBLE ost_state_refuse_unread(const ost_state *state, bool weights_only, optstate_error *error);
 
+/* The name under which the rest of a checkpoint is unread, where one of its files was opened. */
+#define OST_OTHER_PARTS "other_parts"
+/* Notes that for a state with a `rank_file`. */
+OST_FALLIBLE ost_state_note_rank_file(ost_state *state, optstate_error *error);
+
 /* Warns of damage that leaves the state readable, and adds a check that reports it to verify and convert. */
 OST_PRINTF(4)
 OST_FALLIBLE ost_state_note_damage(ost_state *state, bool spares_weights, optstate_error *error, const char *format,

@@ -37,7 +37,9 @@ def test_a_checkpoints_own_files_are_not_named(tmp_path, case):
         "paddleformers-unified-bf16": {"config.json", "training_args.bin"},
         "deepspeed-0.13.5-moe-ep2-dp4": {f"global_step3/expp_rank_{r}_mp_rank_00_optim_states.pt" for r in (0, 1)},
     }
-    assert left_out(case_path(case), tmp_path / "out", "--dry-run") == unread.get(case, set())
+    assets = case_path(case).rglob("huggingface/generation_config.json")
+    unread.setdefault(case, {str(path.relative_to(case_path(case))) for path in assets})
+    assert left_out(case_path(case), tmp_path / "out", "--dry-run") == unread[case]
 
 
 @pytest.mark.parametrize("target", ["native", "torch", "hf"])

@@ -89,12 +89,18 @@ cleanup:
     return status;
 }
 
+static bool is_shard_file(const char *name) {
+    int numbers[3];
+    return ost_match_numbers(OST_DCP_SHARD, name, numbers);
+}
+
 const ost_format ost_format_dcp = {
     .name = "dcp",
     .loads_by_name = true,
     .files = OST_WORDS(".metadata", "__#.metadata", "__#_#.distcp", OST_DCP_SHARD),
     .run_files = OST_WORDS(OST_DCP_LIGHTNING_FILE),
     .part_names = OST_WORDS("*.distcp"),
+    .is_rank_file = is_shard_file,
     .probe = probe,
     .read = read_folder,
     .write = ost_dcp_write,

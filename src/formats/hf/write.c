@@ -283,6 +283,7 @@ static OST_FALLIBLE export_model(ost_state *state, const optstate_convert_option
     OST_NEED(job.weights && job.trained, error);
     OST_TRY(find_model(&job, error));
     OST_TRY(ost_hf_find_model_folder(state, options->assets_folder, &job.folder, error));
+    OST_TRY(ost_hf_choose_adapter(state, &job.folder, error));
     OST_TRY(ost_hf_choose_config(state, &job.folder, error));
     OST_TRY(collect_weights(&job, error));
     /* Only a config that was saved with these weights tells their dtype. */

@@ -13,10 +13,13 @@ typedef struct ost_hf_model_folder {
     ost_hf_adapters adapters; /* none for a whole model */
     bool is_given;            /* by --assets, so its weights are another run's */
     const char *assets;       /* where the tokenizer is, if not in `path` */
+    bool is_adapter_new;      /* the adapter's config is the state's, and in no file */
 } ost_hf_model_folder;
 
 OST_FALLIBLE ost_hf_find_model_folder(ost_state *state, const char *assets, ost_hf_model_folder *folder,
                                       optstate_error *error);
+/* Takes the state's `hf_adapter_config` where the folder has no adapter. */
+OST_FALLIBLE ost_hf_choose_adapter(ost_state *state, ost_hf_model_folder *folder, optstate_error *error);
 /* Takes the config of --hf-config in place of the folder's, and the state's own where there is none. */
 OST_FALLIBLE ost_hf_choose_config(ost_state *state, ost_hf_model_folder *folder, optstate_error *error);
 /* Replaces the map `weights`, whose entries came from the model's keys `origins`, with what save_pretrained writes.

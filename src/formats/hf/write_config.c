@@ -108,6 +108,25 @@ optstate_status ost_hf_choose_config(ost_state *state, ost_hf_model_folder *fold
     return OPTSTATE_OK;
 }
 
+optstate_status ost_hf_choose_adapter(ost_state *state, ost_hf_model_folder *folder, optstate_error *error) {
+    if (!state->hf_adapter_config || folder->adapters.count) {
+        return OPTSTATE_OK;
+    }
+    if (!ost_map_get(state->hf_adapter_config, "lora_alpha")) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s has a LoRA adapter, and does not record its lora_alpha. Give --assets a folder with the "
+                        "adapter's " OST_HF_ADAPTER_CONFIG,
+                        state->path);
+    }
+    ost_hf_adapter *adapter = OST_NEW(&state->arena, ost_hf_adapter, 1);
+    OST_NEED(adapter && (adapter->config = ost_value_copy(&state->arena, state->hf_adapter_config)), error);
+    adapter->name = "default";
+    adapter->path = state->path;
+    *folder = (ost_hf_model_folder){
+        .adapters = {adapter, 1}, .assets = folder->assets ? folder->assets : folder->path, .is_adapter_new = true};
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_hf_add_json(ost_output *output, const char *name, const ost_value *value, ost_output_file **file,
                                 optstate_error *error) {
     OST_TRY(ost_output_add_file(output, name, file, error));
@@ -151,7 +170,10 @@ static OST_FALLIBLE carry_tokenizer(ost_output *output, const char *folder, opts
 optstate_status ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *folder, optstate_dtype dtype,
                                    ost_output *output, optstate_error *error) {
     ost_arena *arena = &state->arena;
-    if (!folder->path && !folder->config) {
+    ost_output_file *file;
+    if (folder->is_adapter_new) {
+        OST_TRY(ost_hf_add_json(output, OST_HF_ADAPTER_CONFIG, folder->adapters.items->config, &file, error));
+    } else if (!folder->path && !folder->config) {
         return ost_state_warn(state, error,
                               "the source has no config.json: copy the model's, and its tokenizer files, beside the "
                               "weights before calling from_pretrained, or pass --assets DIR");
@@ -164,7 +186,6 @@ optstate_status ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *
                      set_dtype(arena, folder->config, name, &changed),
                  error);
     }
-    ost_output_file *file;
     OST_TRY(changed ? ost_hf_add_json(output, "config.json", folder->config, &file, error) : OPTSTATE_OK);
     for (size_t i = 0; i < ost_value_count(folder->entries); i++) {
         const char *name = folder->entries->keys[i]->text;

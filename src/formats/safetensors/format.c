@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "codecs/json.h"
 #include "codecs/safetensors.h"
 #include "formats/safetensors/outline.h"
 #include "state/metadata.h"
@@ -63,10 +64,26 @@ static optstate_status place_rest(ost_state *state, const ost_value *tensors, op
     return OPTSTATE_OK;
 }
 
+/* DCP notes where each tensor starts in the whole, which gives away a rank's file under any name. */
+static optstate_status note_if_chunks(ost_state *state, const char *path, const ost_value *metadata,
+                                      optstate_error *error) {
+    const ost_value *text = ost_map_get(metadata, OST_METADATA_DCP_PLACES);
+    ost_value *places = NULL;
+    OST_NEED(!text || ost_json_parse(&state->arena, text->text, text->size, &places, NULL) != OPTSTATE_NO_MEMORY, error);
+    for (size_t i = 0; i < ost_value_count(places); i++) {
+        const ost_value *offsets = ost_map_get(places->items[i], "saved_offsets");
+        for (size_t axis = 0; axis < ost_value_count(offsets); axis++) {
+            state->rank_file = ost_value_int_or(offsets->items[axis], 0) ? path : state->rank_file;
+        }
+    }
+    return OPTSTATE_OK;
+}
+
 static optstate_status read_file(ost_state *state, const ost_input *input, optstate_error *error) {
     ost_safetensors file;
     OST_TRY(ost_safetensors_read(&state->arena, input->path, &file, error));
     OST_TRY(ost_metadata_keep(state, file.metadata, error));
+    OST_TRY(note_if_chunks(state, input->path, file.metadata, error));
     const ost_value *outline = ost_map_get(file.metadata, OST_METADATA_OWN_KEY);
     optstate_status status = outline ? ost_outline_read(state, outline, file.tensors, error) : OPTSTATE_OK;
     if (status != OPTSTATE_OK) {

@@ -127,7 +127,10 @@ class Reading:
         self.staged_bytes = 0
         self.wanted: list[Target | Request] = []  # in the order of the state, which is mostly that of the files
         self._narrowed: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
-        self.report.warnings += map(escaped_lines, handle.facts()["warnings"])
+        facts = handle.facts()
+        if facts["partial"]:
+            raise ArgumentError(f"{facts['partial']}. exclude='other_parts' takes the file as it is")
+        self.report.warnings += map(escaped_lines, facts["warnings"])
 
     def warn(self, text: str) -> None:
         if (text := escaped_lines(text)) not in self.report.warnings:
