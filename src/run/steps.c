@@ -278,7 +278,7 @@ static optstate_status list_entries(const char *folder, ost_arena *scratch, ost_
     }
     ost_found_step found;
     OST_TRY(ost_format_find_step(scratch, folder, &found, error));
-    if (!found.name && !found.unfinished) {
+    if (!found.name) {
         return OPTSTATE_OK;
     }
     *subfolder = found.subfolder;

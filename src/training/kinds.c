@@ -37,7 +37,9 @@ bool ost_is_neutral_field(const char *field) {
                                           "foreach",       "fused",       "capturable", "differentiable",
                                           "initial_lr",    "max_lr",      "min_lr",     "max_momentum",
                                           "base_momentum", "swa_lr",      "moe",        NULL};
-    return ost_is_among(field, neutral);
+    return ost_is_among(field, neutral) ||
+           ost_is_among(field, OST_WORDS("lr_mult", "wd_mult", "is_expert_parallel", "is_decoupled_lr",
+                                         "default_config")); /* Megatron's */
 }
 
 /* Any optimizer may keep these. */

@@ -1,9 +1,11 @@
 """--to torchtitan. The real trainer's own folders say which keys it asks for, and PyTorch's reader reads ours."""
 
+import random
 import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import optstate.torch as ost
 from support.cli import inspect, optstate
@@ -83,9 +85,20 @@ def test_another_trainers_state_gets_every_key_of_the_live_run(case, needs_like,
 
 
 def test_a_tree_that_a_run_saved_in_another_container_is_its_own(tmp_path):
-    torch.save(stored(case_path(FUSED)), tmp_path / "run.pt")
-    write(tmp_path / "run.pt", tmp_path / "step-3")
+    dcp.save(stored(case_path(FUSED)), storage_writer=ost.StorageWriter(tmp_path / "native"))
+    write(tmp_path / "native", tmp_path / "step-3")
     assert_same(stored(tmp_path / "step-3"), stored(case_path(FUSED)))
+
+
+def test_a_runs_own_objects_stay_and_need_trust_only_from_another_container(tmp_path):
+    state = stored(case_path(FUSED)) | {"curriculum": {"mix": random.Random(1), "weights": torch.ones(2)}}
+    write(save(state, tmp_path / "own"), tmp_path / "again")
+    assert stored(tmp_path / "again")["curriculum"]["mix"].getstate() == random.Random(1).getstate()
+    assert "exclude_from_loading curriculum" in write(case_path(FUSED), tmp_path / "new", "--like", tmp_path / "own")
+    torch.save(state, tmp_path / "run.pt")
+    assert "--trust-objects" in write(tmp_path / "run.pt", tmp_path / "step-3", status=2)
+    write(tmp_path / "run.pt", tmp_path / "step-3", "--trust-objects")
+    assert "already exists" in write(tmp_path / "own", tmp_path / "run.pt", status=2)
 
 
 def test_like_fuses_and_splits_the_state_of_its_own_runs(tmp_path):

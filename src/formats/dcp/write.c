@@ -154,9 +154,8 @@ static optstate_status describe(writer *w, ost_value *root, ost_output *output, 
     return ost_dcp_write_files(output, &w->contents, error);
 }
 
-/* `folder` is NULL for the destination itself. */
-static optstate_status write_tree(ost_state *state, ost_value *root, const char *folder, ost_output *output,
-                                  optstate_error *error) {
+optstate_status ost_dcp_write_tree(ost_state *state, ost_value *root, const char *folder, ost_output *output,
+                                   optstate_error *error) {
     writer w = {.state = state, .contents.folder = folder};
     const optstate_status status = describe(&w, root, output, error);
     ost_arena_release(&w.scratch);
@@ -166,7 +165,7 @@ static optstate_status write_tree(ost_state *state, ost_value *root, const char 
 optstate_status ost_dcp_write_subfolder(ost_state *state, ost_value *root, const char *folder, ost_output *output,
                                         optstate_error *error) {
     OST_TRY(ost_pytorch_refuse_code(root, error));
-    return write_tree(state, root, folder, output, error);
+    return ost_dcp_write_tree(state, root, folder, output, error);
 }
 
 optstate_status ost_dcp_write(ost_state *state, const optstate_convert_options *options, ost_output *output,
@@ -177,5 +176,5 @@ optstate_status ost_dcp_write(ost_state *state, const optstate_convert_options *
     OST_TRY(ost_pytorch_prepare(state, &root, error));
     OST_TRY(is_trusted ? OPTSTATE_OK : ost_pytorch_refuse_code(root, error));
     OST_TRY(warn_of_indices(state, error));
-    return write_tree(state, root, NULL, output, error);
+    return ost_dcp_write_tree(state, root, NULL, output, error);
 }

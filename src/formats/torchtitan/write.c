@@ -6,6 +6,7 @@
 #include "formats/torchtitan/torchtitan.h"
 #include "training/edit/edits.h"
 #include "training/layout/sizes.h"
+#include "training/pytorch_target.h"
 #include "training/record.h"
 #include "training/roles.h"
 
@@ -77,7 +78,7 @@ static OST_FALLIBLE write_files(const ost_titan_job *job, ost_output *output, op
     OST_TRY(ost_model_config(state, &config, error));
     state->record = NULL;
     optstate_status status = config ? ost_record_put(state, OST_RECORDED_CONFIG, config, error) : OPTSTATE_OK;
-    status = status == OPTSTATE_OK ? ost_dcp_write_subfolder(state, job->root, NULL, output, error) : status;
+    status = status == OPTSTATE_OK ? ost_dcp_write_tree(state, job->root, NULL, output, error) : status;
     state->record = record;
     return status;
 }
@@ -97,5 +98,8 @@ optstate_status ost_titan_write(ost_state *state, const optstate_convert_options
         OST_TRY(ost_titan_add_progress(&job, optimizer, error));
     }
     OST_TRY(warn_of_left_out(&job, error));
+    /* torchtitan would have run its own step's objects anyway. */
+    const bool is_trusted = options->trust_objects || ost_is_among(state->format, OST_WORDS(OST_TITAN));
+    OST_TRY(is_trusted ? OPTSTATE_OK : ost_pytorch_refuse_code(job.root, error));
     return write_files(&job, output, error);
 }

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/name_list.h"
-#include "base/words.h"
 #include "base/text.h"
+#include "base/words.h"
 #include "training/edit/selection.h"
 #include "training/edit/tree.h"
 #include "training/kinds.h"
@@ -78,6 +78,8 @@ optstate_status ost_edit_for_container(ost_state *state, optstate_error *error) 
     ost_training *training = NULL;
     OST_TRY(refuse_unmended(state, error));
     OST_TRY(ost_training_of(state, &training, error));
+    /* A container has no config.json, and a later change of layout needs one. */
+    OST_TRY(state->is_config_given ? ost_record_put(state, OST_RECORDED_CONFIG, state->hf_config, error) : OPTSTATE_OK);
     return ost_record_tables(state, training, error);
 }
 
