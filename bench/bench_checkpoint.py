@@ -192,7 +192,7 @@ def on_medium(medium: str) -> Iterator[Result]:
         mp.spawn(rank_main, (folder, medium), RANKS)
         times = json.loads((folder / "times.json").read_text())
     in_ram = medium == "tmpfs"
-    limits = {"save": ("write + fsync", 1 / 1.15 if in_ram else 1 / 1.05), "load": ("read", 1 / 1.4)}
+    limits = {"save": ("write + fsync", 1 / 1.15 if in_ram else 1 / 1.05), "load": ("read", 1 / 1.2)}
     for job, (limit, target) in limits.items():
         ours = times[job].pop("optstate")
         yield Result(f"{job}, {medium}", ours, limit, times[job].pop("bare"), target=target)

@@ -6,6 +6,7 @@ A first save works out the layout and the shares; the others are the best of 2. 
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import os
@@ -52,6 +53,7 @@ def best_of(repeats: int, work: Callable[[], object]) -> float:
 
 
 def with_memory(work: Callable[[], object]) -> tuple[float, int]:
+    ctypes.CDLL(None).malloc_trim(0)  # or else a small job would fit into what is free
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
     return best_of(1, work), status_bytes("VmHWM") - before
@@ -67,7 +69,8 @@ def rank_main(rank: int, folder: Path, tensors: int) -> None:
     found["first save"], found["memory of a save"] = with_memory(lambda: ost.save(state, path))
     found["later save"] = best_of(2, lambda: ost.save(state, path))
     found["stall of a lazy save"] = best_of(2, lambda: ost.async_save(state, path, snapshot="lazy"))
-    found["load"] = best_of(2, lambda: ost.load(state, path))
+    first_load, found["memory of a load"] = with_memory(lambda: ost.load(state, path))
+    found["load"] = min(first_load, best_of(1, lambda: ost.load(state, path)))
     if rank == 0:
         (folder / "found.json").write_text(json.dumps(found))
     dist.barrier()

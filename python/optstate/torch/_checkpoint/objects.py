@@ -133,13 +133,14 @@ class ModuleView:
         self.module = module
         self.subtrees: dict[str, SubtreeModule] = {}
         self.children = children = dict(module.named_modules())
-        for path, child in children.items():
+        one_of_each = {type(child): child for child in children.values()}
+        for child in one_of_each.values():
             if is_instance(child, "deepspeed.runtime.engine", "DeepSpeedEngine"):
                 raise refusal(name, type(child).__name__, _USE_DEEPSPEED)
             if is_instance(child, "torch.distributed.fsdp", "FullyShardedDataParallel"):
                 raise refusal(name, "FullyShardedDataParallel (FSDP1)", _USE_FSDP2)
-            if isinstance(child, SubtreeModule):
-                self.subtrees[plain_name(module, path)] = child
+        if tables := {kind for kind in one_of_each if issubclass(kind, SubtreeModule)}:
+            self.subtrees = {plain_name(module, path): each for path, each in children.items() if type(each) in tables}
         # First, since it makes FSDP2 put its sharded parameters back.
         with leaving_subtrees_out():
             self.state_dict = module.state_dict(keep_vars=True)

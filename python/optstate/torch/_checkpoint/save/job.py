@@ -82,7 +82,8 @@ class Job:
         defers = False
         if self.snapshot == "lazy":
             # An alias keeps the memory even if the tensor is given other data.
-            self._locals = [local.detach() for local in self._locals]
+            for i in (*layout.lazy_on_host, *layout.lazy_staged):
+                self._locals[i] = self._locals[i].detach()
             self.lazy = LazyTensors(walk.has_spans)
             self.lazy.watch(layout, walk.tensors, self._locals)
             is_known = layout.agreed_as == (self.ranks.rank, self.ranks.count)
@@ -90,7 +91,8 @@ class Job:
         elif self.snapshot and walk.has_stored_spans:
             self.lazy = LazyTensors(is_on_host=True)
         groups = layout.eager_groups.values() if defers else ()
-        self._clones = [(group, torch.stack([self._locals[i] for i in group])) for group in groups]
+        with torch.no_grad():
+            self._clones = [(group, torch.stack([self._locals[i] for i in group])) for group in groups]
         self._after, self.is_deferred = staging.fence(layout.devices), defers
 
     @rare_collections()

@@ -29,12 +29,12 @@ class Entry(NamedTuple):
     is_staged: bool
 
 
-def _placement(tensor: Any) -> object:
-    """All that place_of asks of it, besides the local tensor's shape."""
-    if type(tensor) in PLAIN:
-        return place_of(tensor) if is_marked(tensor) else None
-    if not is_dtensor(tensor):
-        return place_of(tensor)
+def _box_of(tensor: torch.Tensor) -> object:
+    return place_of(tensor) if is_marked(tensor) else None
+
+
+def _placements_of(tensor: Any) -> object:
+    """All that place_of asks of a DTensor, besides its local tensor's shape."""
     mesh = tensor.device_mesh  # equal meshes may seat this rank differently, and a dead one's id is used again
     return tensor.placements, tensor.shape, id(mesh), weakref.ref(mesh)
 
@@ -42,6 +42,10 @@ def _placement(tensor: Any) -> object:
 def _facts_of(tensors: list[torch.Tensor], locals_: list[torch.Tensor]) -> list[object] | None:
     """None if a tensor cannot answer, as a sparse one does. Making its entry then says what is wrong."""
     needs_staging = staging.needs_staging
+    placement_of = {
+        kind: _box_of if kind in PLAIN else _placements_of if is_dtensor(tensor) else place_of
+        for kind, tensor in dict(zip(map(type, tensors), tensors, strict=True)).items()
+    }
     try:
         return [
             (
@@ -51,7 +55,7 @@ def _facts_of(tensors: list[torch.Tensor], locals_: list[torch.Tensor]) -> list[
                 local.device,
                 local.untyped_storage().nbytes() > 0,
                 needs_staging(local),
-                _placement(tensor),
+                placement_of[type(tensor)](tensor),
             )
             for tensor, local in zip(tensors, locals_, strict=True)
         ]
