@@ -88,11 +88,10 @@ static PyObject *state_facts(PyObject *self, PyObject *unused) {
     }
     optstate_layout layout = optstate_state_layout(state);
     return Py_BuildValue("{szsNszsNsNs{sisisisisisi}}", "format", optstate_state_format(state), "partial",
- ost_py_from_name(optstate_state_partial(state)), "identity",
-                         optstate_state_identity(state), "optimizer", ost_py_from_name(optstate_state_optimizer(state)),
-                         "warnings", ost_py_from_value(optstate_state_warnings(state)), "layout", "ranks", layout.ranks,
-                         "dp", layout.dp, "tp", layout.tp, "pp", layout.pp, "ep", layout.ep, "zero_stage",
-                         layout.zero_stage);
+                         ost_py_from_name(optstate_state_partial(state)), "identity", optstate_state_identity(state),
+                         "optimizer", ost_py_from_name(optstate_state_optimizer(state)), "warnings",
+                         ost_py_from_value(optstate_state_warnings(state)), "layout", "ranks", layout.ranks, "dp",
+                         layout.dp, "tp", layout.tp, "pp", layout.pp, "ep", layout.ep, "zero_stage", layout.zero_stage);
 }
 
 static PyObject *state_tree(PyObject *self, PyObject *unused) {

@@ -46,12 +46,12 @@ ost_value *ost_dtensor_dialect(ost_arena *arena, const ost_node *class, const os
     const bool is_old = ost_node_is(class, OST_NODE_GLOBAL) && ost_starts_with(class->module, OLD_MODULE);
     const bool has_axes = ost_node_get(ost_node_get(mesh, "_layout"), "axes");
     ost_value *dialect = ost_value_new(arena, OPTSTATE_MAP);
-    const bool is_made =
-        list_fields(arena, mesh, "mesh_fields", dialect) && list_fields(arena, spec, "spec_fields", dialect) &&
-        ost_map_set(arena, dialect, "layout_has_axes", ost_value_bool(arena, has_axes)) &&
-        (!is_old || ost_map_set(arena, dialect, "has_private_module", ost_value_bool(arena, true))) &&
-        (!*ost_node_text(device) ||
-         ost_map_set(arena, dialect, "device_type", ost_value_string(arena, ost_node_text(device))));
+    const bool is_made = list_fields(arena, mesh, "mesh_fields", dialect) &&
+                         list_fields(arena, spec, "spec_fields", dialect) &&
+                         ost_map_set(arena, dialect, "layout_has_axes", ost_value_bool(arena, has_axes)) &&
+                         (!is_old || ost_map_set(arena, dialect, "has_private_module", ost_value_bool(arena, true))) &&
+                         (!*ost_node_text(device) ||
+                          ost_map_set(arena, dialect, "device_type", ost_value_string(arena, ost_node_text(device))));
     return is_made ? dialect : NULL;
 }
 
@@ -150,9 +150,9 @@ static ost_value *layout(const ost_dtensor_writer *w) {
     return ost_object_instance(arena, LAYOUT_MODULE, "_MeshLayout", with_fields(arena, OST_WORDS("axes"), ITEMS(axes)));
 }
 
-/* FSDP1 gathers weights through the groups that their pickled mesh names. All ranks together are the default group, "0".
- * Other names count the groups that the job made before, so the loading process looks them up by their ranks. A process
- * without groups, which only merges the shards, gets "". */
+/* FSDP1 gathers weights through the groups that their pickled mesh names. All ranks together are the default group,
+ * "0". Other names count the groups that the job made before, so the loading process looks them up by their ranks. A
+ * process without groups, which only merges the shards, gets "". */
 static ost_value *group_entry(const ost_dtensor_writer *w, bool is_of_replicas, bool with_ranks) {
     ost_arena *arena = w->arena;
     const int within = w->rank % w->shards;
@@ -170,11 +170,11 @@ static ost_value *group_entry(const ost_dtensor_writer *w, bool is_of_replicas, 
 
 static ost_value *device_type(const ost_dtensor_writer *w) {
     ost_value *known = ost_map_get(w->dialect, "device_type");
-    return ost_value_as_string(known) ? known
-                                      : called(w->arena, "builtins", "getattr", "reduce",
-                                               TUPLE(w->arena,
-                                                     ost_value_object(w->arena, "torch._C", "_get_accelerator", "reduce"),
-                                                     ost_value_string(w->arena, "type")));
+    return ost_value_as_string(known)
+               ? known
+               : called(w->arena, "builtins", "getattr", "reduce",
+                        TUPLE(w->arena, ost_value_object(w->arena, "torch._C", "_get_accelerator", "reduce"),
+                              ost_value_string(w->arena, "type")));
 }
 
 static ost_value *mesh_field(const ost_dtensor_writer *w, const char *name) {
@@ -233,7 +233,10 @@ static optstate_status make_fields(const ost_dtensor_writer *w, bool of_mesh, os
                             "the %s of that version of PyTorch has the field %s, whose meaning is not known",
                             of_mesh ? "DeviceMesh" : "DTensorSpec", name ? name : "?");
         }
-        OST_NEED(ost_map_set(w->arena, *fields, name, !is_known ? constant : of_mesh ? mesh_field(w, name) : spec_field(w, name)),
+        OST_NEED(ost_map_set(w->arena, *fields, name,
+                             !is_known ? constant
+                             : of_mesh ? mesh_field(w, name)
+                                       : spec_field(w, name)),
                  error);
     }
     return OPTSTATE_OK;
@@ -279,7 +282,8 @@ optstate_status ost_dtensor_object(ost_dtensor_writer *w, const ost_tensor *whol
               ost_object_call(arena, "torch.serialization", "_get_layout", ost_value_string(arena, "torch.strided")),
               ost_object_call(arena, "torch", "device", ost_value_string(arena, "cpu")), ost_value_bool(arena, false));
     ost_value *spec = spec_of(w, TUPLE(arena, ost_torch_size_object(arena, whole->ndim, whole->shape), strides, dtype));
-    ost_value *slots = with_fields(arena, OST_WORDS("_local_tensor", "_spec"), ITEMS(ost_value_tensor(arena, local), spec));
+    ost_value *slots =
+        with_fields(arena, OST_WORDS("_local_tensor", "_spec"), ITEMS(ost_value_tensor(arena, local), spec));
     *object = called(arena, "torch._tensor", "_rebuild_from_type_v2", "reduce",
                      TUPLE(arena, ost_value_object(arena, "torch._utils", "_rebuild_wrapper_subclass", "global"), class,
                            wrapper, TUPLE(arena, ost_value_new(arena, OPTSTATE_NONE), slots)));

@@ -20,7 +20,7 @@ typedef struct ost_dtensor_writer {
     const ost_value *dialect; /* NULL for OST_DTENSOR_TORCH, on whatever device that is built for */
     int rank;
     int ranks;
-    int shards; /* it divides `ranks` */
+    int shards;             /* it divides `ranks` */
     ost_value *spec_fields; /* those that all its tensors share */
 } ost_dtensor_writer;
 

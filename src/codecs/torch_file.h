@@ -43,7 +43,8 @@ typedef struct ost_torch_file {
     ost_value *record;    /* what ost_torch_write_recorded was given, or NULL. It lasts as the sources do */
     ost_value *versioned; /* a list of each module's state_dict, followed by its _metadata but for version 1 */
     ost_torch_mesh mesh;
-    bool joins_shards; /* see codecs/torch_shards.h. Otherwise such tensors are objects, unless the rank has them whole */
+    bool joins_shards; /* see codecs/torch_shards.h. Otherwise such tensors are objects, unless the rank has them whole
+                        */
     bool is_part;      /* it has such objects */
 } ost_torch_file;
 

@@ -36,7 +36,8 @@ static int64_t product_of(const ost_node *node) {
     return product;
 }
 
-/* Up to torch 2.9 a mesh has a tensor of ranks. Then it has a layout with a shape, and later one with a list of axes. */
+/* Up to torch 2.9 a mesh has a tensor of ranks. Then it has a layout with a shape, and later one with a list of axes.
+ */
 static bool read_mesh_shape(const ost_node *mesh, mesh_place *place) {
     const ost_node *layout = field_of(mesh, "_layout"), *axes = field_of(layout, "axes");
     const ost_node *sizes = axes ? axes : field_of(layout, "shape");

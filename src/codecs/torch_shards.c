@@ -61,7 +61,8 @@ optstate_status ost_shard_join_add(ost_arena *arena, ost_shard_join *join, ost_t
 static optstate_status clone_tensors(ost_arena *arena, ost_value *value, optstate_error *error) {
     if (value->kind == OPTSTATE_TENSOR) {
         if (ost_is_shard(value->tensor)) {
-            return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "it holds a distributed tensor in a place where none is joined");
+            return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
+                            "it holds a distributed tensor in a place where none is joined");
         }
         return ost_view_cast(arena, value->tensor, value->tensor->dtype, &value->tensor, error);
     }

@@ -26,7 +26,8 @@ static optstate_status read_head(const char *path, uint8_t *head, size_t capacit
 
 optstate_status ost_input_look(ost_arena *arena, const char *path, ost_input *input, optstate_error *error) {
     *input = (ost_input){.path = path,
-                         .names = input->names, .model = input->model,
+                         .names = input->names,
+                         .model = input->model,
                          .plan = input->plan,
                          .settings = input->settings,
                          .hf_config = input->hf_config};

@@ -1,7 +1,7 @@
 """One chain keeps every moment: Megatron to ZeRO-3 to verl to torchtitan.
 
-The answers are the live Megatron run's, laid out here in plain PyTorch. At the end torchtitan's Trainer takes a step, and
-so do transformers and torch.optim from those answers.
+The answers are the live Megatron run's, laid out here in plain PyTorch. At the end torchtitan's Trainer takes a step,
+and so do transformers and torch.optim from those answers.
 """
 
 import json

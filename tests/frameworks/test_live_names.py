@@ -170,7 +170,17 @@ SETTINGS = {
 }
 HEADS = ["IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM"]
 EVERY_TYPE = sorted(kind for kind in listed_types()[0] if not kind.endswith("_vision_model"))
-SOME_TYPES = ["afmoe", "ernie4_5_moe", "granitemoe", "jamba", "lfm2_moe", "llava_next", "minimax_m2", "phimoe", "qwen2_5_vl"]
+SOME_TYPES = [
+    "afmoe",
+    "ernie4_5_moe",
+    "granitemoe",
+    "jamba",
+    "lfm2_moe",
+    "llava_next",
+    "minimax_m2",
+    "phimoe",
+    "qwen2_5_vl",
+]
 
 
 @pytest.mark.parametrize("kind", EVERY_TYPE if os.environ.get("OPTSTATE_TEST_FULL") else SOME_TYPES)
@@ -262,7 +272,9 @@ def test_the_trainer_loads_another_trainers_state(case, tmp_path):
 def test_a_bias_that_steers_the_routing_is_not_lost_on_the_way_to_the_trainer(tmp_path):
     case = "torchtitan-qwen3-moe-ep2"
     flags = ["--to", "trainer", "--model-layout", "hf", "--hf-config", CORPUS / case / "hf-config.json"]
-    assert "expert_bias is not zero" in cli.optstate("convert", case_path(case), tmp_path / "a", *flags, status=2).stderr
+    assert (
+        "expert_bias is not zero" in cli.optstate("convert", case_path(case), tmp_path / "a", *flags, status=2).stderr
+    )
 
 
 # And in again

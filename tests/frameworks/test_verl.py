@@ -108,13 +108,17 @@ def test_verl_goes_on_from_plain_pytorch(verl, tmp_path):
     step(), step()
     ost.save({"model": model, "optimizer": optimizer}, tmp_path / "native")
     optstate("convert", tmp_path / "native", tmp_path / "dcp", "--to", "dcp")
-    optstate("convert", tmp_path / "dcp", tmp_path / "out", "--to=verl", "--dp=2", "--hf-config", tmp_path / "config.json")
+    optstate(
+        "convert", tmp_path / "dcp", tmp_path / "out", "--to=verl", "--dp=2", "--hf-config", tmp_path / "config.json"
+    )
     actions = [("load", tmp_path / "out"), ("dump", tmp_path / "after"), ("train", 2, batch.tolist())]
     *_, losses = verl.run(TIED, 2, actions, optimizer={"clip_grad": 1e9})
     found = load_file(tmp_path / "after")
     for name, weight in model.named_parameters():
         assert torch.equal(found[f"model/{name}"], weight)
-        assert all(torch.equal(found[f"optimizer/state/{name}/{key}"], item) for key, item in optimizer.state[weight].items())
+        assert all(
+            torch.equal(found[f"optimizer/state/{name}/{key}"], item) for key, item in optimizer.state[weight].items()
+        )
     assert losses == pytest.approx([step(), step()], rel=1e-5)
 
 

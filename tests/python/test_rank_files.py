@@ -91,9 +91,13 @@ PARTS = {
     "flat slices": lambda saved: case_path("verl-fsdp1-dp3") / "optim_world_size_3_rank_0.pt",
     "DTensors": lambda saved: saved / "lettered/z.bin",
     "partial sums": lambda saved: saved / "partial/0.pt",
-    "ShardedTensors": lambda saved: shutil.copy(next(case_path("verl-fsdp1-nomesh-dp2").glob("model_*")), saved / "a.pt"),
+    "ShardedTensors": lambda saved: shutil.copy(
+        next(case_path("verl-fsdp1-nomesh-dp2").glob("model_*")), saved / "a.pt"
+    ),
     "safetensors": lambda saved: min((saved / "sharded").rglob("*.safetensors")),
-    "renamed safetensors": lambda saved: shutil.copy(max((saved / "sharded").rglob("*.safetensors")), saved / "a.safetensors"),
+    "renamed safetensors": lambda saved: shutil.copy(
+        max((saved / "sharded").rglob("*.safetensors")), saved / "a.safetensors"
+    ),
 }
 
 

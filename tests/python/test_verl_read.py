@@ -164,7 +164,9 @@ def test_each_role_is_exported_with_its_own_config(tmp_path):
     for role, case in {"actor": "verl-fsdp1-dp3", "critic": "verl-fsdp2-dp3"}.items():
         twin = CORPUS / case / "expected-hf.safetensors"
         assert read_safetensors(tmp_path / role / "model.safetensors") == read_safetensors(twin)
-        assert (tmp_path / role / "config.json").read_text() == (case_path(case) / "huggingface/config.json").read_text()
+        assert (tmp_path / role / "config.json").read_text() == (
+            case_path(case) / "huggingface/config.json"
+        ).read_text()
 
 
 def test_a_runs_steps_are_listed_and_the_cut_one_is_passed_over(tmp_path):
@@ -180,7 +182,9 @@ def test_a_runs_steps_are_listed_and_the_cut_one_is_passed_over(tmp_path):
     assert optstate("latest", run).stdout.strip() == str(run / "global_step_3")
 
 
-@pytest.mark.parametrize(("text", "cause"), [("", "does not hold the number"), ("7", "global_step_7, which is missing")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "does not hold the number"), ("7", "global_step_7, which is missing")]
+)
 def test_a_tracker_that_leads_nowhere(text, cause, tmp_path):
     (ppo_run(tmp_path) / TRACKER).write_text(text)
     assert cause in optstate("inspect", tmp_path, status=2).stderr

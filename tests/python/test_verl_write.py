@@ -101,7 +101,9 @@ def test_the_mesh_has_the_fields_of_the_torch_that_saved_like(version, tmp_path)
     like = copy_role("verl-fsdp2-hybrid-dp4", tmp_path / "like")
     rewrite(like, "[mo]*.pt", as_older_torch(version))
     optstate("convert", case_path("verl-fsdp2-hybrid-dp4"), tmp_path / "out", "--to", "verl", "--like", like)
-    found, wanted = (load(role / "model_world_size_4_rank_3.pt")["lm_head.weight"]._spec for role in (tmp_path / "out", like))
+    found, wanted = (
+        load(role / "model_world_size_4_rank_3.pt")["lm_head.weight"]._spec for role in (tmp_path / "out", like)
+    )
     assert (vars(found).keys(), vars(found.mesh).keys()) == (vars(wanted).keys(), vars(wanted.mesh).keys())
     if version == "2.11":
         assert vars(found.mesh._layout) == {"shape": (2, 2), "stride": (2, 1)}
@@ -156,7 +158,9 @@ def test_a_source_in_no_order_gets_that_of_its_family(tmp_path):
     optstate("convert", case / "expected.safetensors", tmp_path / "out", "--to", "verl", "--dp", 3, *options)
     name = "optim_world_size_3_rank_1.pt"
     found, wanted = load(tmp_path / "out" / name)["state"], load(case_path(case.name) / name)["state"]
-    assert_same_files({i: dict(sorted(s.items())) for i, s in found.items()}, {i: dict(sorted(s.items())) for i, s in wanted.items()})
+    assert_same_files(
+        {i: dict(sorted(s.items())) for i, s in found.items()}, {i: dict(sorted(s.items())) for i, s in wanted.items()}
+    )
     assert inspect(tmp_path / "out")["values"]["trainer/lr_scheduler/last_epoch"] == 3
     assert (tmp_path / "out/huggingface/config.json").exists()
 

@@ -74,8 +74,9 @@ class Trainer(JobServer):
         It resumes what it finds there, and saves every third step and its `last_step`. `layout` may have `tp`, `ep` and
         `replicas`, and `checkpoint` has fields of torchtitan's own config. Unless it `balances`, an MoE's bias stays.
 
-        The result has the `losses` by step, the `last_batch`, the final `logits` for some `tokens`, and the state `at` each step: its
-        `tensors`, the same through torchtitan's export as `hf`, Adam's `counts`, the `groups` and the `progress`.
+        The result has the `losses` by step, the `last_batch`, the final `logits` for some `tokens`, and the state `at`
+        each step: its `tensors`, the same through torchtitan's export as `hf`, Adam's `counts`, the `groups` and the
+        `progress`.
         """
         defaults = {"layout": {}, "fused_qkv": True, "fused_w13": False, "norms_apart": False, "balances": True}
         defaults |= {"last_step": 10, "checkpoint": {}}

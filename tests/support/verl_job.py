@@ -41,7 +41,9 @@ class Rank:
         self.engine = FSDPEngine(
             HFModelConfig(path=model_folder, **model | job["model"]),
             FSDPEngineConfig(**{"use_torch_compile": False, "mixed_precision": IN_FP32} | job["engine"]),
-            FSDPOptimizerConfig(**{"lr": 0.02, "betas": (0.9, 0.95), "weight_decay": 0.1} | schedule | job["optimizer"]),
+            FSDPOptimizerConfig(
+                **{"lr": 0.02, "betas": (0.9, 0.95), "weight_decay": 0.1} | schedule | job["optimizer"]
+            ),
             CheckpointConfig(**job["checkpoint"]),
         )
         torch.manual_seed(3)
@@ -114,7 +116,9 @@ class Rank:
                 for key in held[0] if held else ():
                     joined = torch.cat([state[key].flatten() for state in held])
                     for at, name in enumerate(members):
-                        part = joined[0] if key == "step" else joined[: sum(sizes)].split(sizes)[at].view_as(weights[name])
+                        part = (
+                            joined[0] if key == "step" else joined[: sum(sizes)].split(sizes)[at].view_as(weights[name])
+                        )
                         states.setdefault(name, {})[key] = part
         return weights, states
 

@@ -69,7 +69,8 @@ static optstate_status note_if_chunks(ost_state *state, const char *path, const 
                                       optstate_error *error) {
     const ost_value *text = ost_map_get(metadata, OST_METADATA_DCP_PLACES);
     ost_value *places = NULL;
-    OST_NEED(!text || ost_json_parse(&state->arena, text->text, text->size, &places, NULL) != OPTSTATE_NO_MEMORY, error);
+    OST_NEED(!text || ost_json_parse(&state->arena, text->text, text->size, &places, NULL) != OPTSTATE_NO_MEMORY,
+             error);
     for (size_t i = 0; i < ost_value_count(places); i++) {
         const ost_value *offsets = ost_map_get(places->items[i], "saved_offsets");
         for (size_t axis = 0; axis < ost_value_count(offsets); axis++) {

@@ -47,7 +47,8 @@ static optstate_status list_sets(ost_arena *arena, const ost_input *input, ost_v
         ost_value *set = ost_map_get(by_name, name), *item = ost_value_string(arena, path);
         set = set ? set : ost_value_new(arena, OPTSTATE_LIST);
         OST_NEED(ost_list_append(arena, set, item) && ost_list_append(arena, all, item) &&
-                     ost_map_set(arena, by_name, name, set) && (set->count != 2 || ost_map_set(arena, *sets, name, set)),
+                     ost_map_set(arena, by_name, name, set) &&
+                     (set->count != 2 || ost_map_set(arena, *sets, name, set)),
                  error);
     }
     OST_NEED((*sets)->count || all->count < 2 || ost_map_set(arena, *sets, "", all), error);
@@ -111,17 +112,19 @@ static optstate_status sort_by_rank(ost_state *state, ost_torch_file *files, siz
         widest = file->mesh.ranks > widest->mesh.ranks ? file : widest;
     }
     if ((size_t)widest->mesh.ranks > count) {
-        return OST_FAIL(error, OPTSTATE_CORRUPT,
-                        "%s is one of %d ranks' files, of which its folder has %zu. The save or the copy did not finish",
-                        widest->path, widest->mesh.ranks, count);
+        return OST_FAIL(
+            error, OPTSTATE_CORRUPT,
+            "%s is one of %d ranks' files, of which its folder has %zu. The save or the copy did not finish",
+            widest->path, widest->mesh.ranks, count);
     }
     qsort(files, count, sizeof *files, compare_ranks);
     for (size_t i = 1; i < count; i++) {
         if (files[i].mesh.rank == files[i - 1].mesh.rank) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                            "%s and %s are both of rank %d, so the folder holds several saves; move the files of one to "
-                            "a folder of their own",
-                            files[i - 1].path, files[i].path, files[i].mesh.rank);
+            return OST_FAIL(
+                error, OPTSTATE_BAD_ARGUMENT,
+                "%s and %s are both of rank %d, so the folder holds several saves; move the files of one to "
+                "a folder of their own",
+                files[i - 1].path, files[i].path, files[i].mesh.rank);
         }
     }
     state->layout.ranks = OST_MAX(state->layout.ranks, (int)count);

@@ -15,8 +15,8 @@ typedef struct joining {
     size_t ranks;
 } joining;
 
-static optstate_status join_place(const joining *job, const held *items, size_t count, bool is_state, ost_value **joined,
-                                  optstate_error *error);
+static optstate_status join_place(const joining *job, const held *items, size_t count, bool is_state,
+                                  ost_value **joined, optstate_error *error);
 
 static optstate_status join_tensors(const joining *job, const held *items, size_t count, ost_value **joined,
                                     optstate_error *error) {
@@ -70,15 +70,17 @@ static optstate_status join_branch(const joining *job, const held *items, size_t
     for (size_t i = 0; i < (is_map ? count : 1); i++) {
         for (size_t k = 0; k < items[i].value->count; k++) {
             const ost_value *key = is_map ? items[i].value->keys[k] : NULL;
-            const bool has_states = is_state || (ost_value_is_string(key, "state") && ost_map_get(first, "param_groups"));
+            const bool has_states =
+                is_state || (ost_value_is_string(key, "state") && ost_map_get(first, "param_groups"));
             ost_value *child = NULL, *own_key = NULL;
             if (key && ost_map_find(*joined, key)) {
                 continue;
             }
             OST_TRY(join_child(job, items, count, key, k, has_states, &child, error));
             OST_TRY(key ? ost_torch_keep(job->arena, key, &own_key, error) : OPTSTATE_OK);
-            OST_NEED(key ? ost_map_put(job->arena, *joined, own_key, child) : ost_list_append(job->arena, *joined, child),
-                     error);
+            OST_NEED(
+                key ? ost_map_put(job->arena, *joined, own_key, child) : ost_list_append(job->arena, *joined, child),
+                error);
         }
     }
     return OPTSTATE_OK;
@@ -97,8 +99,8 @@ static optstate_status are_replicas(const joining *job, const held *items, size_
 
 /* A plain tensor among an optimizer's states may be one of FSDP1's flat slices, which can look alike and be no copies.
  */
-static optstate_status join_place(const joining *job, const held *items, size_t count, bool is_state, ost_value **joined,
-                                  optstate_error *error) {
+static optstate_status join_place(const joining *job, const held *items, size_t count, bool is_state,
+                                  ost_value **joined, optstate_error *error) {
     const ost_value *first = items[0].value;
     bool is_one_kind = true, is_equal = true;
     for (size_t i = 1; i < count; i++) {
@@ -110,7 +112,8 @@ static optstate_status join_place(const joining *job, const held *items, size_t 
         bool is_whole = ost_is_shard(first->tensor) || job->ranks == 1;
         OST_TRY(is_whole || (is_state && first->tensor->ndim) ? OPTSTATE_OK
                                                               : are_replicas(job, items, count, &is_whole, error));
-        return is_whole ? join_tensors(job, items, count, joined, error) : join_by_rank(job, items, count, joined, error);
+        return is_whole ? join_tensors(job, items, count, joined, error)
+                        : join_by_rank(job, items, count, joined, error);
     }
     if (is_one_kind && (first->kind == OPTSTATE_MAP || (ost_value_is_sequence(first) && !ost_value_is_leaf(first)))) {
         return join_branch(job, items, count, is_state, joined, error);

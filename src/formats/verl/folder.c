@@ -145,9 +145,8 @@ optstate_status ost_verl_find_cut(ost_arena *scratch, const ost_saved_folder *fo
     const optstate_status status = step >= 0 ? ost_verl_read_tracker(scratch, run, &tracked, error) : OPTSTATE_OK;
     OST_TRY(status == OPTSTATE_CORRUPT ? OPTSTATE_OK : status);
     if (tracked >= 0 && step > tracked) {
-        *cut = (ost_cut){ost_arena_printf(scratch, OST_VERL_TRACKER ", which verl writes last, still names step %d",
-                                          tracked),
-                         true};
+        *cut = (ost_cut){
+            ost_arena_printf(scratch, OST_VERL_TRACKER ", which verl writes last, still names step %d", tracked), true};
         OST_NEED(cut->cause, error);
     }
     static const char *const late_entries[] = {OST_VERL_FSDP_CONFIG, "critic", OST_VERL_DATA, "data_0.pt"};

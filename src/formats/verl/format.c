@@ -18,9 +18,10 @@ const ost_format ost_format_verl = {
     .has_hf_names = true,
     .options = OST_TAKES_RANKS | OST_TAKES_LIKE | OST_TAKES_ASSETS,
     .is_rank_file = is_rank_file,
-    .files = OST_WORDS(OF_RANKS("model"), IN_ROLE(OST_VERL_FSDP_CONFIG), IN_ROLE(OST_VERL_LORA_META), IN_ROLE(OST_VERL_HF_FOLDER "/*"), IN_ROLE(""), OST_VERL_TRACKER),
-    .run_files =
-        OST_WORDS(OF_RANKS("optim"), OF_RANKS("extra_state"), IN_STEP(OST_VERL_DATA), IN_STEP(OST_VERL_RANK_DATA), IN_STEP(OST_REMAINDER_FILE)),
+    .files = OST_WORDS(OF_RANKS("model"), IN_ROLE(OST_VERL_FSDP_CONFIG), IN_ROLE(OST_VERL_LORA_META),
+                       IN_ROLE(OST_VERL_HF_FOLDER "/*"), IN_ROLE(""), OST_VERL_TRACKER),
+    .run_files = OST_WORDS(OF_RANKS("optim"), OF_RANKS("extra_state"), IN_STEP(OST_VERL_DATA),
+                           IN_STEP(OST_VERL_RANK_DATA), IN_STEP(OST_REMAINDER_FILE)),
     .marks = OST_WORDS(OST_VERL_TRACKER),
     .second_save = ost_verl_second_step,
     .end_file = OST_VERL_DATA,

@@ -16,7 +16,8 @@ static optstate_status follow_tracker(ost_state *state, ost_input *step, optstat
     OST_NEED(step->path = ost_path_join(arena, run, name), error);
     if (!ost_map_get(step->entries, name)) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,
-                        "%s/" OST_VERL_TRACKER " names %s, which is missing; pass the folder of another step. "
+                        "%s/" OST_VERL_TRACKER
+                        " names %s, which is missing; pass the folder of another step. "
                         "`optstate ls` lists them",
                         run, name);
     }
@@ -52,8 +53,9 @@ static optstate_status describe_model(const ost_verl_reader *role, optstate_erro
     ost_value *adapter = NULL;
     /* Early releases saved the adapter again, with its whole config. */
     const bool has_adapter = ost_verl_count_adapters(role->weights) > 0;
-    OST_TRY(has_adapter ? ost_hf_read_config(role->arena, role->path, "lora_adapter/" OST_HF_ADAPTER_CONFIG, &adapter, error)
-                        : OPTSTATE_OK);
+    OST_TRY(has_adapter
+                ? ost_hf_read_config(role->arena, role->path, "lora_adapter/" OST_HF_ADAPTER_CONFIG, &adapter, error)
+                : OPTSTATE_OK);
     if (has_adapter && !adapter) {
         OST_TRY(ost_verl_adapter_config(role->arena, role->weights, ost_map_get(role->facts, "lora"), &adapter, error));
     }

@@ -65,8 +65,8 @@ static optstate_status check_entry(naming *job, const ost_verl_entry *entry, con
         *fits = false;
     } else if (joined) {
         const optstate_kind_state *known = ost_kind_state(NULL, entry->key->text);
-        *fits = job->wrapping == OST_VERL_EACH_PARAMETER &&
-                (!known || known->shape != OPTSTATE_LIKE_WEIGHT || ost_tensor_has_shape(joined, weight->ndim, weight->shape));
+        *fits = job->wrapping == OST_VERL_EACH_PARAMETER && (!known || known->shape != OPTSTATE_LIKE_WEIGHT ||
+                                                             ost_tensor_has_shape(joined, weight->ndim, weight->shape));
     } else if (entry->slices) {
         const int64_t elems = flat_elems(job, unit);
         *fits = elems >= 0 && slices_fit(job, entry->slices, elems);
@@ -115,8 +115,8 @@ static optstate_status join_slices(naming *job, const ost_verl_entry *entry, int
     for (const ost_verl_slice *slice = entry->slices; slice; slice = slice->next) {
         filled = filled == elems ? 0 : filled;
         /* A strided slice is read through a tensor that must last. */
-        OST_TRY(ost_view_paste_flat(job->role->arena, *flat, NULL, filled, slice->tensor, 0, slice->tensor->elems,
-                                    error));
+        OST_TRY(
+            ost_view_paste_flat(job->role->arena, *flat, NULL, filled, slice->tensor, 0, slice->tensor->elems, error));
         filled += slice->tensor->elems;
     }
     return ost_tensor_seal(job->role->arena, *flat, error);
@@ -168,7 +168,8 @@ static optstate_status name_groups(naming *job, const ost_value *by_unit, ost_va
     return OPTSTATE_OK;
 }
 
-static optstate_status try_places(naming *job, ost_verl_wrapping wrapping, bool is_fp32, bool *fits, optstate_error *error) {
+static optstate_status try_places(naming *job, ost_verl_wrapping wrapping, bool is_fp32, bool *fits,
+                                  optstate_error *error) {
     ost_verl_reader *role = job->role;
     const ost_value *units = ost_verl_units(&role->scratch, role->parameters, wrapping);
     OST_NEED(units, error);
@@ -251,10 +252,11 @@ static optstate_status add_indexed(naming *job, ost_value *states, optstate_erro
         ost_value *own = ost_value_new(arena, OPTSTATE_MAP);
         for (const ost_verl_entry *entry = job->indices.entries[i]; entry; entry = entry->next) {
             if (entry->slices) {
-                return OST_FAIL(error, OPTSTATE_CORRUPT,
-                                "%s lacks model_world_size_%d_rank_*.pt, and only those tell which weights FSDP1's flat "
-                                "slices belong to. Copy them in from any step of the same run",
-                                job->role->path, job->role->ranks);
+                return OST_FAIL(
+                    error, OPTSTATE_CORRUPT,
+                    "%s lacks model_world_size_%d_rank_*.pt, and only those tell which weights FSDP1's flat "
+                    "slices belong to. Copy them in from any step of the same run",
+                    job->role->path, job->role->ranks);
             }
             OST_NEED(ost_map_put(arena, own, entry->key,
                                  entry->joined.whole ? ost_value_tensor(arena, entry->joined.whole) : entry->scalar),

@@ -106,8 +106,8 @@ optstate_status ost_verl_visit_files(ost_verl_reader *role, ost_verl_file kind, 
 optstate_status ost_verl_note_two_saves(ost_verl_reader *role, const char *path, const char *count, double first,
                                         double other, optstate_error *error) {
     return ost_state_note_damage(role->state, false, error,
-                                 "%s is at %.0f in %s, and at %.0f on a lower rank: the files are from two saves", count,
-                                 other, path, first);
+                                 "%s is at %.0f in %s, and at %.0f on a lower rank: the files are from two saves",
+                                 count, other, path, first);
 }
 
 static optstate_status add_extra(ost_verl_reader *role, void *context, const ost_torch_file *file, int rank,

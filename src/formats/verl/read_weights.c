@@ -104,8 +104,9 @@ static optstate_status find_tie(ost_verl_reader *role, ost_tensor *weight, bool 
         if (*is_tied) {
             const char *model = ost_arena_printf(role->arena, "%s" OST_MODEL, role->prefix);
             const char *name = model ? ost_name_join(role->arena, model, earlier->keys[i]->text) : NULL;
-            OST_NEED(name && ost_attribute_set(role->arena, weight, OST_ATTR_ALIAS_OF, ost_value_string(role->arena, name)),
-                     error);
+            OST_NEED(
+                name && ost_attribute_set(role->arena, weight, OST_ATTR_ALIAS_OF, ost_value_string(role->arena, name)),
+                error);
         }
     }
     return OPTSTATE_OK;
@@ -123,7 +124,9 @@ static optstate_status list_parameters(ost_verl_reader *role, const joining *job
             continue;
         }
         const bool is_buffer = job->is_sharded ? !job->joins[i].is_sharded : !optstate_dtype_is_float(weight->dtype);
-        const char *its_role = is_buffer ? "buffer" : has_adapter && !ost_verl_is_adapter(name) ? "frozen" : "parameter";
+        const char *its_role = is_buffer                                   ? "buffer"
+                               : has_adapter && !ost_verl_is_adapter(name) ? "frozen"
+                                                                           : "parameter";
         bool is_tied = false;
         OST_NEED((role->weights->items[i] = ost_value_tensor(arena, weight)) &&
                      ost_attribute_set(arena, weight, OST_ATTR_ROLE, ost_value_string(arena, its_role)),

@@ -68,7 +68,8 @@ static optstate_status choose_strategy(ost_verl_writer *role, optstate_error *er
         (dtype && !ost_is_among(ost_value_as_string(dtype), OST_WORDS("bf16", "fp16", "fp32"))) ||
         (original && original->kind != OPTSTATE_BOOLEAN)) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "in " OST_VERL_FACTS ", strategy is \"fsdp\" or \"fsdp2\", param_dtype is \"bf16\", \"fp16\" or "
+                        "in " OST_VERL_FACTS
+                        ", strategy is \"fsdp\" or \"fsdp2\", param_dtype is \"bf16\", \"fp16\" or "
                         "\"fp32\", and use_orig_params is true or false");
     }
     role->is_fsdp2 = ost_value_is_string(strategy, "fsdp2");
@@ -112,7 +113,8 @@ static optstate_status add_weight(ost_verl_writer *role, ost_value *key, ost_val
     const bool is_buffer =
         ost_role_of(described) == OST_ROLE_BUFFER || !optstate_dtype_is_float(tensor->dtype) || !tensor->ndim;
     OST_NEED(ost_map_put(role->arena, role->weights, key, weight) &&
-                 (is_buffer || ost_map_put(role->arena, first ? role->firsts : role->parameters, key, first ? first : weight)),
+                 (is_buffer ||
+                  ost_map_put(role->arena, first ? role->firsts : role->parameters, key, first ? first : weight)),
              error);
     return OPTSTATE_OK;
 }
@@ -138,9 +140,10 @@ static optstate_status follow_like(ost_verl_writer *role, const ost_value *own, 
             return refuse_other_model(role, name, found ? "has another shape there" : "is not in the source", error);
         }
         bool is_tied = own_first != NULL;
-        OST_TRY(first && !is_tied && ost_value_as_tensor(ost_map_find(own, first))
-                    ? ost_tensors_look_alike(role->arena, weight->tensor, ost_map_find(own, first)->tensor, &is_tied, error)
-                    : OPTSTATE_OK);
+        OST_TRY(
+            first && !is_tied && ost_value_as_tensor(ost_map_find(own, first))
+                ? ost_tensors_look_alike(role->arena, weight->tensor, ost_map_find(own, first)->tensor, &is_tied, error)
+                : OPTSTATE_OK);
         if (is_tied != (first != NULL)) {
             return refuse_other_model(role, name, "is tied in only one of the two", error);
         }
@@ -173,7 +176,8 @@ static optstate_status choose_weights(ost_verl_writer *role, optstate_error *err
     const ost_value *own = ost_map_get(role->root, OST_MODEL), *like = ost_map_get(like_root(role), OST_MODEL);
     if (!ost_value_is(own, OPTSTATE_MAP) || !own->count) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "the source has no %s" OST_MODEL ", and verl's files are laid out by its weights", role->prefix);
+                        "the source has no %s" OST_MODEL ", and verl's files are laid out by its weights",
+                        role->prefix);
     }
     OST_NEED((role->weights = ost_value_new(role->arena, OPTSTATE_MAP)) &&
                  (role->parameters = ost_value_new(role->arena, OPTSTATE_MAP)) &&

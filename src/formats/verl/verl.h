@@ -50,7 +50,8 @@ OST_FALLIBLE ost_verl_list_roles(ost_arena *arena, const char *folder, const ost
                                  optstate_error *error);
 /* -1 if the run has no tracker file. */
 OST_FALLIBLE ost_verl_read_tracker(ost_arena *arena, const char *run, int *step, optstate_error *error);
-/* By the name of the folder or of the one above it; -1 if neither is a step's. `run` gets the folder that holds that. */
+/* By the name of the folder or of the one above it; -1 if neither is a step's. `run` gets the folder that holds that.
+ */
 OST_FALLIBLE ost_verl_step_of(ost_arena *arena, const char *folder, int *step, const char **run, optstate_error *error);
 /* The name of a second step among the entries of a run, or NULL. */
 const char *ost_verl_second_step(const ost_value *entries);

@@ -103,7 +103,8 @@ static optstate_status add_assets(const ost_verl_writer *role, ost_output *outpu
         return ost_hf_carry_files(role->state, &folder, OPTSTATE_DTYPE_NONE, output, error);
     }
     return ost_state_warn(role->state, error,
-                          "%s" OST_VERL_HF_FOLDER "/ is not written, for want of a config.json. verl resumes without "
+                          "%s" OST_VERL_HF_FOLDER
+                          "/ is not written, for want of a config.json. verl resumes without "
                           "it, but its model_merger needs it; pass --assets DIR",
                           role->folder);
 }
@@ -174,8 +175,11 @@ optstate_status ost_verl_write(ost_state *state, const optstate_convert_options 
     const char *top = is_run ? ost_arena_printf(arena, OST_VERL_STEP "%lld/", (long long)step) : "";
     ost_verl_writer *roles = OST_NEW(arena, ost_verl_writer, 2);
     OST_NEED(top && roles, error);
-    roles[0] = (ost_verl_writer){state, arena, options, NULL, "", has_roles ? ost_arena_printf(arena, "%s" OST_VERL_ACTOR "/", top) : top, state->root};
-    roles[1] = (ost_verl_writer){state, arena, options, CRITIC, CRITIC "/", ost_arena_printf(arena, "%s" CRITIC "/", top), critic};
+    roles[0] = (ost_verl_writer){
+        state,      arena, options, NULL, "", has_roles ? ost_arena_printf(arena, "%s" OST_VERL_ACTOR "/", top) : top,
+        state->root};
+    roles[1] = (ost_verl_writer){
+        state, arena, options, CRITIC, CRITIC "/", ost_arena_printf(arena, "%s" CRITIC "/", top), critic};
     OST_TRY(add_role(&roles[0], output, error));
     OST_TRY(has_critic ? add_role(&roles[1], output, error) : OPTSTATE_OK);
     OST_TRY(ost_verl_write_data(&roles[0], top, output, error));

@@ -89,7 +89,8 @@ static optstate_status check_states(const ost_verl_writer *role, const ost_optim
                                 weight ? "a state of another shape" : "no parameter of its own", optimizer->name);
             }
         }
-        if (ost_value_count(states) && optimizer->kind && optimizer->kind->counts_steps && !ost_map_get(states, "step")) {
+        if (ost_value_count(states) && optimizer->kind && optimizer->kind->counts_steps &&
+            !ost_map_get(states, "step")) {
             return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                             "torch.optim needs each parameter's step, which the source does not record. Supply it with "
                             "--set '%s/state/*/step=COUNT'",
@@ -137,7 +138,8 @@ static optstate_status number_units(ost_verl_writer *role, optstate_error *error
     if (ost_verl_count_adapters(role->weights) == role->weights->count) {
         const bool was_flat = !ost_value_is_string(ost_map_get(role->facts, "strategy"), "fsdp2") &&
                               !ost_value_int_or(ost_map_get(role->facts, "use_orig_params"), false);
-        const ost_value *like = role->options->like ? ost_tree_find(role->options->like->root, OST_VERL_FACTS "/lora_only") : NULL;
+        const ost_value *like =
+            role->options->like ? ost_tree_find(role->options->like->root, OST_VERL_FACTS "/lora_only") : NULL;
         known = like && !role->name ? like : was_flat == role->is_flat ? known : NULL;
         role->indices = ost_map_get(known, "indices");
         count = ost_value_int_or(ost_map_get(known, "count"), 0);
@@ -163,9 +165,9 @@ optstate_status ost_verl_plan_optimizer(ost_verl_writer *role, optstate_error *e
     OST_TRY(ost_training_of(role->state, &training, error));
     const ost_optimizer *optimizer = ost_optimizer_named(training, name);
     if (!optimizer || !optimizer->group_count) {
-        return ost_state_warn(role->state, error,
-                              "the source has no %s, so leave 'optimizer' out of the new run's checkpoint.load_contents",
-                              name);
+        return ost_state_warn(
+            role->state, error,
+            "the source has no %s, so leave 'optimizer' out of the new run's checkpoint.load_contents", name);
     }
     role->states = optimizer->states;
     OST_TRY(check_states(role, optimizer, error));
@@ -236,8 +238,9 @@ optstate_status ost_verl_rank_optimizer(const ost_verl_writer *role, ost_dtensor
     ost_arena *arena = rank->arena;
     ost_value *groups = ost_value_new(arena, OPTSTATE_LIST);
     ost_value *by_index = ost_map_branch(arena, *saved = ost_value_new(arena, OPTSTATE_MAP), "state");
-    OST_NEED(by_index && ost_list_append(arena, groups, role->group) && ost_map_set(arena, *saved, "param_groups", groups),
-             error);
+    OST_NEED(
+        by_index && ost_list_append(arena, groups, role->group) && ost_map_set(arena, *saved, "param_groups", groups),
+        error);
     for (size_t i = 0; i < role->units->count; i++) {
         const ost_value *unit = role->units->items[i], *states = ost_map_find(role->states, unit->keys[0]);
         int64_t begin = 0;

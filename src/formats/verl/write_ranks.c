@@ -53,7 +53,8 @@ static optstate_status add_file(const ost_verl_writer *role, ost_verl_file kind,
                                    : kind == OST_VERL_OPTIM ? ost_verl_rank_optimizer(role, &dtensors, &saved, error)
                                                             : rank_extra(role, &dtensors, &saved, error);
     if (status == OPTSTATE_UNSUPPORTED && !dtensors.spec_fields) {
-        ost_error_append(error, ". To write for torch " OST_DTENSOR_TORCH ", leave out --like and pass --exclude "
+        ost_error_append(error, ". To write for torch " OST_DTENSOR_TORCH
+                                ", leave out --like and pass --exclude "
                                 "'*" OST_VERL_FACTS "/dtensor/*'");
     }
     OST_TRY(status);

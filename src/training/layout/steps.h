@@ -12,8 +12,8 @@ OST_FALLIBLE ost_step_split(ost_arena *arena, const ost_tensor *fused, int axis,
 OST_FALLIBLE ost_step_join(ost_arena *arena, ost_tensor *const *parts, size_t count, int axis, int64_t groups,
                            ost_tensor **fused, optstate_error *error);
 
-/* Takes the rows as (groups, across, the rest), and swaps the last two. With `across` 2 it undoes the call that had half
- * a group's rows for it. */
+/* Takes the rows as (groups, across, the rest), and swaps the last two. With `across` 2 it undoes the call that had
+ * half a group's rows for it. */
 OST_FALLIBLE ost_step_permute(ost_arena *arena, const ost_tensor *from, int64_t groups, int64_t across,
                               ost_tensor **view, optstate_error *error);
 
