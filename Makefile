@@ -11,8 +11,9 @@ PYTEST := pytest -n $(JOBS) --dist worksteal
 QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write hf_folders load_optimizers manager \
 	native_spec neuron omissions open optim_interface paddle_files plans released released_saves \
 	safetensors_format save_load table_training torch_format
+MOVES := live_names megatron trainer_moves verl
 
-.PHONY: all venv demo check test test-frameworks test-gpu test-install lint format bench fuzz soak wheel clean
+.PHONY: all venv demo check test test-frameworks test-gpu test-install test-moves lint format bench fuzz soak wheel clean
 .PHONY: programs sanitized frameworks packaging
 .NOTPARALLEL:
 
@@ -80,6 +81,10 @@ test-frameworks: frameworks sanitized
 	OPTSTATE_TEST_FULL=1 $(CTEST) build/asan -R 'faults|native|power_loss'
 	$(IN_VENV) pytest -n 2 --dist loadfile tests/frameworks
 
+# The moves between trainers and layouts that are too slow for CI.
+test-moves: frameworks
+	$(IN_VENV) OPTSTATE_TEST_FULL=1 pytest -n 2 --dist loadfile $(MOVES:%=tests/frameworks/test_%.py)
+
 packaging: venv
 	@scripts/install-packages install
 	@scripts/make-venv $(PYTHON) .venv requirements/install.txt
@@ -113,7 +118,6 @@ fuzz: all
 soak: frameworks
 	$(IN_VENV) python tests/soak/run.py $(RESTARTS)
 	$(IN_VENV) OPTSTATE_TEST_FULL=1 $(PYTEST) -q tests/python/test_manager_model.py
-	$(IN_VENV) OPTSTATE_TEST_FULL=1 $(PYTEST) -q tests/frameworks/test_trainer_moves.py
 	$(IN_VENV) python scripts/make_architectures.py .venv-transformers4 | diff - src/formats/hf/architecture_table.c
 
 clean:

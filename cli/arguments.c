@@ -59,15 +59,16 @@ static const struct {
     const char *help;
 } options[OPTION_COUNT] = {
     [TO] = {"to", "FORMAT", TAKES_CONVERT,
-            "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, megatron, torchtitan, neuron, paddle"},
-    [DP] = {"dp", "N", TAKES_CONVERT, "data-parallel ranks, for deepspeed, trainer and neuron (default: the source's)"},
+            "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, megatron, verl, torchtitan, neuron or "
+            "paddle"},
+    [DP] = {"dp", "N", TAKES_CONVERT, "data-parallel ranks, for deepspeed, trainer, verl and neuron (default: the source's)"},
     [TP] = {"tp", "N", TAKES_CONVERT,
             "tensor-parallel ranks, for deepspeed, megatron and neuron (default: the source's)"},
     [PP] = {"pp", "N", TAKES_CONVERT, "pipeline stages, for megatron and neuron (default: the source's)"},
     [STAGE] = {"stage", "S", TAKES_CONVERT, "ZeRO stage 1, 2 or 3, for deepspeed (default: the source's)"},
     [CONFIG] = {"config", "FILE", TAKES_CONVERT, "the DeepSpeed config of the run that will resume"},
     [LIKE] = {"like", "CKPT", TAKES_CONVERT, "a checkpoint of the target trainer, for what the source cannot know"},
-    [ASSETS] = {"assets", "DIR", TAKES_CONVERT, "where the model's config and tokenizer are, for hf and trainer"},
+    [ASSETS] = {"assets", "DIR", TAKES_CONVERT, "where the model's config and tokenizer are, for hf, trainer and verl"},
     [DTYPE] = {"dtype", "T", TAKES_CONVERT, "cast the floating tensors under model/: fp32, bf16, fp16, ..."},
     [WEIGHTS] = {"weights", "master", TAKES_CONVERT, "write each fp32 master as its weight, for an fp32 trainer"},
     [MAX_SHARD_SIZE] = {"max-shard-size", "SIZE", TAKES_CONVERT,

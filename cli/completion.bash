@@ -25,7 +25,7 @@ _optstate() {
         choices+=' --help'
     else
         case $previous in
-        --to) choices='native safetensors hf torch dcp deepspeed trainer megatron torchtitan neuron paddle' ;;
+        --to) choices='native safetensors hf torch dcp deepspeed trainer megatron verl torchtitan neuron paddle' ;;
         --dtype) choices='fp32 bf16 fp16' ;;
         --stage) choices='1 2 3' ;;
         --model-layout) choices=hf ;;

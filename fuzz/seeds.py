@@ -154,8 +154,9 @@ SEEDS: dict[str, Callable[[], Iterator[bytes] | list[bytes]]] = {
     "deepspeed": lambda: checkpoints("corpus/deepspeed-*"),
     "other_formats": lambda: checkpoints(
         *(f"corpus/{name}-*" for name in ("torch", "hf", "trainer", "accelerate", "neuron", "paddle", "paddleformers")),
-        "corpus/megatron-*",
     ),
+    "megatron": lambda: checkpoints("corpus/megatron-*"),
+    "verl_torchtitan": lambda: checkpoints("corpus/verl-*", "corpus/torchtitan-*"),
 }
 
 

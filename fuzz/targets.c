@@ -177,6 +177,8 @@ fuzz_fn fuzz_target(const char *name) {
         {"dcp", fuzz_checkpoint},
         {"dcp_shards", fuzz_dcp_shards},
         {"deepspeed", fuzz_checkpoint},
+        {"megatron", fuzz_checkpoint},
+        {"verl_torchtitan", fuzz_checkpoint},
         {"other_formats", fuzz_checkpoint},
     };
     for (size_t i = 0; i < OST_COUNT_OF(targets); i++) {

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from support.cli import TOOL, optstate
 from support.paths import ROOT, case_path
 
-COMMANDS = ["inspect", "verify", "diff", "convert", "config", "latest", "info"]
+COMMANDS = ["inspect", "verify", "diff", "convert", "config", "latest", "ls", "info"]
 ZERO2 = case_path("deepspeed-zero2-bf16-dp3")
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 
@@ -33,12 +33,22 @@ def test_help_manual_and_completion_agree(command):
         assert [flag for flag in flags if flag not in manual] == [], page
 
 
+def test_every_format_that_is_written_is_offered_and_every_one_is_in_the_manual():
+    facts = dict(re.split(r"  +", line) for line in optstate("info").stdout.splitlines())
+    pages = [(ROOT / page).read_text() for page in ("cli/optstate.1", "cli/completion.bash", "docs/cli.md")]
+    for text in (optstate("convert", "--help").stdout, *pages):
+        [offer] = [line for line in text.splitlines() if "native" in line and "deepspeed" in line]
+        assert set(facts["writes"].split()) <= set(re.findall(r"\w+", offer))
+    rows = re.findall(r"^\| \[`([\w-]+)`\]", (ROOT / "docs/formats.md").read_text(), re.MULTILINE)
+    assert sorted(rows) == sorted(facts["reads"].split())
+
+
 def test_info_shows_what_the_environment_forces():
     forced = {**os.environ, "OPTSTATE_ISA": "portable", "OPTSTATE_IO": "threads", "OPTSTATE_THREADS": "3"}
     facts = dict(re.split(r"  +", line) for line in optstate("info", env=forced).stdout.splitlines())
     assert (facts["instruction set"], facts["I/O backend"], facts["threads"]) == ("portable", "threads", "3")
     assert optstate("--version").stdout == f"optstate {facts['version']}\n"
-    assert set(facts["reads"].split()) - set(facts["writes"].split()) == {"accelerate", "paddleformers"}
+    assert set(facts["reads"].split()) - set(facts["writes"].split()) == {"accelerate", "paddleformers", "torch-ranks"}
     assert "OPTSTATE_ISA" in optstate("info", env={**os.environ, "OPTSTATE_ISA": "mmx"}, status=2).stderr
 
 

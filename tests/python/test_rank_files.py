@@ -105,8 +105,8 @@ PARTS = {
 def test_one_ranks_file_is_never_the_whole(kind, saved, tmp_path):
     part, words = PARTS[kind](saved), "only one rank's part"
     assert words in inspect(part)["warnings"][-1]
-    for options in ((), ("--to", "hf"), ("--include", "*w*", "--ignore-checks")):
-        assert optstate("convert", part, tmp_path / "out", *options, status=2).stderr.count(words) or options
+    for options in ((), ("--to", "hf"), ("--include", "*", "--ignore-checks")):
+        assert words in optstate("convert", part, tmp_path / "out", *options, status=2).stderr.partition("error:")[2]
     verified = optstate("verify", part, status=1)
     assert words in verified.stdout + verified.stderr
     with pytest.raises(ArgumentError, match=words):
