@@ -1,7 +1,7 @@
 """--to torchtitan. The real trainer's own folders say which keys it asks for, and PyTorch's reader reads ours."""
 
-import random
 import shutil
+import string
 
 import pytest
 import torch
@@ -91,9 +91,9 @@ def test_a_tree_that_a_run_saved_in_another_container_is_its_own(tmp_path):
 
 
 def test_a_runs_own_objects_stay_and_need_trust_only_from_another_container(tmp_path):
-    state = stored(case_path(FUSED)) | {"curriculum": {"mix": random.Random(1), "weights": torch.ones(2)}}
+    state = stored(case_path(FUSED)) | {"curriculum": {"mix": string.Template("$a"), "weights": torch.ones(2)}}
     write(save(state, tmp_path / "own"), tmp_path / "again")
-    assert stored(tmp_path / "again")["curriculum"]["mix"].getstate() == random.Random(1).getstate()
+    assert stored(tmp_path / "again")["curriculum"]["mix"].template == "$a"
     assert "exclude_from_loading curriculum" in write(case_path(FUSED), tmp_path / "new", "--like", tmp_path / "own")
     torch.save(state, tmp_path / "run.pt")
     assert "--trust-objects" in write(tmp_path / "run.pt", tmp_path / "step-3", status=2)
