@@ -69,7 +69,8 @@ def chain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chain")
     zero = ["--to", "deepspeed", "--stage", 3, "--dp", 3, "--model-layout", "hf"]
     optstate("convert", case_path(CASE), folder / "deepspeed", *zero)
-    optstate("convert", folder / "deepspeed", folder / "verl", "--to", "verl", "--dp", 5)
+    to_verl = optstate("convert", folder / "deepspeed", folder / "verl", "--to", "verl", "--dp", 5)
+    assert "weight_decay" in to_verl.stderr  # verl has one group, so from here on the norms decay too
     optstate("convert", folder / "verl", folder / "torchtitan/checkpoint", "--to", "torchtitan")
     return folder
 
@@ -83,16 +84,12 @@ def test_each_link_holds_every_master_and_moment(chain, answers, link):
 
 
 def step_in_transformers(answers, batch):
-    """The loss, and the weights after one step with Megatron's settings."""
+    """The loss, and the weights after one step with the settings of Megatron's matrices."""
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG), dtype=torch.float32)
     model.load_state_dict({name: answers[f"model/{name}"] for name in model.state_dict()})
     values = case_facts(CASE)["values"]
-    groups = [
-        {"params": [weight for weight in model.parameters() if weight.ndim == axes]}
-        | {field: values[field][group] for field in ("lr", "betas", "eps", "weight_decay")}
-        for group, axes in enumerate((2, 1))
-    ]
-    optimizer = torch.optim.AdamW(groups)
+    settings = {field: values[field][0] for field in ("lr", "betas", "eps", "weight_decay")}
+    optimizer = torch.optim.AdamW(model.parameters(), **settings)
     for name, weight in model.named_parameters():
         moments = {kind: answers[f"optimizer/state/{name}/{kind}"].clone() for kind in MOMENTS}
         optimizer.state[weight] = moments | {"step": torch.tensor(3.0)}
@@ -105,7 +102,7 @@ def step_in_transformers(answers, batch):
 
 def test_torchtitan_goes_on_from_the_end(chain, answers):
     with Trainer() as trainer:
-        run = trainer.run(2, CONFIG, chain / "torchtitan", 4, norms_apart=True, checkpoint=WITHOUT_LOADER)
+        run = trainer.run(2, CONFIG, chain / "torchtitan", 4, checkpoint=WITHOUT_LOADER)
     assert_same_tensors(run["at"][3]["hf"], answers)
     loss, weights = step_in_transformers(answers, run["last_batch"])
     assert run["losses"] == {4: pytest.approx(loss, abs=1e-5)}

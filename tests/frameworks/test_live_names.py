@@ -114,9 +114,10 @@ def test_an_export_of_another_trainer_has_the_logits_of_its_twin(case, tmp_path)
     # The twin has the weights that ran, and an export takes their masters.
     dtype = load_file(twin / "model.safetensors")["model.norm.weight"].dtype
     export(case_path(case), tmp_path / "out", "--dtype", "bf16" if dtype == torch.bfloat16 else "fp32", *flags)
-    ours, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="float32", output_loading_info=True)
+    how = {"dtype": "float32", "experts_implementation": "eager"}  # the grouped one refuses such narrow experts
+    ours, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True, **how)
     assert not any(report.values())
-    expected = hf.AutoModelForCausalLM.from_pretrained(twin, dtype="float32")(TOKENS).logits
+    expected = hf.AutoModelForCausalLM.from_pretrained(twin, **how)(TOKENS).logits
     assert torch.equal(ours(TOKENS).logits, expected)
 
 

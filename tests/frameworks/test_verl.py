@@ -62,7 +62,8 @@ def exported_logits(folder, config):
         base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
         model = PeftModel.from_pretrained(base, folder)
     else:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        how = {"output_loading_info": True, "experts_implementation": "eager"}
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **how)
         assert not any(report.values())
     return model.eval()(torch.tensor(TOKENS)).logits
 
