@@ -27,6 +27,15 @@ MODELS = {
     "shared_experts": f"{SPARSE} --moe-shared-expert-intermediate-size 8 --moe-layer-freq 2",
 }
 FAMILIES = ["llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
+VARIANTS = {  # flags that config.json must express, and the family that can
+    "biases": (MODELS["llama"].replace("--disable-bias-linear", ""), "llama"),
+    "window": (f"{MODELS['llama']} --window-size 3,0", "mistral"),
+    "linear_rope": (f"{MODELS['llama']} --rotary-seq-len-interpolation-factor 2", "llama"),
+    "llama3_rope": (f"{MODELS['llama']} --use-rope-scaling --rope-scaling-factor 4 --rotary-base 1000000", "llama"),
+    "dense_layers": (f"{SPARSE} --moe-ffn-hidden-size 6 --qk-layernorm --moe-layer-freq 2", "qwen3_moe"),
+}
+MODELS |= {name: flags for name, (flags, _) in VARIANTS.items()}
+EXPORTS = {family: family for family in FAMILIES} | {name: family for name, (_, family) in VARIANTS.items()}
 FIRST_LAYOUTS = {"llama": (2, layout(tp=2)), "gpt": (2, layout(tp=2)), "mixtral": (2, layout(ep=2))}
 
 MOVES = {  # the model, the new run's ranks and flags, and what convert is told
@@ -70,9 +79,9 @@ def assert_same_tensors(found, expected):
         assert_same_bits(found[name], tensor)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_an_export_gives_the_live_models_logits(first_run, family, tmp_path):
-    folder, report = first_run(family)
+@pytest.mark.parametrize(("model", "family"), EXPORTS.items())
+def test_an_export_gives_the_live_models_logits(first_run, model, family, tmp_path):
+    folder, report = first_run(model)
     optstate("convert", folder, tmp_path / "hf", "--to", "hf", "--dtype", "bf16")
     assert AutoConfig.from_pretrained(tmp_path / "hf").model_type == family
     logits = megatron_twin.logits_of(tmp_path / "hf", report["saved"]["tokens"])
