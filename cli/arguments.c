@@ -61,7 +61,8 @@ static const struct {
     [TO] = {"to", "FORMAT", TAKES_CONVERT,
             "native (default), safetensors, hf, torch, dcp, deepspeed, trainer, megatron, verl, torchtitan, neuron or "
             "paddle"},
-    [DP] = {"dp", "N", TAKES_CONVERT, "data-parallel ranks, for deepspeed, trainer, verl and neuron (default: the source's)"},
+    [DP] = {"dp", "N", TAKES_CONVERT,
+            "data-parallel ranks, for deepspeed, trainer, verl and neuron (default: the source's)"},
     [TP] = {"tp", "N", TAKES_CONVERT,
             "tensor-parallel ranks, for deepspeed, megatron and neuron (default: the source's)"},
     [PP] = {"pp", "N", TAKES_CONVERT, "pipeline stages, for megatron and neuron (default: the source's)"},

@@ -9,14 +9,11 @@
 
 /* The first is the default, and a last resort comes last. Of two that bid alike, the one that wraps the other is
  * earlier. */
-#define FORMATS(ROW)                                                                                       \
-    ROW(native)                                                                                            \
-    ROW(safetensors)                                                                                       \
-    ROW(torch)                                                                                             \
-    ROW(dcp)                                                                                               \
-    ROW(hf)                                                                                                \
-    ROW(deepspeed) ROW(accelerate) ROW(neuron) ROW(paddleformers) ROW(trainer) ROW(paddle) ROW(torchtitan) \
-        ROW(megatron) ROW(verl) ROW(torch_ranks)
+// clang-format off
+#define FORMATS(ROW) \
+    ROW(native) ROW(safetensors) ROW(torch) ROW(dcp) ROW(hf) ROW(deepspeed) ROW(accelerate) ROW(neuron) \
+    ROW(paddleformers) ROW(trainer) ROW(paddle) ROW(torchtitan) ROW(megatron) ROW(verl) ROW(torch_ranks)
+// clang-format on
 
 #define DECLARE(name) extern const ost_format ost_format_##name;
 #define ADDRESS(name) &ost_format_##name,

@@ -1,6 +1,7 @@
 """Megatron's stock trainer judges `--to megatron`, and its live model judges `--to hf`."""
 
 import functools
+import json
 import os
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from support import megatron_twin
 from support.cli import optstate
-from support.megatron import BF16, LLAMA, UNTIED, Trainer, experts, layout, sizes
+from support.megatron import BF16, LLAMA, LLAMA3_ROPE, UNTIED, Trainer, experts, layout, sizes
 from support.tensors import assert_same_bits
 
 ARGS = "trainer/framework/megatron/args"
@@ -30,8 +31,7 @@ FAMILIES = ["llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
 VARIANTS = {  # flags that config.json must express, and the family that can
     "biases": (MODELS["llama"].replace("--disable-bias-linear", ""), "llama"),
     "window": (f"{MODELS['llama']} --window-size 3,0", "mistral"),
-    "linear_rope": (f"{MODELS['llama']} --rotary-seq-len-interpolation-factor 2", "llama"),
-    "llama3_rope": (f"{MODELS['llama']} --use-rope-scaling --rope-scaling-factor 4 --rotary-base 1000000", "llama"),
+    "llama3_rope": (f"{MODELS['llama']} --use-rope-scaling --rotary-base 1000000", "llama"),
     "dense_layers": (f"{SPARSE} --moe-ffn-hidden-size 6 --qk-layernorm --moe-layer-freq 2", "qwen3_moe"),
 }
 MODELS |= {name: flags for name, (flags, _) in VARIANTS.items()}
@@ -86,6 +86,18 @@ def test_an_export_gives_the_live_models_logits(first_run, model, family, tmp_pa
     assert AutoConfig.from_pretrained(tmp_path / "hf").model_type == family
     logits = megatron_twin.logits_of(tmp_path / "hf", report["saved"]["tokens"])
     torch.testing.assert_close(logits, report["saved"]["logits"], atol=1e-4, rtol=0)
+
+
+def test_the_stock_model_does_not_get_the_factor_that_its_arguments_record(megatron, tmp_path):
+    saved = megatron.run(1, MODELS["llama3_rope"], BF16, "--rope-scaling-factor 2", steps=3, save=tmp_path / "run")[
+        "saved"
+    ]
+    export = ["convert", tmp_path / "run", tmp_path / "hf", "--to", "hf", "--dtype", "bf16"]
+    assert "rope_scaling_factor is 2" in optstate(*export, status=2).stderr
+    (tmp_path / "rope.json").write_text(json.dumps({"model_type": "llama", "rope_scaling": LLAMA3_ROPE}))
+    optstate(*export, "--hf-config", tmp_path / "rope.json")
+    logits = megatron_twin.logits_of(tmp_path / "hf", saved["tokens"])
+    torch.testing.assert_close(logits, saved["logits"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("move", MOVES)

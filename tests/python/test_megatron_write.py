@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from support.cli import optstate
+from support.megatron import LLAMA3_ROPE
 from support.paths import CORPUS, case_facts, case_names, case_path
 from support.tensors import assert_holds_case, assert_same_bits
 
@@ -209,12 +210,19 @@ def test_a_change_of_weight_decay_is_pointed_out(tmp_path):
 
 
 def test_the_arguments_follow_the_config(tmp_path):
-    scaling = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
-    scaling |= {"rope_type": "llama3", "factor": 32.0, "rope_theta": 500000.0}
+    scaling = LLAMA3_ROPE | {"rope_theta": 500000.0}
     source = hf_folder(tmp_path / "hf", DENSE, model_type="mistral", sliding_window=8, rope_parameters=scaling)
     advice = convert(source, tmp_path / "out", "--like", case_path(DENSE))
-    assert "rotary_base=500000, use_rope_scaling=True, rope_scaling_factor=32.0, window_size=(7, 0)" in advice
+    assert "rotary_base=500000, use_rope_scaling=True, window_size=(7, 0)" in advice
     assert common_of(tmp_path / "out")["args"].window_size == (7, 0)
+
+
+def test_a_factor_that_the_stock_script_drops_needs_the_users_word(tmp_path):
+    scaling = LLAMA3_ROPE | {"factor": 32.0}
+    source = hf_folder(tmp_path / "hf", DENSE, rope_scaling=scaling)
+    assert "args/rope_scaling_factor=VALUE" in convert(source, tmp_path / "out", status=2)
+    convert(source, tmp_path / "out", "--set", "trainer/framework/megatron/args/rope_scaling_factor=32")
+    assert common_of(tmp_path / "out")["args"].rope_scaling_factor == 32
 
 
 @pytest.mark.parametrize("config", [{"hidden_act": "gelu"}, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}])

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import optstate.torch as ost
 from support.cli import inspect, optstate
+from support.megatron import LLAMA3_ROPE
 from support.paths import CORPUS, case_names, case_path
 from support.tensors import assert_same_bits
 
@@ -190,13 +191,32 @@ def test_an_argument_that_no_config_can_say_is_refused_by_name(changes, tmp_path
     [
         ({"rotary_base": 500000}, {"rope_theta": 500000, "model_type": "llama", "eos_token_id": None}),
         ({"window_size": [7, 0]}, {"model_type": "mistral", "sliding_window": 8}),
-        ({"rotary_seq_len_interpolation_factor": 2}, {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+        ({"use_rope_scaling": True}, {"rope_scaling": LLAMA3_ROPE}),
     ],
 )
 def test_the_arguments_determine_the_config(changes, expected, tmp_path):
     optstate("convert", with_args(DENSE, tmp_path, **changes), tmp_path / "out", "--to", "hf")
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert {key: config[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "either"),
+    [
+        ({"rope_scaling_factor": 32.0, "use_rope_scaling": True}, [LLAMA3_ROPE, LLAMA3_ROPE | {"factor": 32}]),
+        ({"rotary_seq_len_interpolation_factor": 2}, [None, {"rope_type": "linear", "factor": 2}]),
+    ],
+)
+def test_a_factor_that_megatrons_script_may_have_dropped_is_asked_for(changes, either, tmp_path):
+    source = with_args(DENSE, tmp_path, **changes)
+    optstate("convert", source, tmp_path / "zero", "--to", "deepspeed", "--stage", 1, "--dp", 1)
+    assert "--hf-config" in refusal(tmp_path / "zero")
+    for config in ([], ["--hf-config", config_of(DENSE)]):
+        assert f"argument {next(iter(changes))} is" in refusal(source, *config)
+    for scaling in either:
+        (tmp_path / "rope.json").write_text(json.dumps({"model_type": "llama", "rope_scaling": scaling}))
+        optstate("convert", source, tmp_path / "out", "--to", "hf", "--hf-config", tmp_path / "rope.json", "--force")
+        assert json.loads((tmp_path / "out/config.json").read_text())["rope_scaling"] == scaling
 
 
 def test_a_weight_without_a_place_is_refused_until_it_is_excluded(tmp_path):

@@ -17,6 +17,13 @@ LLAMA = """--normalization RMSNorm --swiglu --disable-bias-linear --position-emb
     --max-position-embeddings 32"""
 UNTIED = "--untie-embeddings-and-output-weights"
 BF16 = "--bf16 --use-distributed-optimizer"
+LLAMA3_ROPE = {  # what --use-rope-scaling is in a config.json
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 
 
 def sizes(layers=2, hidden=16, heads=4, groups=2, head=4, ffn=12, vocabulary=43, multiple=8):

@@ -152,7 +152,7 @@ static void put_rotary(builder *at) {
     builder scaling = {arena, at->args, ost_value_new(arena, OPTSTATE_MAP)};
     const ost_value *factor = stretch ? stretch : given(at->args, "rope_scaling_factor");
     put(&scaling, "rope_type", ost_value_string(arena, stretch ? "linear" : "llama3"));
-    put(&scaling, "factor", ost_value_float(arena, ost_value_number_or(factor, 8)));
+    put(&scaling, "factor", ost_value_float(arena, ost_value_number_or(factor, OST_MEGATRON_LLAMA3_FACTOR)));
     if (!stretch) { /* Megatron has these as constants. */
         put(&scaling, "low_freq_factor", ost_value_float(arena, 1));
         put(&scaling, "high_freq_factor", ost_value_float(arena, 4));
@@ -249,6 +249,18 @@ ost_value *ost_megatron_args_complete(ost_arena *arena, const ost_value *own, co
     return at.failed ? NULL : at.config;
 }
 
+/* Up to release 0.18, pretrain_gpt.py drops the factor of linear scaling too. */
+const char *ost_megatron_args_in_doubt(const ost_value *args, const ost_value *config) {
+    const char *llama3 = "rope_scaling_factor", *linear = "rotary_seq_len_interpolation_factor";
+    if (says(config, "rope_scaling")) {
+        return NULL;
+    }
+    if (count_of(args, "use_rope_scaling")) {
+        return number_of(given(args, llama3), OST_MEGATRON_LLAMA3_FACTOR) != OST_MEGATRON_LLAMA3_FACTOR ? llama3 : NULL;
+    }
+    return number_of(given(args, linear), 1) != 1 ? linear : NULL;
+}
+
 static double llama3_factor(const ost_value *config) {
     const bool is_scaled = ost_value_is_string(ost_rotary_setting(config, "rope_type"), "llama3");
     return is_scaled ? number_of(ost_rotary_setting(config, "factor"), NAN) : 1;
@@ -270,6 +282,14 @@ optstate_status ost_megatron_args_check(ost_arena *arena, const ost_value *args,
                                        "num_experts_per_tok", "norm_topk_prob"};
     ost_value *own = NULL;
     OST_TRY(ost_megatron_args_config(arena, args, &own, error));
+    const char *doubt = ost_megatron_args_in_doubt(args, config);
+    if (doubt) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "Megatron's argument %s is %g, but the files do not show whether the model got it: "
+                        "pretrain_gpt.py never passes on Llama 3's factor, which then is %d, and passes on a linear "
+                        "one only from release 0.19. Pass --hf-config with the rope_scaling that was in effect",
+                        doubt, number_of(given(args, doubt), NAN), OST_MEGATRON_LLAMA3_FACTOR);
+    }
     for (size_t i = 0; i < OST_COUNT_OF(keys); i++) {
         OST_TRY(compare(keys[i], number_of(given(own, keys[i]), NAN), number_of(given(config, keys[i]), NAN), error));
     }
@@ -279,7 +299,8 @@ optstate_status ost_megatron_args_check(ost_arena *arena, const ost_value *args,
     /* A larger one only keeps some of the padding. */
     OST_TRY(compare("vocab_size", (double)trained.vocabulary,
                     asked.vocabulary && asked.vocabulary < trained.vocabulary ? (double)asked.vocabulary : NAN, error));
-    OST_TRY(compare("factor of llama3 scaling", llama3_factor(own), llama3_factor(config), error));
+    const bool is_stock = count_of(args, "use_rope_scaling") && llama3_factor(config) == OST_MEGATRON_LLAMA3_FACTOR;
+    OST_TRY(compare("factor of llama3 scaling", is_stock ? NAN : llama3_factor(own), llama3_factor(config), error));
     return compare("rope_theta", number_of(ost_rotary_setting(own, "rope_theta"), NAN),
                    number_of(ost_rotary_setting(config, "rope_theta"), NAN), error);
 }

@@ -9,7 +9,7 @@ optstate_status ost_model_config(ost_state *state, const ost_value **config, opt
     ost_value *derived = NULL;
     const optstate_status status = args ? ost_megatron_args_config(&state->arena, args, &derived, NULL) : OPTSTATE_OK;
     OST_NEED(status != OPTSTATE_NO_MEMORY, error);
-    if (derived) {
+    if (derived && !ost_megatron_args_in_doubt(args, *config)) {
         OST_NEED(*config = *config ? ost_megatron_args_complete(&state->arena, derived, *config) : derived, error);
     }
     return OPTSTATE_OK;

@@ -148,7 +148,12 @@ static void put_rotary(builder *at) {
     }
     put_bool(at, "use_rope_scaling", is_llama3);
     if (is_llama3) {
-        copy(at, "rope_scaling_factor", ost_rotary_setting(at->config, "factor"));
+        ost_value *factor = ost_rotary_setting(at->config, "factor");
+        copy(at, "rope_scaling_factor", factor);
+        if (ost_value_number_or(factor, NAN) != OST_MEGATRON_LLAMA3_FACTOR) {
+            refuse(at, "a factor of Llama 3's RoPE scaling that pretrain_gpt.py does not pass on",
+                   "rope_scaling_factor");
+        }
     }
     if (ost_is_among(type, OST_WORDS("linear"))) {
         copy(at, "rotary_seq_len_interpolation_factor", ost_rotary_setting(at->config, "factor"));
