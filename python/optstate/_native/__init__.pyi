@@ -9,6 +9,7 @@ class Facts(TypedDict):
     format: str
     identity: str
     optimizer: str | None
+    partial: str | None
     warnings: list[str]
     layout: dict[str, int]
 

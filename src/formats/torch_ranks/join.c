@@ -54,6 +54,10 @@ static optstate_status join_child(const joining *job, const held *items, size_t 
         children[found] = (held){items[i].file, key ? ost_map_find(items[i].value, key) : items[i].value->items[index]};
         found += children[found].value != NULL;
     }
+    if (!children->value) {
+        return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "%s has a key that equals no other, so its ranks cannot be joined",
+                        items->file->path);
+    }
     const optstate_status status = join_place(job, children, found, is_state, joined, error);
     if (status == OPTSTATE_CORRUPT && ost_value_as_string(key)) {
         ost_error_prefix(error, "%s", key->text);

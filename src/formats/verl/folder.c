@@ -55,7 +55,7 @@ optstate_status ost_verl_list_roles(ost_arena *arena, const char *folder, const 
     for (size_t i = 0; i < OST_COUNT_OF(names); i++) {
         ost_value *inner = NULL;
         OST_TRY(ost_map_get(entries, names[i]) ? list_inside(arena, folder, names[i], &inner, error) : OPTSTATE_OK);
-        const bool is_role = ost_verl_has_rank_files(inner) || ost_map_get(inner, OST_VERL_FSDP_CONFIG);
+        const bool is_role = inner && (ost_verl_has_rank_files(inner) || ost_map_get(inner, OST_VERL_FSDP_CONFIG));
         OST_NEED(!is_role || ost_map_set(arena, *roles, names[i], inner), error);
     }
     return OPTSTATE_OK;

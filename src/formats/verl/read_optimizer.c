@@ -86,8 +86,9 @@ static optstate_status try_wrapping(naming *job, ost_verl_wrapping wrapping, boo
     }
     *fits = next == units->count;
     for (size_t i = 0; *fits && i < job->indices.count; i++) {
-        for (const ost_verl_entry *entry = job->indices.entries[i]; *fits && entry; entry = entry->next) {
-            OST_TRY(check_entry(job, entry, job->units[i], fits, error));
+        const ost_value *unit = job->units[i];
+        for (const ost_verl_entry *entry = job->indices.entries[i]; *fits && unit && entry; entry = entry->next) {
+            OST_TRY(check_entry(job, entry, unit, fits, error));
         }
     }
     return OPTSTATE_OK;

@@ -55,7 +55,7 @@ optstate_status ost_model_layout_of(ost_state *state, ost_model_layout *layout, 
 
 static bool has_keys_of(const ost_rows *rows, const ost_value *like) {
     bool has_all = true;
-    for (size_t i = 0; i < ost_value_count(like); i++) {
+    for (size_t i = 0; like && i < ost_value_count(like); i++) {
         has_all = has_all && ost_map_find(rows->positions, like->keys[i]);
     }
     return has_all;

@@ -12,11 +12,11 @@ typedef struct ost_live_family {
     /* Their own names are the live ones. No name may fit both sides, so that either form can be mapped again. */
     const ost_mapping_rule *rules;
     size_t count;
-    int since;         /* the first release whose live models differ */
-    const char *proof; /* a name that only this family has, for a state without a config; or NULL */
+    int since;          /* the first release whose live models differ */
+    bool is_older_form; /* earlier releases saved these names. They are read, and never written */
+    const char *proof;  /* a name that only this family has, for a state without a config; or NULL */
     /* If set, the rules are for the class with a head, and apply only to a model that has one of these two names. */
     const char *live_mark, *saved_mark;
-    bool is_older_form; /* earlier releases saved these names. They are read, and never written */
 } ost_live_family;
 
 /* From the outermost names inward. It ends with a row of zeros. */

@@ -129,8 +129,14 @@ class Job:
             self._claims, agreed["plan"], rendezvous, self.ranks.rank, leaves_lazy=self.snapshot is not None
         )
         differing = shared.differing_buffers(rendezvous, self._after) if agreed["has_buffers"] else []
+
+        def build_and_mark() -> None:
+            self._build(differing)
+            shared.mark_eager()
+            shared.sample_lazy()
+
         if agreed["waits"]:
-            shared.compare(rendezvous, lambda: (self._build(differing), shared.mark_eager(), shared.sample_lazy()))
+            shared.compare(rendezvous, build_and_mark)
         else:
             self._build(differing)
 

@@ -69,7 +69,8 @@ def _hash_keys(keys: tuple[tuple[object, ...], ...]) -> "np.ndarray[Any, Any]":
 def _hashes(claims: list[Claim]) -> "np.ndarray[Any, Any]":
     """A number for each claim's name and box, which is odd if its piece is on a device."""
     on_device = [(piece := claim.held) is not None and type(piece.owner) is OnDevice for claim in claims]
-    return _hash_keys(tuple([claim[:2] for claim in claims])) << np.uint64(1) | np.array(on_device, np.uint64)
+    keys = _hash_keys(tuple([claim[:2] for claim in claims]))
+    return np.asarray(keys << np.uint64(1) | np.array(on_device, np.uint64))
 
 
 def _packed(numbers: "np.ndarray[Any, Any]") -> str:
