@@ -39,6 +39,7 @@ typedef struct reading {
     ost_pickle_graph graph;
     ost_torch_storages listed;
     ost_torch_file *file;
+    ost_read_ahead ahead;
 } reading;
 
 #define FAIL(r, error, status, ...) OST_PICKLE_FAIL(&(r)->graph, error, status, __VA_ARGS__)
@@ -197,6 +198,7 @@ static optstate_status read_either(reading *r, uint64_t offset, uint64_t size, o
                     "it is truncated: it has %" PRIu64 " bytes, and %" PRIu64 " are needed from byte %" PRIu64,
                     source->size, size, offset);
     }
+    OST_TRY(ost_source_read_ahead(r->graph.reader, source, offset, size, &r->ahead, error));
     uint8_t head[LEGACY_HEAD_BYTES];
     const size_t head_bytes = OST_MIN(size, sizeof head);
     OST_TRY(ost_source_read(r->graph.reader, source, offset, head, head_bytes, error));
@@ -214,25 +216,29 @@ static optstate_status read_either(reading *r, uint64_t offset, uint64_t size, o
     return ost_torch_build(&r->graph, r->lasting, r->scratch, r->file, error);
 }
 
-static optstate_status read_range(ost_arena *lasting, ost_arena *scratch, const ost_torch_range *range,
-                                  bool joins_shards, ost_torch_file *file, optstate_error *error) {
+static optstate_status read_range(ost_arena *lasting, ost_arena *scratch, ost_source_reader *reader,
+                                  const ost_torch_range *range, bool joins_shards, ost_torch_file *file,
+                                  optstate_error *error) {
     const ost_source *source = range->source;
     ost_arena nodes = {0};
-    ost_source_reader reader = {0};
-    reading r = {lasting, scratch, {.arena = &nodes, .reader = &reader, .source = source}, .file = file};
+    reading r = {lasting, scratch, {.arena = &nodes, .reader = reader, .source = source}, .file = file};
     *file = (ost_torch_file){.path = source->path, .joins_shards = joins_shards};
     const optstate_status status = read_either(&r, range->offset, range->size, error);
     if (status != OPTSTATE_OK) {
         *file = (ost_torch_file){.path = source->path};
     }
-    ost_source_reader_close(&reader);
+    reader->ahead = NULL;
     ost_arena_release(&nodes);
     return status;
 }
 
 optstate_status ost_torch_read(ost_arena *lasting, ost_arena *scratch, const ost_source *source, uint64_t offset,
                                uint64_t size, ost_torch_file *file, optstate_error *error) {
-    return read_range(lasting, scratch, &(ost_torch_range){source, offset, size}, false, file, error);
+    ost_source_reader reader = {0};
+    const ost_torch_range range = {source, offset, size};
+    const optstate_status status = read_range(lasting, scratch, &reader, &range, false, file, error);
+    ost_source_reader_close(&reader);
+    return status;
 }
 
 optstate_status ost_torch_register(ost_state *state, const ost_torch_file *file, optstate_error *error) {
@@ -243,32 +249,38 @@ optstate_status ost_torch_register(ost_state *state, const ost_torch_file *file,
     return file->warning ? ost_state_warn(state, error, "%s", file->warning) : OPTSTATE_OK;
 }
 
+/* A distributed checkpoint has thousands of ranges in a few files, so a thread keeps its reader for all of them. */
+typedef struct worker {
+    ost_arena lasting;
+    ost_arena scratch;
+    ost_source_reader reader;
+} worker;
+
 typedef struct loading {
     const ost_torch_range *ranges;
     ost_torch_file *files;
     bool joins_shards;
-    struct {
-        ost_arena lasting;
-        ost_arena scratch;
-    } * workers;
+    worker *workers;
 } loading;
 
-static optstate_status load_task(void *context, size_t task, int worker, optstate_error *error) {
+static optstate_status load_task(void *context, size_t task, int thread, optstate_error *error) {
     const loading *job = context;
-    return read_range(&job->workers[worker].lasting, &job->workers[worker].scratch, &job->ranges[task],
-                      job->joins_shards, &job->files[task], error);
+    worker *own = &job->workers[thread];
+    return read_range(&own->lasting, &own->scratch, &own->reader, &job->ranges[task], job->joins_shards,
+                      &job->files[task], error);
 }
 
 static optstate_status load_ranges(ost_state *state, ost_arena *scratch, const ost_torch_range *ranges, size_t count,
                                    bool joins_shards, ost_torch_file *files, optstate_error *error) {
-    /* Each thread holds a file open, and a process may be allowed few. */
+    /* Each thread holds files open, and a process may be allowed few. */
     const int threads = OST_MIN(ost_pool_threads(0), 32);
     loading job = {ranges, files, joins_shards, ost_calloc((size_t)threads, sizeof *job.workers)};
     OST_NEED(job.workers, error);
     optstate_status status = ost_pool_run(threads, count, load_task, &job, error);
-    for (int worker = 0; worker < threads; worker++) {
-        ost_arena_adopt(&state->arena, &job.workers[worker].lasting);
-        ost_arena_adopt(scratch, &job.workers[worker].scratch);
+    for (worker *own = job.workers; own < job.workers + threads; own++) {
+        ost_source_reader_close(&own->reader);
+        ost_arena_adopt(&state->arena, &own->lasting);
+        ost_arena_adopt(scratch, &own->scratch);
     }
     ost_free(job.workers);
     for (size_t i = 0; i < count && status == OPTSTATE_OK; i++) {

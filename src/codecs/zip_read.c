@@ -295,13 +295,13 @@ typedef struct entry_work {
     ost_progress *progress;
 } entry_work;
 
-static optstate_status visit_entries(const crc_check *check, entry_work work, optstate_error *error) {
+static optstate_status visit_entries(const crc_check *check, ost_source_reader *reader, entry_work work,
+                                     optstate_error *error) {
     ost_arena arena = {0};
-    ost_source_reader reader = {0};
-    ost_zip zip = {&arena, &reader, check->group.source, check->offset, check->size};
+    ost_zip zip = {&arena, reader, check->group.source, check->offset, check->size};
     ost_read_ahead ahead;
     optstate_status status;
-    OST_TRY_CLEANUP(ost_source_read_ahead(&reader, zip.source, zip.offset, zip.size, &ahead, error));
+    OST_TRY_CLEANUP(ost_source_read_ahead(reader, zip.source, zip.offset, zip.size, &ahead, error));
     OST_TRY_CLEANUP(ost_zip_open(&zip, error));
     for (size_t i = 0; i < check->group.count && check->first + i < zip.count; i++) {
         const ost_zip_entry *entry = &zip.entries[check->first + i];
@@ -314,23 +314,28 @@ static optstate_status visit_entries(const crc_check *check, entry_work work, op
         }
     }
 cleanup:
-    ost_source_reader_close(&reader);
+    reader->ahead = NULL;
     ost_arena_release(&arena);
     return status;
 }
 
 static optstate_status test_all(const void *context, ost_progress *progress, optstate_error *error) {
-    return visit_entries(context, (entry_work){.progress = progress}, error);
+    ost_source_reader reader = {0};
+    const optstate_status status = visit_entries(context, &reader, (entry_work){.progress = progress}, error);
+    ost_source_reader_close(&reader);
+    return status;
 }
 
-static optstate_status test_chosen(const ost_crc_group *group, const int64_t *chosen, optstate_error *error) {
-    return visit_entries((const crc_check *)group, (entry_work){.chosen = chosen}, error);
+static optstate_status test_chosen(const ost_crc_group *group, ost_source_reader *reader, const int64_t *chosen,
+                                   optstate_error *error) {
+    return visit_entries((const crc_check *)group, reader, (entry_work){.chosen = chosen}, error);
 }
 
-static optstate_status weigh(const ost_crc_group *group, int64_t *shares, optstate_error *error) {
+static optstate_status weigh(const ost_crc_group *group, ost_source_reader *reader, int64_t *shares,
+                             optstate_error *error) {
     const crc_check *check = (const crc_check *)group;
     const bool was_read = ost_read_log_share(group->source->log, check->offset, check->offset + check->size) > 0;
-    return was_read ? visit_entries(check, (entry_work){.shares = shares}, error) : OPTSTATE_OK;
+    return was_read ? visit_entries(check, reader, (entry_work){.shares = shares}, error) : OPTSTATE_OK;
 }
 
 bool ost_zip_starts_with(const ost_crc_group *group, uint64_t *offset, uint64_t *size) {

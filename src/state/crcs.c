@@ -24,8 +24,9 @@ struct ost_crc_watch {
     size_t count;
     size_t capacity;
     size_t entry_count;
-    int64_t *own;  /* 0 for the entries that this process leaves alone */
-    int64_t *bids; /* what the caller was lent */
+    int64_t *own;               /* 0 for the entries that this process leaves alone */
+    int64_t *bids;              /* what the caller was lent */
+    ost_source_reader *readers; /* of each thread: a distributed checkpoint has thousands of groups in a file */
 };
 
 static int compare_groups(const void *left, const void *right) {
@@ -69,26 +70,31 @@ optstate_status optstate_state_watch_crcs(optstate_state *state, optstate_error 
 }
 
 static optstate_status weigh_group(void *context, size_t index, int worker, optstate_error *error) {
-    (void)worker;
     const struct ost_crc_watch *watch = context;
     const watched *item = &watch->groups[index];
-    return item->group->weigh(item->group, watch->own + item->first, error);
+    return item->group->weigh(item->group, &watch->readers[worker], watch->own + item->first, error);
 }
 
 static optstate_status test_group(void *context, size_t index, int worker, optstate_error *error) {
-    (void)worker;
     const struct ost_crc_watch *watch = context;
     const watched *item = &watch->groups[index];
     for (size_t i = 0; i < item->group->count; i++) {
         if (watch->own[item->first + i]) {
-            return item->group->test(item->group, watch->own + item->first, error);
+            return item->group->test(item->group, &watch->readers[worker], watch->own + item->first, error);
         }
     }
     return OPTSTATE_OK;
 }
 
-static int threads_for(const optstate_work_options *options) {
-    return ost_work_threads(options, 4 * OST_MIB);
+static optstate_status visit_groups(struct ost_crc_watch *watch, const optstate_work_options *options,
+                                    ost_task_fn visit, optstate_error *error) {
+    const int threads = ost_work_threads(options, 4 * OST_MIB);
+    OST_NEED(watch->readers = OST_NEW(&watch->arena, ost_source_reader, (size_t)threads), error);
+    const optstate_status status = ost_pool_run(threads, watch->count, visit, watch, error);
+    for (int i = 0; i < threads; i++) {
+        ost_source_reader_close(&watch->readers[i]);
+    }
+    return status;
 }
 
 static optstate_status weigh_entries(struct ost_crc_watch *watch, const optstate_work_options *options,
@@ -99,7 +105,7 @@ static optstate_status weigh_entries(struct ost_crc_watch *watch, const optstate
     watch->bids = NULL;
     watch->own = OST_NEW(&watch->arena, int64_t, watch->entry_count);
     OST_NEED(watch->own, error);
-    return ost_pool_run(threads_for(options), watch->count, weigh_group, watch, error);
+    return visit_groups(watch, options, weigh_group, error);
 }
 
 /* The rank that read most of an entry has least to read again. Lots spread the ties over the ranks, but all that read
@@ -133,7 +139,7 @@ optstate_status optstate_state_check_crcs(optstate_state *state, const optstate_
         watch->own[i] = watch->own[i] < watch->bids[i] ? 0 : watch->own[i];
     }
     if (status == OPTSTATE_OK) {
-        status = ost_pool_run(threads_for(options), watch->count, test_group, watch, error);
+        status = visit_groups(watch, options, test_group, error);
     }
     ost_state_unwatch_crcs(state);
     return status;

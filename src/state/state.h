@@ -13,9 +13,11 @@ typedef struct ost_crc_group {
     uint64_t position; /* in the file; it orders the groups alike in every process */
     size_t count;
     /* Tells how much of each entry the source's log has seen, as ost_read_log_share does. */
-    optstate_status (*weigh)(const struct ost_crc_group *group, int64_t *shares, optstate_error *error);
+    optstate_status (*weigh)(const struct ost_crc_group *group, ost_source_reader *reader, int64_t *shares,
+                             optstate_error *error);
     /* Tests the entries whose number in `chosen` is not 0. */
-    optstate_status (*test)(const struct ost_crc_group *group, const int64_t *chosen, optstate_error *error);
+    optstate_status (*test)(const struct ost_crc_group *group, ost_source_reader *reader, const int64_t *chosen,
+                            optstate_error *error);
 } ost_crc_group;
 
 /* A test of the files that is too slow for opening, such as a zip entry's CRC. `verify` runs them on threads. */

@@ -59,7 +59,7 @@ static optstate_status join_child(const joining *job, const held *items, size_t 
                         items->file->path);
     }
     const optstate_status status = join_place(job, children, found, is_state, joined, error);
-    if (status == OPTSTATE_CORRUPT && ost_value_as_string(key)) {
+    if (status == OPTSTATE_CORRUPT && key && ost_value_as_string(key)) {
         ost_error_prefix(error, "%s", key->text);
     }
     return status;
