@@ -132,7 +132,8 @@ void fuzz_checkpoint(const uint8_t *data, size_t size) {
     } else {
         fuzz_store(name, line_end + 1, size - line.size - 1);
     }
-    fuzz_open(checkpoints->items[known]->text, NULL);
+    const optstate_open_options options = {.model_layout = size % 2 && strstr(name, "/megatron-") ? "hf" : NULL};
+    fuzz_open(checkpoints->items[known]->text, &options);
     require(ost_path_remove(copy, &error));
     require_true(symlink(original, copy) == 0, copy);
     ost_arena_release(&arena);

@@ -24,7 +24,7 @@ static OST_FALLIBLE drop_tied_head(ost_arena *arena, const ost_value *config, co
                                    optstate_error *error) {
     const ost_value *known = ost_hf_ties_of_config(arena, ost_hf_ties_embeddings(config) ? config : NULL);
     OST_NEED(known, error);
-    for (const ost_row *row = rows->items; row < rows->items + rows->count; row++) {
+    for (const ost_row *row = rows->items; row && row < rows->items + rows->count; row++) {
         const char *alias_of = ost_value_as_string(ost_attribute(row->value->tensor, OST_ATTR_ALIAS_OF));
         if (!alias_of || !ost_starts_with(alias_of, OST_MODEL "/")) {
             continue;

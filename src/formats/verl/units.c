@@ -20,7 +20,7 @@ size_t ost_verl_count_adapters(const ost_value *weights) {
 /* How much of the name is the path of a transformer's layer, as "model.layers.3" is; 0 for a weight outside any. */
 static size_t layer_length(const char *name) {
     static const char *const stacks[] = {"layers.", "layer.", "blocks.", "block.", "h."};
-    for (const char *part = name; part; part = strchr(part, '.'), part += part != NULL) {
+    for (const char *part = name; *part; part += strcspn(part, "."), part += *part == '.') {
         for (size_t i = 0; i < OST_COUNT_OF(stacks); i++) {
             const char *number = ost_starts_with(part, stacks[i]) ? part + strlen(stacks[i]) : "";
             const size_t digits = strspn(number, "0123456789");

@@ -18,7 +18,7 @@ static bool is_expert_bias(const ost_row *row) {
 
 static const ost_row *find_stray(const ost_model_rows *model, const ost_value *expected) {
     for (const ost_rows *set = model->sets; set < model->sets + model->set_count; set++) {
-        for (const ost_row *row = set->items; row < set->items + set->count; row++) {
+        for (const ost_row *row = set->items; row && row < set->items + set->count; row++) {
             if (!ost_map_find(expected, row->key) && !is_expert_bias(row) && !ost_model_rows_excludes(model, row)) {
                 return row;
             }
@@ -184,7 +184,7 @@ static optstate_status is_all_zeros(ost_arena *arena, ost_tensor *tensor, bool *
 optstate_status ost_model_settle_expert_biases(ost_model_rows *model, bool may_stay, optstate_error *error) {
     ost_arena *arena = &model->state->arena;
     const ost_rows old = ost_model_rows_match(model, OST_HF_EXPERT_BIAS) ? ost_rows_take(model->sets) : (ost_rows){0};
-    for (const ost_row *row = old.items; row < old.items + old.count; row++) {
+    for (const ost_row *row = old.items; row && row < old.items + old.count; row++) {
         bool is_zero = false;
         OST_TRY(is_expert_bias(row) ? is_all_zeros(arena, ost_value_as_tensor(row->value), &is_zero, error)
                                     : OPTSTATE_OK);

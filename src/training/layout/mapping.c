@@ -33,7 +33,7 @@ static optstate_status rename_row(const pass *job, const ost_row *row, const cha
 
 static optstate_status row_to_hf(pass *job, const ost_row *row, optstate_error *error) {
     const ost_mapping *mapping = job->mapping;
-    for (const ost_mapping_rule *rule = mapping->rules; rule < mapping->rules + mapping->count; rule++) {
+    for (const ost_mapping_rule *rule = mapping->rules; rule && rule < mapping->rules + mapping->count; rule++) {
         ost_captures captures;
         if (!ost_pattern_match(rule->own, ost_row_name(row), &captures)) {
             continue;
@@ -61,7 +61,7 @@ static bool is_liked(const ost_mapping *mapping, const ost_fused *fused, bool is
 static ost_fused choose_rule(const ost_mapping *mapping, const ost_row *row) {
     const unsigned passed_over = OST_RULE_VARIANT | (row->parameter ? 0 : OST_RULE_STATES);
     ost_fused usual = {0};
-    for (const ost_mapping_rule *rule = mapping->rules; rule < mapping->rules + mapping->count; rule++) {
+    for (const ost_mapping_rule *rule = mapping->rules; rule && rule < mapping->rules + mapping->count; rule++) {
         for (size_t part = 0; part < OST_MOST_FUSED && rule->hf[part]; part++) {
             ost_captures captures;
             if (ost_pattern_match(rule->hf[part], ost_row_name(row), &captures)) {

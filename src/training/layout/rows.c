@@ -120,7 +120,7 @@ optstate_status ost_model_rows_follow_ties(const ost_model_rows *model, optstate
         const ost_value *first = ost_attribute(alias, OST_ATTR_ALIAS_OF);
         if (first && !keys) {
             OST_NEED(keys = ost_value_new(arena, OPTSTATE_MAP), error);
-            for (const ost_row *row = weights->items; row < weights->items + weights->count; row++) {
+            for (const ost_row *row = weights->items; row && row < weights->items + weights->count; row++) {
                 const char *old = row->origin ? ost_name_in(arena, model->name, row->origin) : "";
                 OST_NEED(old && ost_map_set(arena, keys, old, row->key), error);
             }
@@ -202,7 +202,7 @@ static optstate_status store_optimizer(const ost_model_rows *model, const ost_ro
     ost_optimizer *optimizer = set->optimizer;
     const ost_optimizer old = *optimizer;
     OST_TRY(make_room(model, set, &old, error));
-    for (const ost_row *row = set->items; row < set->items + set->count; row++) {
+    for (const ost_row *row = set->items; row && row < set->items + set->count; row++) {
         ost_parameter parameter = *row->parameter;
         parameter.key = ost_value_equal(row->key, parameter.weight_key) ? parameter.key : row->key;
         parameter.weight_key = row->key;
