@@ -1,36 +1,17 @@
 /* Accelerate's and the Trainer's folders, and DCP's safetensors, with failing allocations: each attempt gives the right
  * answer, or says that memory ran out. */
-#include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
 #include "io/folder.h"
 #include "optstate/check.h"
 #include "optstate/convert.h"
 #include "optstate/run.h"
+#include "support/allocations.h"
 #include "support/testing.h"
 
 #define CASE(name) OST_SOURCE_DIR "/tests/corpus/" name "/checkpoint"
 #define ZERO CASE("accelerate-zero2-dp2")
-
-static atomic_long allocations_left;
-
-static bool refuse_one(void) {
-    return --allocations_left == 0;
-}
-
-static void fail_each_allocation(optstate_status (*attempt)(const char *path), const char *path) {
-    assert_ok(attempt(path));
-    allocations_left = 0;
-    for (long nth = 1; allocations_left <= 0; nth += 1 + nth / 100) {
-        allocations_left = nth;
-        ost_alloc_set_hook(refuse_one);
-        const optstate_status status = attempt(path);
-        ost_alloc_set_hook(NULL);
-        assert_true(status == OPTSTATE_OK || status == OPTSTATE_NO_MEMORY);
-    }
-}
 
 static optstate_status verify(const char *path) {
     optstate_state *state = NULL;
@@ -131,23 +112,12 @@ static void dcps_safetensors(UNUSED void **unused) {
     fail_each_allocation(verify, CASE("dcp-safetensors-dp2"));
 }
 
-static optstate_status open_only(const char *path) {
-    optstate_state *state = NULL;
-    const optstate_status status = optstate_state_open(path, NULL, &state, &test_error);
-    optstate_state_close(state);
-    return status;
-}
-
-static void megatrons_forms(UNUSED void **unused) {
-    fail_each_allocation(open_only, CASE("megatron-moe-ep2-dp4"));
-    fail_each_allocation(open_only, CASE("megatron-v0.14-tp2-dp2"));
-    fail_each_allocation(open_only, OST_SOURCE_DIR "/tests/inputs/megatron-dp3-full-miswritten/checkpoint");
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(several_engines),  cmocka_unit_test(sharded_fsdp),    cmocka_unit_test(plain_trainer),
-        cmocka_unit_test(dcps_safetensors), cmocka_unit_test(megatrons_forms),
+        cmocka_unit_test(several_engines),
+        cmocka_unit_test(sharded_fsdp),
+        cmocka_unit_test(plain_trainer),
+        cmocka_unit_test(dcps_safetensors),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/words.h"
 #include "training/layout/pattern.h"
 
 #define MOST_LAYERS 4096
@@ -109,9 +110,27 @@ static optstate_status check_sizes(const ost_family *family, const ost_model_siz
                           "the config's num_attention_heads is no multiple of its num_key_value_heads");
 }
 
+/* A size that was passed over would get a default, which may be another model's. */
+static optstate_status check_types(const ost_value *config, optstate_error *error) {
+    const char *const *key = OST_WORDS("tie_word_embeddings", "num_hidden_layers", "hidden_size", "num_attention_heads",
+                                       "num_key_value_heads", "head_dim", "vocab_size", "intermediate_size",
+                                       "moe_intermediate_size", "num_experts", "num_local_experts");
+    for (bool is_switch = true; *key; key++, is_switch = false) {
+        const ost_value *value = ost_map_get(config, *key);
+        if (value && value->kind != OPTSTATE_NONE && value->kind != (is_switch ? OPTSTATE_BOOLEAN : OPTSTATE_INT)) {
+            char text[80];
+            optstate_value_format(value, text, sizeof text);
+            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the config's %s is %s; write it as %s, without quotes", *key,
+                            text, is_switch ? "true or false" : "a whole number with no point");
+        }
+    }
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_family_of(const ost_value *config, const ost_family **family, optstate_error *error) {
     const ost_model_sizes sizes = ost_model_sizes_of(config);
     if ((*family = ost_family_named(sizes.model_type))) {
+        OST_TRY(check_types(config, error));
         return check_sizes(*family, &sizes, error);
     }
     ost_error_set(error, OPTSTATE_UNSUPPORTED, "the model_type %s is of no known family. These are known:",
