@@ -55,8 +55,8 @@ test: sanitized
 	@cmake --build build/tsan -j $(JOBS) --target c_tests
 	$(CTEST) build/tsan
 	scripts/test-neon
-	$(IN_VENV) $(PYTEST) tests/python
-	$(IN_VENV) OPTSTATE_STAND_IN=1 $(PYTEST) tests/gpu
+	$(IN_VENV) CUDA_VISIBLE_DEVICES= $(PYTEST) tests/python
+	$(IN_VENV) CUDA_VISIBLE_DEVICES= OPTSTATE_STAND_IN=1 $(PYTEST) tests/gpu
 
 # This and `bench BENCH=gpu` use the PyTorch that PYTHON has, and need no network after scripts/pack-for-gpu.
 test-gpu:

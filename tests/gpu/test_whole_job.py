@@ -60,8 +60,7 @@ def save_and_load(gpu, folder, optimizer_class):
         loaded = make_state(optimizer_class, 9)
         ost.load(loaded, folder / name)
         assert_same_state(contents(loaded), contents(saved))
-        counts = [[each["step"].device for each in s["optimizer"].state.values()] for s in (loaded, saved)]
-        assert counts[0] == counts[1]
+        assert {each["step"].device.type for each in loaded["optimizer"].state.values()} == {"cpu"}
 
 
 def resume(gpu, folder):

@@ -17,7 +17,7 @@ from support.paths import ROOT
 from support.sharing import random_weights
 from support.stand_in import StandIn
 
-pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="the stand-in needs a PyTorch without CUDA")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="hide the real GPU with CUDA_VISIBLE_DEVICES=")
 
 
 @pytest.fixture

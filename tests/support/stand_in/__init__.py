@@ -1,4 +1,4 @@
-"""Two CUDA devices for a PyTorch that was built without CUDA. Their work completes late and out of order.
+"""Two CUDA devices for a PyTorch that has none, or was built without CUDA. Their work completes late and out of order.
 
 Inside `with StandIn():`, tensors on "cuda" are plain tensors, and torch.cuda has streams, events and pinned memory.
 Code that lacks a wait reads garbage. `backward()` does not work, since PyTorch's engine asks the real driver.
@@ -6,6 +6,8 @@ Code that lacks a wait reads garbage. `backward()` does not work, since PyTorch'
 
 import contextlib
 import ctypes
+import functools
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +32,7 @@ def _device_guard():
     """
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
     guards = (ctypes.c_void_p * 2).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
-    assert not guards[_CUDA], "the stand-in needs a PyTorch without CUDA, and only one can be in use"
+    real = guards[_CUDA]
     zero = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
     methods = (type(zero) * 64)(*[zero] * 64)
     without_devices = ctypes.pointer(methods)
@@ -42,7 +44,15 @@ def _device_guard():
         set_device = ctypes.cast(guards[_CUDA], ctypes.POINTER(ctypes.POINTER(method)))[0][_SET_DEVICE]
         yield lambda index: set_device(guards[_CUDA], index << 8 | _CUDA)
     finally:
-        guards[_CUDA] = None
+        guards[_CUDA] = real
+
+
+@functools.cache
+def _built_in_operators():
+    """Those for which a build with CUDA has kernels, which the dispatcher would prefer to a fallback."""
+    names = (name.partition("::") for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"))
+    parts = (name.partition(".") for space, _, name in names if space == "aten" and name not in ("copy_", "_to_copy"))
+    return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts]
 
 
 def _clone_storage(storage):
@@ -68,8 +78,12 @@ class StandIn(contextlib.ExitStack):
         self.callback(fallback._destroy)
         self.callback(operators._destroy)
         fallback.fallback(self.kernels.call, "CUDA")
-        operators.impl("copy_", self.kernels.copy, "CUDA")
-        operators.impl("_to_copy", self.kernels.to_copy, "CUDA")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of overriding a kernel
+            for op in _built_in_operators():
+                operators.impl(op, functools.partial(self.kernels.call_built_in, op), "CUDA")
+            operators.impl("copy_", self.kernels.copy, "CUDA")
+            operators.impl("_to_copy", self.kernels.to_copy, "CUDA")
         self._patch(torch.cuda, self.runtime.functions())
         _device_constructors()  # a default device must go on knowing the real factories
         self._patch(torch, {name: self._pinning(getattr(torch, name)) for name in ("empty", "zeros")})

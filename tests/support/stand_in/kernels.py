@@ -1,4 +1,4 @@
-"""Tensors on "cuda" in a PyTorch that was built without it. Each operator queues the CPU's kernel on a stream."""
+"""Tensors on "cuda" without a GPU. Each operator queues the CPU's kernel on a stream."""
 
 import collections
 import ctypes
@@ -14,6 +14,7 @@ from support.stand_in.streams import HostCopy, Queue
 aten = torch.ops.aten
 GARBAGE = 0xFF  # a NaN in every float format
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_COMPOSITE = [f"Composite{kind}" for kind in ("ExplicitAutogradNonFunctional", "ExplicitAutograd", "ImplicitAutograd")]
 _DLPACK_CUDA = 2
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _TAKE_HOST_INDICES = {aten.index, aten.index_put_, aten._index_put_impl_}
@@ -158,6 +159,13 @@ class Kernels:
         self._scheduler.add(queue, lambda: written.copy_(read), copy=HostCopy(direction, there.data_ptr(), host.nbytes))
         if not non_blocking or (target.is_cpu and not is_direct):
             self._scheduler.wait(queue)
+
+    def call_built_in(self, op, *args, **kwargs):
+        """Goes the way of a build without CUDA: through the operator's general form, if it has one."""
+        for key in _COMPOSITE:
+            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                return op._op_dk(getattr(torch._C.DispatchKey, key), *_with_numbers_wrapped(op, args), **kwargs)
+        return self.call(op, *args, **kwargs)
 
     def call(self, op, *args, **kwargs):
         with self._scheduler.lock:
