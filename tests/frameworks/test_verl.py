@@ -37,7 +37,7 @@ if os.environ.get("OPTSTATE_TEST_FULL") == "1":
         "original parameters to one rank": (TIED, {}, (2, ORIGINAL), (1, ORIGINAL)),
         "FSDP2 from one rank to a hybrid": (EXPERTS, {}, (1, FSDP2), (6, FSDP2 | {"fsdp_size": 3})),
         "FSDP2 to replicas alone": (TIED, {}, (3, FSDP2), (2, FSDP2 | {"fsdp_size": 1})),
-        "replicas alone to eleven ranks": (TIED, {}, (2, FLAT | {"fsdp_size": 1}), (11, FLAT)),
+        "flat to eleven ranks": (TIED, {}, (2, FLAT), (11, FLAT)),
         "one unit": (TIED, WHOLE, (2, FLAT), (3, FLAT)),
         "only the adapter, flat": (model_config(), LORA_ONLY, (2, FLAT), (3, FLAT)),
         "only the adapter, FSDP2": (model_config(), LORA_ONLY, (2, FSDP2), (3, FSDP2)),
@@ -82,6 +82,13 @@ def test_verl_resumes_at_another_layout(move, verl, tmp_path):
     assert new_losses == pytest.approx(losses, rel=1e-5)
     optstate("convert", saved, tmp_path / "model", "--to", "hf")
     torch.testing.assert_close(exported_logits(tmp_path / "model", config), torch.tensor(logits), atol=1e-5, rtol=1e-5)
+
+
+def test_ranks_that_fsdp1_let_drift_apart_are_not_taken_for_replicas(verl, tmp_path):
+    """With one rank in a shard group, FSDP1 switches to NO_SHARD, and averages the gradients over that rank alone."""
+    verl.run(TIED, 2, [("train", 2), ("save", tmp_path / "saved")], **FLAT, fsdp_size=1)
+    assert "fsdp_size=1" in optstate("convert", tmp_path / "saved", tmp_path / "out", status=2).stderr
+    optstate("convert", tmp_path / "saved/model_world_size_2_rank_1.pt", tmp_path / "out", "--exclude", "other_parts")
 
 
 def test_the_supervised_trainer_goes_on_with_the_same_samples(verl, tmp_path):

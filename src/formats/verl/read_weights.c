@@ -55,10 +55,13 @@ static optstate_status require_replicas(ost_verl_reader *role, const joining *jo
     }
     return 2 * different <= sampled
                ? OPTSTATE_OK
-               : OST_FAIL(error, OPTSTATE_CORRUPT,
-                          "%s has plain tensors that are not those of rank 0. If they are shards, nothing says where "
-                          "they lie; save the model's state_dict() as FSDP gives it, with its DTensors",
-                          file->path);
+               : OST_FAIL(
+                     error, OPTSTATE_CORRUPT,
+                     "%s has plain tensors that are not those of rank 0. If they are shards, nothing says where "
+                     "they lie; save the model's state_dict() as FSDP gives it, with its DTensors. Under FSDP1 with "
+                     "fsdp_size=1, each rank has trained a model of its own; to take one, pass its file with "
+                     "--exclude other_parts",
+                     file->path);
 }
 
 static optstate_status add_rank(ost_verl_reader *role, void *context, const ost_torch_file *file, int rank,
