@@ -12,10 +12,11 @@ typedef struct move {
     int dp;
 } move;
 
-static const move *current;
 static int64_t planned_bytes; /* by the attempt in which nothing failed */
 
-static optstate_status plan(const char *target) {
+static optstate_status plan(const void *job) {
+    const move *current = job;
+    const char *target = test_path("never-written");
     optstate_convert_options options = {.format = current->format, .dp = current->dp, .dry_run = true};
     const optstate_open_options reading = {.hf_config_file = current->config};
     optstate_state *state = NULL;
@@ -49,13 +50,13 @@ static void a_conversion_is_whole_or_says_that_memory_ran_out(UNUSED void **unus
         {CASE("torchtitan-llama-dp3") "/step-3", "megatron", CORPUS "torchtitan-llama-dp3/hf-config.json",
          CASE("megatron-tp2-dp2")},
     };
-    for (current = moves; current < moves + OST_COUNT_OF(moves); current++) {
+    for (size_t i = 0; i < OST_COUNT_OF(moves); i++) {
         planned_bytes = 0;
-        fail_each_allocation(plan, test_path("never-written"));
+        fail_each_allocation(plan, &moves[i]);
     }
 }
 
-static optstate_status open_only(const char *path) {
+static optstate_status open_only(const void *path) {
     optstate_state *state = NULL;
     const optstate_status status = optstate_state_open(path, NULL, &state, &test_error);
     optstate_state_close(state);

@@ -1,13 +1,12 @@
 /* Neuron and Paddle checkpoints, and plans, with damaged metadata and with failing allocations: each attempt works or
  * says why not. The sanitizers watch the rest. */
 #include <fcntl.h>
-#include <stdatomic.h>
 #include <string.h>
 
-#include "base/alloc.h"
 #include "codecs/json.h"
 #include "io/folder.h"
 #include "optstate/convert.h"
+#include "support/allocations.h"
 #include "support/testing.h"
 
 #define CASE(name) OST_SOURCE_DIR "/tests/corpus/" name "/checkpoint"
@@ -117,37 +116,28 @@ static void changed_bytes_in_paddle_metadata(UNUSED void **unused) {
     ost_arena_release(&arena);
 }
 
-static atomic_long allocations_left;
-
-static bool refuse_one(void) {
-    return --allocations_left == 0;
+static optstate_status rehearse_job(const void *job) {
+    const char *const *words = job;
+    return rehearse(words[0], words[1], words[2]);
 }
 
-static void fail_each_allocation(const char *source, const char *plan, const char *format) {
-    assert_ok(rehearse(source, plan, format));
-    allocations_left = 0;
-    for (long nth = 1; allocations_left <= 0; nth += 1 + nth / 100) {
-        allocations_left = nth;
-        ost_alloc_set_hook(refuse_one);
-        const optstate_status status = rehearse(source, plan, format);
-        ost_alloc_set_hook(NULL);
-        assert_true(status == OPTSTATE_OK || status == OPTSTATE_NO_MEMORY);
-    }
+static void rehearse_without_memory(const char *source, const char *plan, const char *format) {
+    fail_each_allocation(rehearse_job, (const char *const[]){source, plan, format});
 }
 
 static void any_allocation_may_fail(UNUSED void **unused) {
     overwrite(test_path("plan.json"), PLAN, strlen(PLAN));
     assert_ok(convert(CASE("neuron-2023-tp2"), NULL, test_path("a.safetensors"), &(optstate_convert_options){0}));
-    fail_each_allocation(test_path("a.safetensors"), NULL, "safetensors");
-    fail_each_allocation(CASE("neuron-tp2-pp1-xser"), NULL, "neuron");
-    fail_each_allocation(CASE("paddle-flat-bf16-dp4"), test_path("plan.json"), "paddle");
+    rehearse_without_memory(test_path("a.safetensors"), NULL, "safetensors");
+    rehearse_without_memory(CASE("neuron-tp2-pp1-xser"), NULL, "neuron");
+    rehearse_without_memory(CASE("paddle-flat-bf16-dp4"), test_path("plan.json"), "paddle");
 }
 
 static void any_allocation_for_lightning_may_fail(UNUSED void **unused) {
     static const char *const formats[] = {"hf", "dcp", "torch"};
     for (size_t i = 0; i < OST_COUNT_OF(formats); i++) {
-        fail_each_allocation(OST_SOURCE_DIR "/tests/inputs/lightning/plugin.ckpt", NULL, formats[i]);
-        fail_each_allocation(OST_SOURCE_DIR "/tests/inputs/lightning/fsdp2.ckpt", NULL, formats[i]);
+        rehearse_without_memory(OST_SOURCE_DIR "/tests/inputs/lightning/plugin.ckpt", NULL, formats[i]);
+        rehearse_without_memory(OST_SOURCE_DIR "/tests/inputs/lightning/fsdp2.ckpt", NULL, formats[i]);
     }
 }
 

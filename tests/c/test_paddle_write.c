@@ -2,10 +2,10 @@
 #include <errno.h>
 #include <stdatomic.h>
 
-#include "base/alloc.h"
 #include "io/folder.h"
 #include "io/hook.h"
 #include "optstate/convert.h"
+#include "support/allocations.h"
 #include "support/testing.h"
 
 #define CASE(name) OST_SOURCE_DIR "/tests/corpus/" name "/checkpoint"
@@ -22,10 +22,9 @@ static optstate_status convert(const char *source, const char *like, const char 
     return status;
 }
 
-static atomic_long calls_left;
-
-static bool refuse_allocation(void) {
-    return --calls_left == 0;
+static optstate_status rehearse(const void *job) {
+    const char *const *paths = job;
+    return convert(paths[0], paths[1], paths[2], true);
 }
 
 static void any_allocation_may_fail(UNUSED void **unused) {
@@ -36,17 +35,11 @@ static void any_allocation_may_fail(UNUSED void **unused) {
         {PAIR, PAIR, test_path("out.pdopt")},
     };
     for (size_t i = 0; i < OST_COUNT_OF(jobs); i++) {
-        assert_ok(convert(jobs[i][0], jobs[i][1], jobs[i][2], true));
-        calls_left = 0;
-        for (long nth = 1; calls_left <= 0; nth += 1 + nth / 100) {
-            calls_left = nth;
-            ost_alloc_set_hook(refuse_allocation);
-            const optstate_status status = convert(jobs[i][0], jobs[i][1], jobs[i][2], true);
-            ost_alloc_set_hook(NULL);
-            assert_true(status == OPTSTATE_OK || status == OPTSTATE_NO_MEMORY);
-        }
+        fail_each_allocation(rehearse, jobs[i]);
     }
 }
+
+static atomic_long calls_left;
 
 static int refuse_rename(ost_io_call *call) {
     return call->op == OST_IO_RENAME && --calls_left == 0 ? EIO : 0;

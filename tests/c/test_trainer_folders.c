@@ -13,7 +13,7 @@
 #define CASE(name) OST_SOURCE_DIR "/tests/corpus/" name "/checkpoint"
 #define ZERO CASE("accelerate-zero2-dp2")
 
-static optstate_status verify(const char *path) {
+static optstate_status verify(const void *path) {
     optstate_state *state = NULL;
     optstate_verify_report report;
     optstate_status status = optstate_state_open(path, NULL, &state, &test_error);
@@ -34,15 +34,15 @@ static optstate_status plan(const char *path, const char *format) {
     return status;
 }
 
-static optstate_status resize(const char *path) {
+static optstate_status resize(const void *path) {
     return plan(path, "deepspeed");
 }
 
-static optstate_status make_plain(const char *path) {
+static optstate_status make_plain(const void *path) {
     return plan(path, "trainer");
 }
 
-static optstate_status find_first_step(const char *run) {
+static optstate_status find_first_step(const void *run) {
     optstate_run_step step;
     const optstate_status status = optstate_run_latest(run, NULL, &step, &test_error);
     assert_true(status != OPTSTATE_OK || step.step == 1);

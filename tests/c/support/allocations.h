@@ -5,6 +5,6 @@
 #include "optstate/base.h"
 
 /* Runs `attempt` once as it is, and then again for each of its allocations, which fails. Of many, it skips some. */
-void fail_each_allocation(optstate_status (*attempt)(const char *path), const char *path);
+void fail_each_allocation(optstate_status (*attempt)(const void *job), const void *job);
 
 #endif
