@@ -52,8 +52,12 @@ set_target_properties(optstate_shared PROPERTIES VERSION ${PROJECT_VERSION}
 target_link_options(optstate_shared PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(optstate ${cli_sources})
-target_link_libraries(optstate PRIVATE optstate_static m)
+list(FILTER cli_sources EXCLUDE REGEX "/main\\.c$")
+add_library(optstate_commands STATIC ${cli_sources})
+target_include_directories(optstate_commands INTERFACE cli)
+target_link_libraries(optstate_commands PUBLIC optstate_static m)
+add_executable(optstate cli/main.c)
+target_link_libraries(optstate PRIVATE optstate_commands)
 
 if(OPTSTATE_PYTHON)
   include(cmake/python.cmake)

@@ -256,6 +256,7 @@ bool arguments_parse(const command *of, int argc, char **argv, arguments *given)
             known[count++] = (struct option){options[id].name, options[id].value != NULL, NULL, FIRST_CODE + id};
         }
     }
+    optind = 0; /* Python may have used getopt before */
     for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (code == '?' || code == ':') {
             return refuse_option(of, code, argv[optind - 1]);

@@ -273,7 +273,7 @@ static optstate_status load_task(void *context, size_t task, int thread, optstat
 static optstate_status load_ranges(ost_state *state, ost_arena *scratch, const ost_torch_range *ranges, size_t count,
                                    bool joins_shards, ost_torch_file *files, optstate_error *error) {
     /* Each thread holds files open, and a process may be allowed few. */
-    const int threads = OST_MIN(ost_pool_threads(0), 32);
+    const int threads = count && ranges->source->store ? OST_REQUESTS_AT_ONCE : OST_MIN(ost_pool_threads(0), 32);
     loading job = {ranges, files, joins_shards, ost_calloc((size_t)threads, sizeof *job.workers)};
     OST_NEED(job.workers, error);
     optstate_status status = ost_pool_run(threads, count, load_task, &job, error);

@@ -121,37 +121,39 @@ cleanup:
     return status;
 }
 
+/* It reads through the window of the reader that asks, which may have the bytes already. */
 static optstate_status test_entry(const guarded_file *file, const guarded_zip *zip, guarded_entry *entry,
-                                  optstate_error *error) {
-    ost_source_reader reader = {0};
+                                  const ost_source_reader *asking, optstate_error *error) {
+    ost_source_reader reader = {.window = asking->window};
     pthread_mutex_lock(&entry->testing);
     const ost_zip opened = view_of(file, zip, &reader);
     const optstate_status status =
         entry->passed ? OPTSTATE_OK : ost_zip_check_entry(&opened, &entry->entry, NULL, error);
     entry->passed = status == OPTSTATE_OK;
     pthread_mutex_unlock(&entry->testing);
+    reader.window = asking->window ? NULL : reader.window;
     ost_source_reader_close(&reader);
     return status;
 }
 
-static optstate_status admit_to_zip(const guarded_file *file, guarded_zip *zip, uint64_t begin, uint64_t end,
+static optstate_status admit_to_zip(const guarded_file *file, guarded_zip *zip, const ost_source_reader *asking, uint64_t begin, uint64_t end,
                                     optstate_error *error) {
     OST_TRY(zip->listed ? OPTSTATE_OK : list_entries(file, zip, error));
     size_t i = first_reaching_past(zip->entries, zip->count, sizeof *zip->entries, begin);
     for (; i < zip->count && zip->entries[i].data.begin < end; i++) {
         if (!zip->entries[i].passed && zip->entries[i].data.end > begin) {
-            OST_TRY(test_entry(file, zip, &zip->entries[i], error));
+            OST_TRY(test_entry(file, zip, &zip->entries[i], asking, error));
         }
     }
     return OPTSTATE_OK;
 }
 
-static optstate_status admit(const ost_read_guard *guard, uint64_t begin, uint64_t end, optstate_error *error) {
+static optstate_status admit(const ost_read_guard *guard, ost_source_reader *reader, uint64_t begin, uint64_t end, optstate_error *error) {
     const guarded_file *file = (const guarded_file *)guard;
     size_t i = first_reaching_past(file->zips, file->count, sizeof *file->zips, begin);
     for (; i < file->count && file->zips[i].archive.begin < end; i++) {
         if (file->zips[i].archive.end > begin) {
-            OST_TRY(admit_to_zip(file, &file->zips[i], begin, end, error));
+            OST_TRY(admit_to_zip(file, &file->zips[i], reader, begin, end, error));
         }
     }
     return OPTSTATE_OK;

@@ -10,7 +10,9 @@ enum {
     VERSION_ZIP64 = 45,
     EARLIEST_DATE = 0x21, /* 1980-01-01, so that equal states give equal files */
     FIELD_PADDING = 0x4246,
-    LOCAL_CRC_AT = 14,
+    FLAG_DESCRIPTOR = 8,
+    DESCRIPTOR_SIGNATURE = 0x08074b50,
+    DESCRIPTOR_CRC_AT = 4,
     CENTRAL_CRC_AT = 16,
 };
 
@@ -29,7 +31,8 @@ static void put_clamped(ost_buffer *out, uint64_t number, size_t width) {
 /* The fields that a local header and a directory entry have in common, from the version to the name's length. */
 static void put_common_fields(ost_buffer *out, const ost_zip_entry *entry) {
     ost_buffer_uint(out, overflows(entry->bytes) || overflows(entry->header_offset) ? VERSION_ZIP64 : VERSION_PLAIN, 2);
-    ost_buffer_fill(out, 0, 6); /* flags, method and time */
+    ost_buffer_uint(out, entry->flags, 2);
+    ost_buffer_fill(out, 0, 4); /* method and time */
     ost_buffer_uint(out, EARLIEST_DATE, 2);
     ost_buffer_uint(out, entry->crc, 4);
     put_clamped(out, entry->bytes, 4);
@@ -97,15 +100,30 @@ optstate_status ost_zip_take_buffer(ost_zip_writer *writer, const char *name, os
     return ost_output_take(writer->file, buffer, error);
 }
 
+/* A tensor's CRC is known only once it is written, so it follows in a descriptor, as in PyTorch's own files. */
+static optstate_status add_descriptor(ost_zip_writer *writer, const ost_zip_entry *entry, optstate_error *error) {
+    const uint64_t at = writer->file->size;
+    ost_buffer out = {0};
+    ost_buffer_uint(&out, DESCRIPTOR_SIGNATURE, 4);
+    ost_buffer_uint(&out, 0, 4);
+    ost_buffer_uint(&out, entry->bytes, overflows(entry->bytes) ? 8 : 4);
+    ost_buffer_uint(&out, entry->bytes, overflows(entry->bytes) ? 8 : 4);
+    const optstate_status status = ost_output_buffer(writer->file, &out, error);
+    ost_buffer_release(&out);
+    OST_TRY(status);
+    return ost_output_crc32_at(writer->file, entry->extent, at + DESCRIPTOR_CRC_AT, error);
+}
+
 optstate_status ost_zip_add_tensor(ost_zip_writer *writer, const char *name, ost_tensor *tensor,
                                    optstate_error *error) {
-    OST_TRY(add_entry(writer, (ost_zip_entry){.name = name, .bytes = ost_tensor_bytes(tensor)}, NULL, error));
+    const ost_zip_entry added = {.name = name, .bytes = ost_tensor_bytes(tensor), .flags = tensor->elems ? FLAG_DESCRIPTOR : 0};
+    OST_TRY(add_entry(writer, added, NULL, error));
     if (!tensor->elems) {
         return OPTSTATE_OK;
     }
     ost_zip_entry *entry = &writer->entries[writer->count - 1];
     OST_TRY(ost_output_tensor(writer->file, tensor, &entry->extent, error));
-    return ost_output_crc32_at(writer->file, entry->extent, writer->start + entry->header_offset + LOCAL_CRC_AT, error);
+    return add_descriptor(writer, entry, error);
 }
 
 static void put_central_entry(ost_buffer *out, const ost_zip_entry *entry) {

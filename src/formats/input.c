@@ -34,8 +34,7 @@ optstate_status ost_input_look(ost_arena *arena, const char *path, ost_input *in
     ost_file_info info;
     OST_TRY(ost_path_info(path, &info, error));
     if (!info.exists) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s does not exist%s", path,
-                        strstr(path, "://") ? "; only local paths are read, so download it first" : "");
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s does not exist", path);
     }
     if (info.is_folder) {
         ost_value *entries = NULL;

@@ -8,7 +8,9 @@
 #include "formats/model_config.h"
 #include "formats/open_copy.h"
 #include "formats/registry.h"
+#include "formats/claim.h"
 #include "io/folder.h"
+#include "io/listings.h"
 #include "io/open_log.h"
 #include "training/edit/edits.h"
 #include "training/names.h"
@@ -212,6 +214,7 @@ static optstate_status read_newest_step(ost_state *state, const optstate_open_op
     }
     const char *step = ost_path_join(arena, run.path, ost_arena_printf(arena, "%s%s", found.subfolder, found.name));
     OST_NEED(step, error);
+    OST_TRY(optstate_path_is_url(step) ? ost_claim_follow(arena, &step, error) : OPTSTATE_OK);
     OST_TRY(ost_input_look(arena, step, input, error));
     OST_TRY(ost_format_detect(arena, input, &format, &bid, error));
     if (format) {
@@ -242,6 +245,8 @@ static optstate_status read_input(ost_state *state, const optstate_open_options 
                                   optstate_error *error) {
     const ost_format *format = NULL;
     ost_bid bid = OST_BID_NO;
+    OST_TRY(optstate_path_check(state->path, error));
+    OST_TRY(optstate_path_is_url(state->path) ? ost_claim_follow(&state->arena, &state->path, error) : OPTSTATE_OK);
     OST_TRY(ost_input_look(&state->arena, state->path, input, error));
     OST_TRY(ost_format_detect(&state->arena, input, &format, &bid, error));
     if (!format) {
@@ -307,9 +312,11 @@ optstate_status optstate_state_open(const char *path, const optstate_open_option
     OST_TRY(optstate_state_create(&opened, error));
     opened->path = ost_arena_strdup(&opened->arena, path);
     opened->format = NULL;
+    ost_listings_keep();
     const optstate_status status = opened->path
                                        ? fill_state(opened, options ? options : &(optstate_open_options){0}, error)
                                        : OST_NO_MEMORY(error);
+    ost_listings_release();
     if (status != OPTSTATE_OK) {
         optstate_state_close(opened);
         return status;

@@ -4,7 +4,9 @@
 
 #include "base/words.h"
 #include "formats/input.h"
+#include "formats/claim.h"
 #include "io/folder.h"
+#include "io/listings.h"
 #include "optstate/formats.h"
 
 /* The first is the default, and a last resort comes last. Of two that bid alike, the one that wraps the other is
@@ -101,7 +103,7 @@ static bool path_matches_any(const char *const *patterns, const char *path) {
 
 bool ost_format_is_mark(const ost_format *format, const char *path) {
     const char *slash = strchr(path, '/');
-    return path_matches_any(format->marks, path) || (slash && path_matches_any(format->marks, slash + 1));
+    return strcmp(path, OST_CLAIM_NAME) == 0 || path_matches_any(format->marks, path) || (slash && path_matches_any(format->marks, slash + 1));
 }
 
 ost_file_place ost_format_place(const ost_format *format, const char *path) {
@@ -191,10 +193,12 @@ optstate_status ost_format_of_path(const char *path, const ost_format **format, 
     ost_input input = {0};
     *format = NULL;
     *bid = OST_BID_NO;
+    ost_listings_keep();
     optstate_status status = ost_input_look(&scratch, path, &input, error);
     if (status == OPTSTATE_OK) {
         status = ost_format_detect(&scratch, &input, format, bid, error);
     }
+    ost_listings_release();
     ost_arena_release(&scratch);
     return only_system_failure(status);
 }
@@ -222,6 +226,12 @@ static optstate_status refuse_sharing(ost_arena *scratch, const ost_format *form
     ost_bid bid = OST_BID_NO;
     OST_TRY(ost_path_info(folder, &info, error));
     OST_TRY(info.is_folder ? ost_folder_list(scratch, folder, &entries, error) : OPTSTATE_OK);
+    if (optstate_path_is_url(folder) && ost_map_get(entries, OST_CLAIM_NAME)) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "a conversion into %s is still running, or was killed; write to another folder, or finish it "
+                        "with --force",
+                        folder);
+    }
     OST_TRY(entries ? ost_format_of_rest(scratch, format, folder, entries, &other, &bid, error) : OPTSTATE_OK);
     if (!other || (bid < OST_BID_YES && other->holds != OST_HOLDS_MODEL)) {
         return OPTSTATE_OK;
@@ -234,7 +244,9 @@ static optstate_status refuse_sharing(ost_arena *scratch, const ost_format *form
 
 optstate_status ost_format_refuse_sharing(const ost_format *format, const char *folder, optstate_error *error) {
     ost_arena scratch = {0};
+    ost_listings_keep();
     const optstate_status status = refuse_sharing(&scratch, format, folder, error);
+    ost_listings_release();
     ost_arena_release(&scratch);
     return status;
 }

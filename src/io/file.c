@@ -2,9 +2,12 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <string.h>
 #include <unistd.h>
 
+#include "io/listings.h"
 #include "io/open_log.h"
+#include "io/requests.h"
 #include "io/system.h"
 
 optstate_status ost_file_fail(optstate_error *error, const char *path, const char *action) {
@@ -21,7 +24,20 @@ optstate_status ost_file_fail(optstate_error *error, const char *path, const cha
     return OPTSTATE_IO;
 }
 
+optstate_status ost_file_stat(const char *path, ost_file_info *info, optstate_error *error) {
+    ost_address address;
+    *info = (ost_file_info){0};
+    OST_TRY(ost_address_of(path, &address, error));
+    return address.store == &ost_local_store ? OST_STORE_CALL(address.store, stat, error, path, info)
+                                             : ost_listed_file(&address, info, error);
+}
+
 optstate_status ost_file_open(const char *path, int flags, ost_file *file, optstate_error *error) {
+    if (optstate_path_is_url(path)) {
+        *file = (ost_file){0};
+        errno = EINVAL;
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: this needs a local disk, not a bucket", path);
+    }
     const bool creates = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;
     ost_io_call call = {creates ? OST_IO_CREATE : OST_IO_OPEN, path};
     int fd;
@@ -30,14 +46,30 @@ optstate_status ost_file_open(const char *path, int flags, ost_file *file, optst
     return fd < 0 ? ost_file_fail(error, path, creates ? "create it" : "open it") : OPTSTATE_OK;
 }
 
+#define MISSING(path, error) OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the file is missing; restore it or copy it again", path)
+
+static optstate_status open_url(const char *path, ost_file *file, ost_file_info *info, optstate_error *error) {
+    ost_address address;
+    *file = (ost_file){0};
+    OST_TRY(ost_address_of(path, &address, error));
+    OST_TRY(ost_listed_file(&address, info, error));
+    errno = ENOENT;
+    OST_TRY(info->exists ? OPTSTATE_OK : MISSING(path, error));
+    *file = (ost_file){true, -1, path, address.store, info->size, info->stamp};
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_file_open_read(const char *path, ost_file *file, ost_file_info *info, optstate_error *error) {
     ost_open_log_note(path);
+    if (optstate_path_is_url(path)) {
+        return open_url(path, file, info ? info : &(ost_file_info){0}, error);
+    }
     /* Without O_NONBLOCK, a named pipe in a file's place would hang the open. */
     optstate_status status = ost_file_open(path, O_RDONLY | O_NONBLOCK, file, error);
     if (status != OPTSTATE_OK) {
         const int code = errno;
         if (code == ENOENT || code == ENOTDIR) {
-            status = OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the file is missing; restore it or copy it again", path);
+            status = MISSING(path, error);
         }
         errno = code;
         return status;
@@ -66,13 +98,23 @@ void ost_file_expect_random_reads(const ost_file *file) {
 }
 
 void ost_file_close(ost_file *file) {
-    if (file->is_open) {
+    if (file->is_open && !file->store) {
         close(file->fd);
     }
     *file = (ost_file){0};
 }
 
+static optstate_status report_truncation(const ost_file *file, uint64_t needed, optstate_error *error) {
+    return OST_FAIL(error, OPTSTATE_CORRUPT,
+                    "%s: the file is truncated: it should have at least %" PRIu64 " bytes; restore it or copy it again",
+                    file->path, needed);
+}
+
 optstate_status ost_file_read(const ost_file *file, uint64_t offset, void *data, size_t size, optstate_error *error) {
+    if (file->store) {
+        return ost_range_fits(offset, size, file->size) ? ost_request_read(file, offset, data, size, error)
+                                                        : report_truncation(file, offset + size, error);
+    }
     for (size_t done = 0; done < size;) {
         ost_io_call call = {OST_IO_READ, file->path, .offset = offset + done, .size = size - done};
         ssize_t moved;
@@ -81,10 +123,7 @@ optstate_status ost_file_read(const ost_file *file, uint64_t offset, void *data,
             return ost_file_fail(error, file->path, "read it");
         }
         if (moved == 0) {
-            return OST_FAIL(error, OPTSTATE_CORRUPT,
-                            "%s: the file is truncated: it should have at least %" PRIu64
-                            " bytes; restore it or copy it again",
-                            file->path, offset + size);
+            return report_truncation(file, offset + size, error);
         }
         done += (size_t)moved;
     }
@@ -136,13 +175,32 @@ cleanup:
     return status;
 }
 
+static optstate_status put(const char *path, const void *data, size_t size, const ost_file_info *expected,
+                           bool *is_refused, optstate_error *error) {
+    ost_address address;
+    OST_TRY(ost_address_of(path, &address, error));
+    ost_listings_forget();
+    return OST_STORE_CALL(address.store, put, error, address.path, data, size, expected, is_refused);
+}
+
 optstate_status ost_file_store(const char *path, const void *data, size_t size, optstate_error *error) {
-    ost_file file;
-    OST_TRY(ost_file_open(path, O_WRONLY | O_CREAT | O_TRUNC, &file, error));
-    optstate_status status = ost_file_write(&file, 0, data, size, error);
-    if (status == OPTSTATE_OK) {
-        status = ost_file_sync(&file, error);
+    return put(path, data, size, NULL, &(bool){false}, error);
+}
+
+optstate_status ost_file_store_if(const char *path, const void *data, size_t size, const ost_file_info *expected,
+                                  bool *is_stored, optstate_error *error) {
+    bool is_refused = false;
+    OST_TRY(put(path, data, size, expected, &is_refused, error));
+    *is_stored = !is_refused;
+    if (*is_stored) {
+        return OPTSTATE_OK;
     }
-    ost_file_close(&file);
-    return status;
+    /* A first try may have arrived, and only its answer been lost. */
+    ost_arena scratch = {0};
+    const char *found = NULL;
+    size_t found_size = 0;
+    const optstate_status status = ost_file_slurp(&scratch, path, size, &found, &found_size, error);
+    *is_stored = status == OPTSTATE_OK && found_size == size && memcmp(found, data, size) == 0;
+    ost_arena_release(&scratch);
+    return status == OPTSTATE_CORRUPT ? OPTSTATE_OK : status;
 }

@@ -3,26 +3,24 @@
 #define OST_IO_FILE_H
 
 #include "base/arena.h"
+#include "io/store.h"
 
 /* {0} is a closed file. */
 typedef struct ost_file {
     bool is_open;
     int fd;
-    const char *path; /* borrowed, for messages */
+    const char *path; /* borrowed */
+    /* A file at a URL has these in place of a descriptor, and can only be read. */
+    const optstate_store *store;
+    uint64_t size;
+    uint64_t stamp;
 } ost_file;
 
-typedef struct ost_file_info {
-    bool exists;
-    bool is_folder;
-    bool is_regular;
-    unsigned mode; /* its permissions */
-    uint64_t size;
-    uint64_t device;
-    uint64_t inode;
-    int64_t modified_ns;
-} ost_file_info;
+typedef optstate_file_info ost_file_info;
 
-/* `flags` are open(2)'s; O_CLOEXEC is added. After a failure errno holds the cause. */
+/* As ost_path_info, for what can only be a file: a bucket is not asked whether it is a folder. */
+OST_FALLIBLE ost_file_stat(const char *path, ost_file_info *info, optstate_error *error);
+/* A local file. `flags` are open(2)'s; O_CLOEXEC is added. After a failure errno holds the cause. */
 OST_FALLIBLE ost_file_open(const char *path, int flags, ost_file *file, optstate_error *error);
 /* Opens a regular file read-only. One that is missing, or is something else, is OPTSTATE_CORRUPT. */
 OST_FALLIBLE ost_file_open_read(const char *path, ost_file *file, ost_file_info *info, optstate_error *error);
@@ -49,5 +47,9 @@ OST_FALLIBLE ost_file_slurp(ost_arena *arena, const char *path, uint64_t limit, 
                             optstate_error *error);
 /* Creates or empties the file, writes it and syncs it. */
 OST_FALLIBLE ost_file_store(const char *path, const void *data, size_t size, optstate_error *error);
+/* The same at a URL, if the file is still as `expected` says. No other writer may have the same contents. After a
+ * failure it may yet be written; once it is known that it was not, it never will be. */
+OST_FALLIBLE ost_file_store_if(const char *path, const void *data, size_t size, const ost_file_info *expected,
+                               bool *is_stored, optstate_error *error);
 
 #endif

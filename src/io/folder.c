@@ -1,6 +1,5 @@
 #include "io/folder.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,33 +7,35 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "io/listings.h"
+#include "io/requests.h"
 #include "io/system.h"
 
-static optstate_status examine(const char *path, int flags, ost_file_info *info, optstate_error *error) {
-    ost_io_call call = {OST_IO_STAT, path};
-    struct stat facts = {0};
-    int result;
-    OST_SYSTEM_CALL(result, &call, fstatat(AT_FDCWD, path, &facts, flags));
-    *info = result < 0 ? (ost_file_info){0} : ost_file_info_of(&facts);
-    if (result < 0 && errno != ENOENT && errno != ENOTDIR) {
-        return OST_FAIL_ERRNO(error, errno, "%s: cannot examine it", path);
-    }
-    return OPTSTATE_OK;
-}
-
 optstate_status ost_path_info(const char *path, ost_file_info *info, optstate_error *error) {
-    return examine(path, 0, info, error);
+    if (!optstate_path_is_url(path)) {
+        return ost_file_stat(path, info, error);
+    }
+    ost_address address;
+    *info = (ost_file_info){0};
+    OST_TRY(ost_address_of(path, &address, error));
+    return ost_listed_path(&address, info, error);
 }
 
 optstate_status ost_link_info(const char *path, ost_file_info *info, optstate_error *error) {
-    return examine(path, AT_SYMLINK_NOFOLLOW, info, error);
+    return optstate_path_is_url(path) ? ost_path_info(path, info, error)
+                                      : ost_examine(path, AT_SYMLINK_NOFOLLOW, info, error);
 }
 
 optstate_status ost_path_rename(const char *from, const char *to, optstate_error *error) {
-    ost_io_call call = {OST_IO_RENAME, from, to};
-    int result;
-    OST_SYSTEM_CALL(result, &call, rename(from, to));
-    return result < 0 ? OST_FAIL_ERRNO(error, errno, "cannot rename %s to %s", from, to) : OPTSTATE_OK;
+    ost_address source, target;
+    OST_TRY(ost_address_of(from, &source, error));
+    OST_TRY(ost_address_of(to, &target, error));
+    if (!source.store->rename) {
+        OST_TRY(ost_file_copy(from, to, error));
+        return ost_path_remove(from, error);
+    }
+    ost_listings_forget();
+    return OST_STORE_CALL(source.store, rename, error, source.path, target.path);
 }
 
 optstate_status ost_path_exchange(const char *a, const char *b, optstate_error *error) {
@@ -48,16 +49,70 @@ optstate_status ost_path_exchange(const char *a, const char *b, optstate_error *
 }
 
 optstate_status ost_path_remove(const char *path, optstate_error *error) {
-    ost_io_call call = {OST_IO_REMOVE, path};
-    int result;
-    OST_SYSTEM_CALL(result, &call, remove(path));
-    return result < 0 && errno != ENOENT ? OST_FAIL_ERRNO(error, errno, "%s: cannot remove it", path) : OPTSTATE_OK;
+    ost_address address;
+    OST_TRY(ost_address_of(path, &address, error));
+    ost_listings_forget();
+    return OST_STORE_CALL(address.store, remove, error, &address.path, 1);
+}
+
+optstate_status ost_files_remove(const char *folder, const ost_value *names, optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    ost_arena scratch = {0};
+    ost_address address;
+    OST_TRY(ost_address_of(folder, &address, error));
+    const char **paths = OST_NEW(&scratch, const char *, names->count + 1);
+    OST_NEED_CLEANUP(paths, error);
+    for (uint32_t i = 0; i < names->count; i++) {
+        OST_NEED_CLEANUP(paths[i] = ost_path_join(&scratch, address.path, names->keys[i]->text), error);
+    }
+    ost_listings_forget();
+    status = names->count ? OST_STORE_CALL(address.store, remove, error, paths, names->count) : OPTSTATE_OK;
+cleanup:
+    ost_arena_release(&scratch);
+    return status;
+}
+
+typedef struct tree_listing {
+    ost_arena *arena;
+    const char *root;
+    const char *relative;
+    ost_value *files;
+} tree_listing;
+
+static optstate_status list_tree(tree_listing listing, optstate_error *error);
+
+static optstate_status add_to_tree(void *context, const char *name, const ost_file_info *info, optstate_error *error) {
+    const tree_listing *outer = context;
+    ost_arena *arena = outer->arena;
+    const char *relative = ost_path_join(arena, outer->relative, name);
+    OST_NEED(relative, error);
+    if (info->is_folder) {
+        return list_tree((tree_listing){arena, outer->root, relative, outer->files}, error);
+    }
+    OST_NEED(ost_map_set(arena, outer->files, relative, ost_value_int(arena, (int64_t)info->size)), error);
+    return OPTSTATE_OK;
+}
+
+static optstate_status list_tree(tree_listing listing, optstate_error *error) {
+    ost_address address;
+    OST_TRY(ost_address_of(ost_path_join(listing.arena, listing.root, listing.relative), &address, error));
+    return ost_listed_names(&address, add_to_tree, &listing, error);
+}
+
+optstate_status ost_url_list_files(ost_arena *arena, const char *folder, ost_value **files, optstate_error *error) {
+    OST_NEED(*files = ost_value_new(arena, OPTSTATE_MAP), error);
+    return list_tree((tree_listing){arena, folder, "", *files}, error);
 }
 
 optstate_status ost_path_remove_tree(const char *path, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
     ost_value *names = NULL;
+    if (optstate_path_is_url(path)) {
+        OST_TRY_CLEANUP(ost_url_list_files(&scratch, path, &names, error));
+        status = ost_files_remove(path, names, error);
+        goto cleanup;
+    }
     /* With a slash at its end, lstat would follow a link. */
     char *bare = ost_arena_strdup(&scratch, path);
     OST_NEED_CLEANUP(bare, error);
@@ -83,18 +138,16 @@ static int compare_names(const void *a, const void *b) {
     return strcmp((*(ost_value *const *)a)->text, (*(ost_value *const *)b)->text);
 }
 
-static optstate_status read_entries(ost_arena *arena, DIR *folder, const char *path, ost_value *found,
-                                    optstate_error *error) {
-    for (;;) {
-        errno = 0;
-        const struct dirent *entry = readdir(folder);
-        if (!entry) {
-            return errno ? OST_FAIL_ERRNO(error, errno, "%s: cannot list it", path) : OPTSTATE_OK;
-        }
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0) {
-            OST_NEED(ost_list_append(arena, found, ost_value_string(arena, entry->d_name)), error);
-        }
-    }
+typedef struct name_listing {
+    ost_arena *arena;
+    ost_value *names;
+} name_listing;
+
+static optstate_status add_name(void *context, const char *name, const ost_file_info *info, optstate_error *error) {
+    (void)info;
+    const name_listing *listing = context;
+    OST_NEED(ost_list_append(listing->arena, listing->names, ost_value_string(listing->arena, name)), error);
+    return OPTSTATE_OK;
 }
 
 optstate_status ost_folder_list(ost_arena *arena, const char *path, ost_value **names, optstate_error *error) {
@@ -102,16 +155,11 @@ optstate_status ost_folder_list(ost_arena *arena, const char *path, ost_value **
     ost_value *none = ost_value_new(arena, OPTSTATE_NONE);
     *names = ost_value_new(arena, OPTSTATE_MAP);
     OST_NEED(path && found && none && *names, error);
-    ost_io_call call = {OST_IO_LIST, path};
-    DIR *folder = NULL;
-    int result;
-    OST_SYSTEM_CALL(result, &call, (folder = opendir(path)) ? 0 : -1);
-    if (!folder) {
-        return OST_FAIL_ERRNO(error, errno, "%s: cannot list it", path);
-    }
-    const optstate_status status = read_entries(arena, folder, path, found, error);
-    closedir(folder);
-    OST_TRY(status);
+    ost_address address;
+    name_listing listing = {arena, found};
+    OST_TRY(ost_address_of(path, &address, error));
+    OST_TRY(address.store == &ost_local_store ? OST_STORE_CALL(address.store, list, error, path, add_name, &listing)
+                                              : ost_listed_names(&address, add_name, &listing, error));
     if (found->count > 1) {
         qsort(found->items, found->count, sizeof *found->items, compare_names);
     }
@@ -122,6 +170,9 @@ optstate_status ost_folder_list(ost_arena *arena, const char *path, ost_value **
 }
 
 optstate_status ost_folder_create(const char *path, optstate_error *error) {
+    if (optstate_path_is_url(path)) {
+        return optstate_path_check(path, error);
+    }
     ost_file_info info;
     OST_TRY(ost_path_info(path, &info, error));
     if (info.exists || *path == '\0') {
@@ -150,6 +201,9 @@ cleanup:
 }
 
 optstate_status ost_folder_sync(const char *path, optstate_error *error) {
+    if (optstate_path_is_url(path)) {
+        return OPTSTATE_OK;
+    }
     ost_file folder;
     if (ost_file_open(path, O_RDONLY | O_DIRECTORY, &folder, error) != OPTSTATE_OK) {
         return errno == EACCES ? OPTSTATE_OK : OPTSTATE_IO; /* a folder that we may enter but not read has no sync */
@@ -179,7 +233,7 @@ void ost_folder_revalidate(const char *path, bool touch) {
 void ost_folder_remove_if_empty(const char *path) {
     ost_io_call call = {OST_IO_REMOVE, path};
     int result;
-    OST_SYSTEM_CALL(result, &call, rmdir(path));
+    OST_SYSTEM_CALL(result, &call, optstate_path_is_url(path) ? 0 : rmdir(path));
 }
 
 optstate_status ost_folder_free_bytes(const char *path, uint64_t *bytes, optstate_error *error) {
@@ -193,64 +247,4 @@ optstate_status ost_folder_free_bytes(const char *path, uint64_t *bytes, optstat
     /* A file system that reports no size at all has no limit that we could know. */
     *bytes = facts.f_blocks ? (uint64_t)facts.f_bavail * facts.f_frsize : UINT64_MAX;
     return OPTSTATE_OK;
-}
-
-static optstate_status wait_for_lock(const char *path, ost_file *lock, bool *held, optstate_error *error) {
-    OST_TRY(ost_file_open(path, O_RDWR | O_CREAT, lock, error));
-    ost_io_call call = {OST_IO_LOCK, path};
-    struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
-    int result;
-    OST_SYSTEM_CALL(result, &call, fcntl(lock->fd, F_OFD_SETLKW, &whole));
-    if (result < 0) {
-        /* Lustre without its flock option, and many FUSE mounts, have no locks. One job at a time is safe there. */
-        *held = errno == ENOSYS || errno == EOPNOTSUPP || errno == ENOLCK || errno == EINVAL;
-        return *held ? OPTSTATE_OK : OST_FAIL_ERRNO(error, errno, "%s: cannot lock it", path);
-    }
-    /* The last holder removed the file that we waited on, unless it died. */
-    struct stat locked;
-    ost_file_info now;
-    OST_TRY(ost_path_info(path, &now, error));
-    *held = now.exists && fstat(lock->fd, &locked) == 0 && locked.st_ino == now.inode;
-    return OPTSTATE_OK;
-}
-
-/* Closing is not enough: a child forked in the meantime, such as a data loader, shares the lock. */
-static void unlock(ost_file *lock) {
-    if (lock->is_open) {
-        struct flock whole = {.l_type = F_UNLCK, .l_whence = SEEK_SET};
-        fcntl(lock->fd, F_OFD_SETLK, &whole);
-    }
-    ost_file_close(lock);
-}
-
-optstate_status ost_lock_acquire(const char *path, ost_file *lock, optstate_error *error) {
-    for (;;) {
-        bool held = false;
-        const optstate_status status = wait_for_lock(path, lock, &held, error);
-        if (status == OPTSTATE_OK && held) {
-            return OPTSTATE_OK;
-        }
-        unlock(lock);
-        OST_TRY(status);
-    }
-}
-
-bool ost_lock_is_free(const char *path) {
-    ost_file lock;
-    if (ost_file_open(path, O_RDONLY | O_NONBLOCK | O_NOFOLLOW, &lock, NULL) != OPTSTATE_OK) {
-        return errno == ENOENT;
-    }
-    ost_io_call call = {OST_IO_LOCK, path};
-    struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
-    int result;
-    OST_SYSTEM_CALL(result, &call, fcntl(lock.fd, F_OFD_GETLK, &whole));
-    ost_file_close(&lock);
-    return result == 0 && whole.l_type == F_UNLCK;
-}
-
-void ost_lock_release(ost_file *lock) {
-    if (lock->is_open) {
-        OST_IGNORE(ost_path_remove(lock->path, NULL));
-    }
-    unlock(lock);
 }

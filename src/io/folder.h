@@ -1,4 +1,4 @@
-/* The one seam to paths and folders. */
+/* The one seam to paths and folders. A path may be a URL, where there is no folder to make, sync or lock. */
 #ifndef OST_IO_FOLDER_H
 #define OST_IO_FOLDER_H
 
@@ -22,16 +22,21 @@ OST_FALLIBLE ost_path_resolve(ost_arena *arena, const char *path, const char **r
 OST_FALLIBLE ost_path_info(const char *path, ost_file_info *info, optstate_error *error);
 /* The same of a symbolic link itself, which is neither a folder nor regular. */
 OST_FALLIBLE ost_link_info(const char *path, ost_file_info *info, optstate_error *error);
+/* At a URL: only of a file, and perhaps as a copy and a removal. */
 OST_FALLIBLE ost_path_rename(const char *from, const char *to, optstate_error *error);
 /* Swaps two paths in one step. OPTSTATE_UNSUPPORTED where the file system cannot. */
 OST_FALLIBLE ost_path_exchange(const char *a, const char *b, optstate_error *error);
 /* Removes a file or an empty folder. A missing one is no error. */
 OST_FALLIBLE ost_path_remove(const char *path, optstate_error *error);
+/* The same for the files whose paths inside `folder` are the keys of `names`, in few requests. */
+OST_FALLIBLE ost_files_remove(const char *folder, const ost_value *names, optstate_error *error);
 /* Removes a file, or a folder and all in it, following no symbolic link. */
 OST_FALLIBLE ost_path_remove_tree(const char *path, optstate_error *error);
 
 /* A map from each entry's name to None, in byte order. */
 OST_FALLIBLE ost_folder_list(ost_arena *arena, const char *path, ost_value **names, optstate_error *error);
+/* A map from the path of each file under the URL `folder`, at any depth, to its size. */
+OST_FALLIBLE ost_url_list_files(ost_arena *arena, const char *folder, ost_value **files, optstate_error *error);
 /* Makes the folder and its missing parents, and syncs the parent of each new one. */
 OST_FALLIBLE ost_folder_create(const char *path, optstate_error *error);
 OST_FALLIBLE ost_folder_sync(const char *path, optstate_error *error);

@@ -33,6 +33,9 @@ char *ost_path_parent(ost_arena *arena, const char *path) {
     }
     size_t size;
     const size_t end = last_component(path, &size);
+    if (optstate_path_is_url(path) && end <= ost_url_root_bytes(path)) {
+        return ost_arena_strdup(arena, path);
+    }
     if (end > size && end - size <= 2 && strspn(path + size, ".") == end - size) {
         return ost_path_join(arena, path, "..");
     }
@@ -66,6 +69,10 @@ optstate_status ost_path_inside(ost_arena *arena, const char *folder, const char
 }
 
 optstate_status ost_path_absolute(ost_arena *arena, const char *path, const char **absolute, optstate_error *error) {
+    OST_TRY(optstate_path_check(path, error));
+    if (optstate_path_is_url(path)) {
+        return ost_path_resolve(arena, path, absolute, error);
+    }
     char working_folder[PATH_MAX];
     if (*path != '/' && !getcwd(working_folder, sizeof working_folder)) {
         return OST_FAIL_ERRNO(error, errno, "%s: cannot tell the working folder", path);
@@ -75,10 +82,12 @@ optstate_status ost_path_absolute(ost_arena *arena, const char *path, const char
 }
 
 optstate_status ost_path_resolve(ost_arena *arena, const char *path, const char **resolved, optstate_error *error) {
-    OST_NEED(path, error);
+    ost_address address;
+    OST_TRY(ost_address_of(path, &address, error));
+    const bool is_url = address.store != &ost_local_store;
     char absolute[PATH_MAX];
-    if (realpath(path, absolute)) {
-        *resolved = ost_arena_strdup(arena, absolute);
+    if (is_url || realpath(path, absolute)) {
+        *resolved = ost_arena_strdup(arena, is_url ? address.path : absolute);
         OST_NEED(*resolved, error);
         return OPTSTATE_OK;
     }

@@ -19,7 +19,11 @@
 /* OPTSTATE_IO, with "<path>: cannot <action>", what errno says, and the way out. errno is kept. */
 OST_FALLIBLE ost_file_fail(optstate_error *error, const char *path, const char *action);
 
+/* `flags` are fstatat(2)'s. A missing path is no error. */
+OST_FALLIBLE ost_examine(const char *path, int flags, ost_file_info *info, optstate_error *error);
+
 static inline ost_file_info ost_file_info_of(const struct stat *facts) {
+    const uint64_t modified_ns = (uint64_t)facts->st_mtim.tv_sec * 1000000000 + (uint64_t)facts->st_mtim.tv_nsec;
     return (ost_file_info){
         .exists = true,
         .is_folder = S_ISDIR(facts->st_mode),
@@ -28,7 +32,8 @@ static inline ost_file_info ost_file_info_of(const struct stat *facts) {
         .size = (uint64_t)facts->st_size,
         .device = facts->st_dev,
         .inode = facts->st_ino,
-        .modified_ns = (int64_t)((uint64_t)facts->st_mtim.tv_sec * 1000000000 + (uint64_t)facts->st_mtim.tv_nsec),
+        .modified_ns = (int64_t)modified_ns,
+        .stamp = modified_ns,
     };
 }
 

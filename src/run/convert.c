@@ -7,9 +7,10 @@
 #include "formats/model_config.h"
 #include "formats/registry.h"
 #include "io/folder.h"
+#include "io/listings.h"
 #include "optstate/formats.h"
 #include "optstate/save.h"
-#include "run/destination.h"
+#include "run/claimed_folder.h"
 #include "run/left_out.h"
 #include "run/namesakes.h"
 #include "run/verify.h"
@@ -104,6 +105,7 @@ typedef struct conversion {
     ost_namesakes namesakes; /* empty unless the destination is one of several files */
     ost_output output;       /* empty for a format that commits in place */
     ost_value *files;
+    ost_claimed_folder claimed; /* of a folder at a URL */
 } conversion;
 
 static optstate_status list_file(conversion *job, const char *name, uint64_t size, optstate_error *error) {
@@ -118,8 +120,24 @@ static optstate_status publish(conversion *job, uint64_t bytes, optstate_error *
     if (work->progress && !work->progress(work->progress_context, bytes, bytes)) {
         return OST_FAIL(error, OPTSTATE_CANCELLED, "cancelled");
     }
-    return job->namesakes.count ? ost_namesakes_publish(job->state, &job->namesakes, job->destination.temporary, error)
-                                : ost_destination_publish(job->state, &job->destination, error);
+    return job->claimed.path      ? ost_claimed_folder_publish(&job->claimed, &job->output, error)
+           : job->namesakes.count ? ost_namesakes_publish(job->state, &job->namesakes, job->destination.temporary, error)
+                                  : ost_destination_publish(job->state, &job->destination, error);
+}
+
+/* Gives the folder or file to write to. */
+static optstate_status prepare(conversion *job, const ost_format *format, const char **path, optstate_error *error) {
+    const bool claims = optstate_path_is_url(job->destination.path) && !job->namesakes.count;
+    OST_TRY(claims ? ost_claimed_folder_begin(&job->state->arena, &job->destination, format, &job->claimed, error)
+                   : ost_destination_prepare(job->state, &job->destination, error));
+    *path = claims ? job->claimed.path : job->destination.temporary;
+    return OPTSTATE_OK;
+}
+
+/* Whoever has taken the folder over must not find this conversion's files arriving in it. */
+static optstate_status confirm_claim(void *context, optstate_error *error) {
+    conversion *job = context;
+    return job->claimed.lease.is_lost ? ost_lease_renew(&job->claimed.lease, NULL, error) : OPTSTATE_OK;
 }
 
 /* Damage in the source must not be copied under fresh checksums. */
@@ -148,14 +166,39 @@ static optstate_status verify_source(const conversion *job, optstate_error *erro
     return status;
 }
 
+static optstate_status confirm_file(void *job, optstate_error *error) {
+    OST_TRY(check_source(job, error));
+    return ost_destination_check_still_free(&((const conversion *)job)->destination, error);
+}
+
+static optstate_status write_output(conversion *job, bool is_one_file, optstate_error *error) {
+    const optstate_work_options *work = &job->options->work;
+    job->output.confirm_context = job;
+    /* There, a file appears whole by itself. */
+    if (is_one_file && optstate_path_is_url(job->destination.path)) {
+        job->output.confirm = confirm_file;
+        OST_TRY(watch_source(job, error));
+        return ost_output_write(&job->output, job->destination.path, work, error);
+    }
+    const char *path = NULL;
+    job->output.confirm = confirm_claim;
+    OST_TRY(prepare(job, job->writer, &path, error));
+    OST_TRY(watch_source(job, error));
+    OST_TRY(ost_output_write(&job->output, path, work, error));
+    OST_TRY(check_source(job, error));
+    return publish(job, ost_output_size(&job->output), error);
+}
+
 static optstate_status write_beside(conversion *job, const ost_format *to, optstate_error *error) {
     ost_state *state = job->state;
     const ost_format *format = job->writer;
     ost_carried carried = {{&state->arena, state->path}, job->files, format};
     ost_open_log *outer = ost_open_log_swap(state->files_read ? &carried.opened : NULL);
+    ost_listings_keep();
     const optstate_status status = (job->namesakes.count ? to->write_namesakes
                                     : format == to       ? format->write
                                                          : format->write_as)(state, job->options, &job->output, error);
+    ost_listings_release();
     ost_open_log_swap(outer);
     OST_TRY(status);
     for (const ost_output_file *file = job->output.first; file; file = file->next) {
@@ -166,17 +209,10 @@ static optstate_status write_beside(conversion *job, const ost_format *to, optst
     }
     OST_TRY(ost_namesakes_check(&job->namesakes, error));
     OST_TRY(ost_warn_of_left_out_files(state, &carried, LEFT_OUT, error));
-    const uint64_t bytes = ost_output_size(&job->output);
-    OST_TRY(ost_destination_check_replaceable(&state->arena, &job->destination, format, job->files, error));
-    OST_TRY(ost_destination_check_room(&state->arena, &job->destination, bytes, error));
-    if (job->options->dry_run) {
-        return OPTSTATE_OK;
-    }
-    OST_TRY(ost_destination_prepare(state, &job->destination, error));
-    OST_TRY(watch_source(job, error));
-    OST_TRY(ost_output_write(&job->output, job->destination.temporary, &job->options->work, error));
-    OST_TRY(check_source(job, error));
-    return publish(job, bytes, error);
+    const bool is_one_file = job->output.first && !*job->output.first->name;
+    OST_TRY(job->namesakes.count ? OPTSTATE_OK : ost_destination_check_replaceable(&state->arena, &job->destination, format, job->files, is_one_file, error));
+    OST_TRY(ost_destination_check_room(&state->arena, &job->destination, ost_output_size(&job->output), error));
+    return job->options->dry_run ? OPTSTATE_OK : write_output(job, is_one_file, error);
 }
 
 static uint64_t tensor_bytes(const ost_value *leaves) {
@@ -203,6 +239,13 @@ static optstate_status list_saved_files(conversion *job, const char *folder, opt
     return OPTSTATE_OK;
 }
 
+/* A save replaces the checkpoint that was there when it began, which may be later than the look at the destination. */
+static optstate_status refuse_newcomer(const conversion *job, optstate_error *error) {
+    ost_destination commit = job->destination;
+    OST_NEED(commit.path = ost_path_join(&job->state->arena, commit.path, job->writer->commit_file), error);
+    return ost_destination_check_still_free(&commit, error);
+}
+
 static optstate_status save_checked(conversion *job, const char *folder, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     optstate_save_options save = {.work = job->options->work};
@@ -210,8 +253,12 @@ static optstate_status save_checked(conversion *job, const char *folder, optstat
     OST_TRY(watch_source(job, error));
     OST_TRY(optstate_save_part(job->state, folder, &save, error));
     OST_TRY_CLEANUP(check_source(job, error));
+    OST_TRY_CLEANUP(folder == job->destination.path ? refuse_newcomer(job, error) : OPTSTATE_OK);
     OST_TRY_CLEANUP(optstate_save_commit(folder, &save, error));
-    return list_saved_files(job, folder, error);
+    ost_listings_keep();
+    status = list_saved_files(job, folder, error);
+    ost_listings_release();
+    return status;
 cleanup:
     optstate_save_discard(folder, &save);
     return status;
@@ -224,16 +271,17 @@ static optstate_status write_in_place(conversion *job, const ost_format *format,
     OST_TRY(ost_warn_of_left_out_files(state, NULL, LEFT_OUT, error));
     OST_TRY(destination->is_in_place
                 ? ost_format_refuse_sharing(format, destination->path, error)
-                : ost_destination_check_replaceable(&state->arena, destination, format, NULL, error));
+                : ost_destination_check_replaceable(&state->arena, destination, format, NULL, false, error));
     OST_TRY(ost_destination_check_room(&state->arena, destination, bytes, error));
     if (job->options->dry_run) {
         return list_file(job, format->data_files, bytes, error);
     }
-    if (destination->is_in_place) {
+    if (destination->is_in_place || (!destination->found.exists && optstate_path_is_url(destination->path))) {
         return save_checked(job, destination->path, error);
     }
-    OST_TRY(ost_destination_prepare(state, destination, error));
-    OST_TRY(save_checked(job, destination->temporary, error));
+    const char *path = NULL;
+    OST_TRY(prepare(job, format, &path, error));
+    OST_TRY(save_checked(job, path, error));
     return publish(job, bytes, error);
 }
 
@@ -287,6 +335,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     if (!state || !destination || !*destination) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a conversion needs a state, and a path to write it to");
     }
+    OST_TRY(optstate_path_check(destination, error));
     const optstate_convert_options defaults = {0};
     options = options ? options : &defaults;
     conversion job = {state, options, .output.arena = &state->arena,
@@ -305,6 +354,9 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     OST_TRY(to->keeps_metadata ? OPTSTATE_OK : ost_metadata_warn_of_loss(state, error));
     OST_TRY(edit_for_target(&job, to, error));
     const optstate_status status = to->commit_file ? write_in_place(&job, to, error) : write_beside(&job, to, error);
+    if (status != OPTSTATE_OK) {
+        ost_claimed_folder_abandon(&job.claimed, &job.output, error);
+    }
     ost_destination_discard(&job.destination);
     ost_state_unwatch_crcs(state);
     if (files) {

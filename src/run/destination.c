@@ -8,6 +8,7 @@
 #include "formats/registry.h"
 #include "io/access.h"
 #include "io/folder.h"
+#include "io/listings.h"
 #include "optstate/save.h"
 
 static bool lies_in(const char *path, const char *folder) {
@@ -55,7 +56,7 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
     OST_TRY(ost_path_resolve(&state->arena, state->path, &source, error));
     OST_TRY(ost_path_info(source, &info, error));
     const ost_file_info *found = &destination->found;
-    const bool is_same = found->exists && found->device == info.device && found->inode == info.inode;
+    const bool is_same = strcmp(source, destination->path) == 0 || (found->inode && found->device == info.device && found->inode == info.inode);
     const char *relation = is_same                              ? "is"
                            : lies_in(destination->path, source) ? "lies inside"
                            : lies_in(source, destination->path) ? "holds"
@@ -68,12 +69,9 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
     return found->exists ? check_source_files(state, destination, error) : OPTSTATE_OK;
 }
 
-optstate_status ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
+static optstate_status look(ost_state *state, const char *path, bool force, ost_destination *destination,
                                      optstate_error *error) {
     *destination = (ost_destination){.given = path};
-    if (strstr(path, "://")) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is not a local path; convert to one, then upload it", path);
-    }
     OST_TRY(ost_path_resolve(&state->arena, path, &destination->path, error));
     destination->name = ost_path_name(&state->arena, destination->path);
     destination->parent = ost_path_parent(&state->arena, destination->path);
@@ -99,19 +97,55 @@ optstate_status ost_destination_look(ost_state *state, const char *path, bool fo
                         "else, or remove the file yourself",
                         path);
     }
-    destination->is_in_place = destination->found.is_folder && format && format->commit_file;
+    if (destination->found.is_folder && optstate_path_is_url(path)) {
+        ost_value *files = NULL;
+        OST_TRY(ost_claim_read(&state->arena, destination->path, &destination->claim, error));
+        OST_TRY(ost_url_list_files(&state->arena, destination->path, &files, error));
+        destination->files = files;
+    }
+    destination->is_in_place = destination->found.is_folder && format && format->commit_file && !destination->claim.info.exists;
     destination->replacement = (ost_replacement){path, destination->path, format};
     return OPTSTATE_OK;
 }
 
+optstate_status ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
+                                     optstate_error *error) {
+    ost_listings_keep();
+    const optstate_status status = look(state, path, force, destination, error);
+    ost_listings_release();
+    return status;
+}
+
+optstate_status ost_destination_check_still_free(const ost_destination *destination, optstate_error *error) {
+    ost_file_info now = {0};
+    OST_TRY(destination->found.exists ? OPTSTATE_OK : ost_path_info(destination->path, &now, error));
+    if (now.exists) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "something else made %s during the conversion; it was left as it is", destination->given);
+    }
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_destination_check_replaceable(ost_arena *arena, ost_destination *destination,
-                                                  const ost_format *target, const ost_value *files,
-                                                  optstate_error *error) {
-    if (!destination->found.is_folder) {
+                                                  const ost_format *target, const ost_value *files, bool is_one_file,
+ optstate_error *error) {
+    const bool is_url = optstate_path_is_url(destination->path);
+    if (is_url && destination->found.exists && destination->found.is_folder == is_one_file) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s is a %s, which in a bucket cannot be replaced by a %s; write somewhere else, or remove it",
+                        destination->given, is_one_file ? "folder" : "file", is_one_file ? "file" : "folder");
+    }
+    /* A claim says what a conversion has left there. */
+    if (!destination->found.is_folder || destination->claim.info.exists) {
         return OPTSTATE_OK;
     }
     destination->replacement.written = files;
-    OST_TRY(ost_replacement_survey(arena, &destination->replacement, target, error));
+    ost_listings_keep();
+    const optstate_status status = ost_replacement_survey(arena, &destination->replacement, target, error);
+    ost_listings_release();
+    if (status != OPTSTATE_OK || is_url) {
+        return status;
+    }
     ost_file_info parent;
     OST_TRY(ost_path_info(destination->parent, &parent, error));
     if (parent.device != destination->found.device) {
@@ -124,6 +158,9 @@ optstate_status ost_destination_check_replaceable(ost_arena *arena, ost_destinat
 
 optstate_status ost_destination_check_room(ost_arena *arena, const ost_destination *destination, uint64_t bytes,
                                            optstate_error *error) {
+    if (optstate_path_is_url(destination->path)) {
+        return OPTSTATE_OK;
+    }
     const char *folder = destination->found.is_folder ? destination->path : destination->parent;
     ost_file_info info;
     OST_TRY(ost_path_info(folder, &info, error));
@@ -153,9 +190,29 @@ optstate_status ost_destination_check_room(ost_arena *arena, const ost_destinati
     return OPTSTATE_OK;
 }
 
+static const char *unfinished_prefix(ost_arena *arena, const ost_destination *destination) {
+    /* A bucket takes only whole characters. */
+    int size = (int)OST_MIN(strlen(destination->name), 100);
+    while (size > 0 && (destination->name[size] & 0xC0) == 0x80) {
+        size--;
+    }
+    return ost_arena_printf(arena, ".%.*s.unfinished-", size, destination->name);
+}
+
+optstate_status ost_destination_name_unfinished(ost_arena *arena, const ost_destination *destination, const char **name,
+                                                optstate_error *error) {
+    const char *prefix = unfinished_prefix(arena, destination);
+    optstate_save_id id;
+    uint64_t random = 0;
+    OST_TRY(optstate_save_id_create(&id, error));
+    memcpy(&random, id.bytes, sizeof random);
+    OST_NEED(prefix && (*name = ost_arena_printf(arena, "%s%016" PRIx64, prefix, random)), error);
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_destination_prepare(ost_state *state, ost_destination *destination, optstate_error *error) {
     ost_arena *arena = &state->arena;
-    const char *prefix = ost_arena_printf(arena, ".%.100s.unfinished-", destination->name);
+    const char *prefix = unfinished_prefix(arena, destination);
     OST_NEED(prefix, error);
     OST_TRY(ost_folder_create(destination->parent, error));
     ost_value *siblings = NULL;
@@ -168,11 +225,8 @@ optstate_status ost_destination_prepare(ost_state *state, ost_destination *desti
                                    destination->parent, siblings->keys[i]->text));
         }
     }
-    optstate_save_id id;
-    uint64_t random = 0;
-    OST_TRY(optstate_save_id_create(&id, error));
-    memcpy(&random, id.bytes, sizeof random);
-    const char *name = ost_arena_printf(arena, "%s%016" PRIx64, prefix, random);
+    const char *name = NULL;
+    OST_TRY(ost_destination_name_unfinished(arena, destination, &name, error));
     OST_NEED(destination->temporary = ost_path_join(arena, destination->parent, name), error);
     return ost_replacement_try_link(arena, &destination->replacement, destination->temporary, error);
 }
@@ -196,10 +250,7 @@ optstate_status ost_destination_publish(ost_state *state, ost_destination *desti
     ost_file_info made;
     OST_TRY(ost_path_info(destination->path, &now, error));
     OST_TRY(ost_path_info(destination->temporary, &made, error));
-    if (now.exists && !destination->found.exists) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                        "something else made %s during the conversion; it was left as it is", destination->given);
-    }
+    OST_TRY(now.exists ? ost_destination_check_still_free(destination, error) : OPTSTATE_OK);
     if (now.is_folder && !destination->found.is_folder) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "something else made %s a folder during the conversion; it was left as it is",

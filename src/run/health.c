@@ -2,6 +2,7 @@
 
 #include "formats/registry.h"
 #include "io/folder.h"
+#include "io/listings.h"
 #include "optstate/check.h"
 #include "run/cut.h"
 #include "run/verify.h"
@@ -18,7 +19,8 @@ typedef struct file_probe {
 static optstate_status probe_source(void *context, const ost_piece *piece, optstate_error *error) {
     file_probe *probe = context;
     const ost_source *source = piece->source;
-    if (source->kind != OST_SOURCE_FILE || !source->size || ost_map_get_int(probe->seen, (intptr_t)source)) {
+    const bool was_just_listed = source->store != NULL;
+    if (source->kind != OST_SOURCE_FILE || was_just_listed || !source->size || ost_map_get_int(probe->seen, (intptr_t)source)) {
         return OPTSTATE_OK;
     }
     ost_value *key = ost_value_int(probe->arena, (intptr_t)source);
@@ -112,10 +114,12 @@ optstate_status ost_health_check(const char *path, const ost_steps *steps, const
     ost_state *state = NULL;
     ost_cut cut = {0};
     health->condition = OST_STEP_WHOLE;
+    ost_listings_keep();
     const optstate_status opened = optstate_state_open(path, NULL, &state, &health->cause);
     optstate_status status =
         is_system_failure(opened) ? OPTSTATE_OK : ost_cut_find(&scratch, path, state, steps, step, &cut, error);
     status = status == OPTSTATE_OK ? judge(&scratch, path, state, opened, &cut, options, health, error) : status;
+    ost_listings_release();
     optstate_state_close(state);
     ost_arena_release(&scratch);
     return status;

@@ -11,6 +11,7 @@
 #include "base/checked.h"
 #include "io/folder.h"
 #include "run/retention.h"
+#include "run/turn.h"
 
 #define LOCK_NAME ".optstate-run.lock"
 #define LARGEST_TOKEN_BYTES 64
@@ -19,6 +20,7 @@ struct optstate_job {
     ost_arena arena;
     const char *folder;
     ost_steps steps;
+    ost_turn turn;
     int64_t base_step;    /* that the job loaded or saved last, or -1 */
     ost_save_record base; /* of that step; one without a record has only `line` */
     int64_t begun_step;
@@ -34,6 +36,7 @@ optstate_status optstate_job_open(const char *folder, optstate_job **job, optsta
     made->base_step = -1;
     OST_TRY_CLEANUP(ost_path_absolute(&made->arena, folder, &folder, error));
     OST_NEED_CLEANUP(made->folder = ost_arena_strdup(&made->arena, folder), error);
+    OST_TRY_CLEANUP(ost_turn_look(made->folder, &made->turn, error));
     status = ost_steps_read(made->folder, &made->steps, error);
 cleanup:
     if (status != OPTSTATE_OK) {
@@ -91,6 +94,9 @@ static optstate_status lock_run(const optstate_job *job, ost_arena *scratch, ost
 static optstate_status write_small_file(const char *path, const char *text, optstate_error *error) {
     ost_file file = {0};
     OST_NEED(text, error);
+    if (optstate_path_is_url(path)) {
+        return ost_file_store(path, text, strlen(text), error);
+    }
     OST_TRY(ost_file_open(path, O_WRONLY | O_CREAT | O_TRUNC, &file, error));
     const optstate_status status = ost_file_write(&file, 0, text, strlen(text), error);
     ost_file_close(&file);
@@ -226,6 +232,13 @@ static optstate_status begin_locked(optstate_job *job, ost_arena *scratch, int64
     OST_TRY(make_record(job, number, metrics, count, &record, error));
     OST_TRY(ost_step_locate(scratch, job->folder, &id, &paths, error));
     OST_TRY(ost_step_commit(&job->arena, &paths, &record.replaces, error));
+    OST_TRY(ost_turn_take(job->folder, &job->turn, record.order, &holds_token, error));
+    if (!holds_token) {
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "%s: another job has begun to save there since this one looked, so this save is refused. Stop "
+                        "one of the two, or give each a folder of its own; ost.save can put this state elsewhere",
+                        job->folder);
+    }
     OST_TRY(take_token(job, scratch, error));
 
     job->has_ended = false;
@@ -269,6 +282,7 @@ static optstate_status end_locked(optstate_job *job, ost_arena *scratch, const o
     }
     bool holds_token = false;
     OST_TRY(find_token(job, scratch, &holds_token, error));
+    OST_TRY(holds_token ? ost_turn_take(job->folder, &job->turn, 0, &holds_token, error) : OPTSTATE_OK);
     if (!holds_token) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "%s: another job began to save there while this one saved %s, which it may replace or abandon. "

@@ -4,6 +4,7 @@
 
 #include "formats/registry.h"
 #include "io/folder.h"
+#include "io/listings.h"
 
 #define MOST_NAMES 200
 #define MOST_NAMES_ALIKE 8
@@ -92,6 +93,7 @@ optstate_status ost_warn_of_left_out_files(ost_state *state, const ost_carried *
     optstate_status status = OPTSTATE_OK;
     census run = {state, ost_format_named(state->format), carried, heading};
     run.alike = ost_value_new(&run.arena, OPTSTATE_MAP);
+    ost_listings_keep();
     OST_NEED_CLEANUP(run.alike && !(carried && carried->opened.failed), error);
     OST_TRY_CLEANUP(count_folder(&run, "", error));
     if (run.unnamed) {
@@ -99,6 +101,7 @@ optstate_status ost_warn_of_left_out_files(ost_state *state, const ost_carried *
     }
     status = end_line(&run, error);
 cleanup:
+    ost_listings_release();
     ost_buffer_release(&run.line);
     ost_arena_release(&run.arena);
     return status;

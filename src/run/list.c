@@ -1,7 +1,7 @@
 /* What `optstate ls` shows. */
 #include "base/checked.h"
 #include "io/folder.h"
-#include "io/link.h"
+#include "io/listings.h"
 #include "run/health.h"
 #include "run/steps.h"
 #include "state/state.h"
@@ -95,10 +95,12 @@ optstate_status optstate_run_list(const char *folder, const optstate_latest_opti
     OST_REQUIRE(owner && steps, "a state and a value to fill in", error);
     const optstate_latest_options defaults = {0};
     ost_steps found = {0};
+    ost_listings_keep();
     optstate_status status = ost_steps_read(folder, &found, error);
     if (status == OPTSTATE_OK) {
         status = list_steps(&owner->arena, &found, options ? options : &defaults, steps, error);
     }
+    ost_listings_release();
     ost_arena_release(&found.arena);
     return status;
 }

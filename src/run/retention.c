@@ -60,7 +60,7 @@ static optstate_status sweep(pruning *run, ost_step *step, optstate_error *error
     ost_file_info commit;
     OST_TRY(ost_step_locate(&run->scratch, run->steps->folder, &step->id, &paths, error));
     OST_TRY(ost_path_info(paths.folder, &folder, error));
-    OST_TRY(ost_path_info(paths.commit, &commit, error));
+    OST_TRY(ost_file_stat(paths.commit, &commit, error));
     step->is_removed = !folder.exists;
     bool is_over = step->id.step <= run->saved_step;
     OST_TRY(is_over || step->is_removed ? OPTSTATE_OK : is_idle(run, paths.folder, &is_over, error));

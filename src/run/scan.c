@@ -3,8 +3,7 @@
 #include "base/alloc.h"
 #include "base/checked.h"
 #include "kernels/cast.h"
-#include "state/stretches.h"
-#include "state/transfer.h"
+#include "state/look_ahead.h"
 
 /* Large, since a tensor that is stored transposed is read across all of its rows for each chunk. */
 #define CHUNK_BYTES (2 * OST_MIB)
@@ -15,12 +14,14 @@
 typedef struct scan_worker {
     ost_gatherer gatherer;
     char *chunks;
+    ost_agenda *agenda; /* if the tensors are at a URL */
 } scan_worker;
 
 typedef struct scan_run {
     ost_scan *scan;
     scan_worker *workers;
     ost_progress *progress;
+    uint64_t window_bytes;
 } scan_run;
 
 optstate_dtype ost_real_dtype(optstate_dtype dtype) {
@@ -67,6 +68,7 @@ static optstate_status read_span(const scan_run *run, const ost_span *span, scan
     const void *const data[2] = {worker->chunks, worker->chunks + CHUNK_BYTES};
     for (int64_t at = span->begin; at < span->end;) {
         const int64_t elems = OST_MIN((int64_t)(CHUNK_BYTES / elem_bytes), span->end - at);
+        OST_TRY(ost_look_ahead(&worker->gatherer, worker->agenda, (size_t)(span - run->scan->spans), at, error));
         for (int side = 0; side < 2 && span->tensors[side]; side++) {
             OST_TRY(ost_gather_range(&worker->gatherer, span->tensors[side], NULL, at, at + elems, dtype,
                                      worker->chunks + side * CHUNK_BYTES, error));
@@ -97,12 +99,43 @@ static uint64_t span_bytes(const void *context, size_t task) {
     return (uint64_t)(span->end - span->begin) * optstate_dtype_bytes(span->tensors[0]->dtype);
 }
 
+static void describe_span(const void *context, size_t task, ost_wanted *wanted) {
+    const ost_span *span = &((const scan_run *)context)->scan->spans[task];
+    const ost_tensor *first = span->tensors[0];
+    *wanted = (ost_wanted){{first, span->tensors[1]}, ost_tensor_box(first), span->begin, span->end,
+                           (int64_t)(CHUNK_BYTES / optstate_dtype_bytes(first->dtype))};
+}
+
+static optstate_status run_batch(void *context, size_t first, size_t end, int worker, optstate_error *error) {
+    const scan_run *run = context;
+    ost_agenda agenda = {describe_span, run, end, run->window_bytes};
+    optstate_status status = OPTSTATE_OK;
+    run->workers[worker].agenda = &agenda;
+    for (size_t i = first; i < end && status == OPTSTATE_OK; i++) {
+        status = run_span(context, i, worker, error);
+    }
+    run->workers[worker].agenda = NULL;
+    return status;
+}
+
+static uint64_t request_bytes(const ost_scan *scan) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < 2 * scan->count && !bytes; i++) {
+        bytes = ost_tensor_request_bytes(scan->spans[i / 2].tensors[i % 2]);
+    }
+    return bytes;
+}
+
 optstate_status ost_scan_run(ost_scan *scan, const optstate_work_options *options, ost_progress *progress,
                              optstate_error *error) {
-    const int threads = ost_work_threads(options, BYTES_A_THREAD);
-    scan_run run = {scan, ost_calloc((size_t)threads, sizeof *run.workers), progress};
+    const uint64_t liked = request_bytes(scan), window_bytes = OST_MIN(liked, ost_request_memory(options));
+    const int threads = window_bytes ? ost_request_threads(options, window_bytes + BYTES_A_THREAD)
+                                     : ost_work_threads(options, BYTES_A_THREAD);
+    scan_run run = {scan, ost_calloc((size_t)threads, sizeof *run.workers), progress, window_bytes};
     OST_NEED(run.workers, error);
-    const optstate_status status = ost_run_in_stretches(threads, scan->count, span_bytes, run_span, &run, error);
+    const optstate_status status =
+        window_bytes ? ost_run_in_batches(threads, scan->count, window_bytes, span_bytes, run_batch, &run, error)
+                     : ost_run_in_stretches(threads, scan->count, span_bytes, run_span, &run, error);
     for (int i = 0; i < threads; i++) {
         ost_gatherer_release(&run.workers[i].gatherer);
         ost_free(run.workers[i].chunks);

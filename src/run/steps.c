@@ -12,7 +12,7 @@
 #include "base/words.h"
 #include "formats/registry.h"
 #include "io/folder.h"
-#include "io/link.h"
+#include "io/listings.h"
 #include "training/lightning.h"
 
 #define UNREADABLE "?"
@@ -120,6 +120,7 @@ static optstate_status read_begun(ost_steps *steps, ost_arena *scratch, const os
     if (!step->has_begun) {
         return OPTSTATE_OK;
     }
+    ost_listings_forget(); /* its job may end the save at any moment */
     /* One that is cut short was being written when its job died, before any of the save. */
     ost_save_record begun = {.continues = -1};
     optstate_error cause;
@@ -231,7 +232,7 @@ static optstate_status find_last_line(ost_steps *steps, optstate_error *error) {
 static optstate_status refuse_dead_link(ost_arena *arena, const char *folder, optstate_error *error) {
     char *path = ost_arena_strdup(arena, folder);
     OST_NEED(path, error);
-    for (size_t end = strlen(path); end > 0; end--) {
+    for (size_t end = optstate_path_is_url(path) ? 0 : strlen(path); end > 0; end--) {
         if (path[end] == '/' || !path[end]) {
             ost_file_info link;
             ost_file_info target;
@@ -326,8 +327,10 @@ optstate_status ost_steps_read(const char *folder, ost_steps *steps, optstate_er
     if (!folder || !*folder) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the path of the run's folder is empty");
     }
+    OST_TRY(optstate_path_check(folder, error));
     OST_NEED(steps->folder = ost_arena_strdup(&steps->arena, folder), error);
     ost_arena scratch = {0};
+    ost_listings_keep();
     optstate_status status = list_names(steps, &scratch, error);
     bool has_commit = false;
     for (size_t i = 0; i < steps->count && status == OPTSTATE_OK; i++) {
@@ -335,6 +338,7 @@ optstate_status ost_steps_read(const char *folder, ost_steps *steps, optstate_er
         status = read_step(steps, &scratch, &steps->items[i], error);
         has_commit |= steps->items[i].was_committed;
     }
+    ost_listings_release();
     ost_arena_release(&scratch);
     OST_TRY(status);
     OST_TRY(has_commit ? OPTSTATE_OK : presume_commits(steps, error));

@@ -133,7 +133,9 @@ static optstate_status find_damage(verification *run, const optstate_work_option
         }
         run->is_unreadable = run->damage->count > 0;
     }
-    OST_TRY(ost_pool_run(ost_work_threads(options, BYTES_A_CHECK), run->check_count, run_check, run, error));
+    ost_crc_watch_close_logs(run->state->crc_watch);
+    const int threads = optstate_path_is_url(run->state->path) ? OST_REQUESTS_AT_ONCE / 2 : ost_work_threads(options, BYTES_A_CHECK);
+    OST_TRY(ost_pool_run(threads, run->check_count, run_check, run, error));
     for (size_t i = run->check_count; i-- > 0;) { /* the state lists them last first */
         OST_TRY(note_damage(run, NULL, run->checks[i].failure, error));
     }
@@ -194,7 +196,13 @@ static optstate_status note_cut(verification *run, optstate_error *error) {
 static optstate_status report_on(ost_state *state, const optstate_work_options *options, bool looks_for_cut,
                                  optstate_verify_report *report, optstate_error *error) {
     verification run = {state};
+    /* From a URL, the bytes of a zip are not fetched a second time for their CRC. */
+    const bool watches = optstate_path_is_url(state->path) && !state->crc_watch;
+    OST_TRY(watches ? optstate_state_watch_crcs(state, error) : OPTSTATE_OK);
     optstate_status status = verify(&run, options, error);
+    if (watches) {
+        ost_state_unwatch_crcs(state);
+    }
     status = status == OPTSTATE_OK && looks_for_cut ? note_cut(&run, error) : status;
     *report = (optstate_verify_report){status == OPTSTATE_OK ? run.damage : NULL, has_checksums(state)};
     release(&run);

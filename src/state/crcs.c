@@ -6,6 +6,7 @@
 #include "base/checked.h"
 #include "base/hash.h"
 #include "base/pool.h"
+#include "state/look_ahead.h"
 #include "state/read_log.h"
 #include "state/state.h"
 
@@ -88,7 +89,8 @@ static optstate_status test_group(void *context, size_t index, int worker, optst
 
 static optstate_status visit_groups(struct ost_crc_watch *watch, const optstate_work_options *options,
                                     ost_task_fn visit, optstate_error *error) {
-    const int threads = ost_work_threads(options, 4 * OST_MIB);
+    const optstate_store *store = watch->count ? watch->groups->group->source->store : NULL;
+    const int threads = store ? ost_request_threads(options, store->request_bytes) : ost_work_threads(options, 4 * OST_MIB);
     OST_NEED(watch->readers = OST_NEW(&watch->arena, ost_source_reader, (size_t)threads), error);
     const optstate_status status = ost_pool_run(threads, watch->count, visit, watch, error);
     for (int i = 0; i < threads; i++) {
@@ -97,11 +99,15 @@ static optstate_status visit_groups(struct ost_crc_watch *watch, const optstate_
     return status;
 }
 
-static optstate_status weigh_entries(struct ost_crc_watch *watch, const optstate_work_options *options,
-                                     optstate_error *error) {
-    for (size_t i = 0; i < watch->count; i++) {
+void ost_crc_watch_close_logs(const struct ost_crc_watch *watch) {
+    for (size_t i = 0; watch && i < watch->count; i++) {
         ost_read_log_close(watch->groups[i].group->source->log);
     }
+}
+
+static optstate_status weigh_entries(struct ost_crc_watch *watch, const optstate_work_options *options,
+                                     optstate_error *error) {
+    ost_crc_watch_close_logs(watch);
     watch->bids = NULL;
     watch->own = OST_NEW(&watch->arena, int64_t, watch->entry_count);
     OST_NEED(watch->own, error);

@@ -1,9 +1,10 @@
 /* optstate_tensors_read: the transfer engine from any source into the caller's memory and streams. */
+#include <stdlib.h>
+
 #include "base/alloc.h"
 #include "state/held.h"
+#include "state/look_ahead.h"
 #include "state/progress.h"
-#include "state/stretches.h"
-#include "state/transfer.h"
 
 #define LONGEST_TASK_BYTES (8 * OST_MIB)
 #define SHORTEST_TASK_BYTES OST_MIB
@@ -29,6 +30,7 @@ typedef struct load {
     size_t count;
     size_t capacity;
     uint64_t total_bytes;
+    uint64_t window_bytes; /* 0 unless something is read from a URL */
     load_worker *workers;
     ost_progress progress;
 } load;
@@ -37,6 +39,7 @@ static optstate_status count_bytes(load *work, const optstate_read *read, optsta
     ost_region region;
     OST_TRY(ost_region_of(read->tensor, &read->into, true, &region, error));
     work->total_bytes += (uint64_t)(region.end - region.begin) * optstate_dtype_bytes(region.dtype);
+    work->window_bytes = work->window_bytes ? work->window_bytes : ost_tensor_request_bytes(read->tensor);
     return OPTSTATE_OK;
 }
 
@@ -53,8 +56,10 @@ static optstate_status add_tasks(load *work, const optstate_read *read, uint64_t
     ost_region region;
     OST_TRY(ost_region_of(read->tensor, &read->into, true, &region, error));
     const uint64_t elem_bytes = optstate_dtype_bytes(region.dtype);
-    const bool in_order =
-        (!read->into.data && read->into.stream.forward_only) || ost_tensor_is_forward_only(read->tensor);
+    /* Each part of a transposed tensor lies all over it, so in one task it is fetched once. */
+    const bool in_order = (!read->into.data && read->into.stream.forward_only) ||
+                          ost_tensor_is_forward_only(read->tensor) ||
+                          (work->window_bytes && ost_tensor_is_turned(read->tensor));
     const int64_t step = in_order ? region.end - region.begin : (int64_t)(longest / elem_bytes);
     for (int64_t begin = region.begin; begin < region.end; begin += step) {
         OST_NEED(OST_RESERVE(work->tasks, work->capacity, work->count + 1), error);
@@ -110,6 +115,64 @@ static uint64_t task_bytes(const void *context, size_t index) {
     return ((const load *)context)->tasks[index].bytes;
 }
 
+static void describe_task(const void *context, size_t index, ost_wanted *wanted) {
+    const load_task *task = &((const load *)context)->tasks[index];
+    ost_region region;
+    if (ost_region_of(task->read->tensor, &task->read->into, true, &region, NULL) == OPTSTATE_OK) {
+        *wanted = (ost_wanted){{task->read->tensor}, region.box, task->begin, task->end, task->end - task->begin};
+    }
+}
+
+static optstate_status run_batch(void *context, size_t first, size_t end, int worker, optstate_error *error) {
+    load *work = context;
+    ost_agenda agenda = {describe_task, work, end, work->window_bytes};
+    for (size_t i = first; i < end; i++) {
+        OST_TRY(ost_look_ahead(&work->workers[worker].gatherer, &agenda, i, work->tasks[i].begin, error));
+        OST_TRY(run_task(work, i, worker, error));
+    }
+    return OPTSTATE_OK;
+}
+
+typedef struct placed_task {
+    ost_origin origin;
+    load_task task;
+} placed_task;
+
+static int compare_origins(const void *left, const void *right) {
+    const ost_origin *a = left, *b = right;
+    const uintptr_t a_file = (uintptr_t)a->file, b_file = (uintptr_t)b->file;
+    return a_file != b_file ? (a_file > b_file) - (a_file < b_file) : (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+/* Puts the tasks in the order of their files, whatever the order of the state is, so that neighbours share requests. */
+static optstate_status sort_by_origin(load *work, optstate_error *error) {
+    placed_task *placed = ost_calloc(work->count + 1, sizeof *placed);
+    OST_NEED(placed, error);
+    for (size_t i = 0; i < work->count; i++) {
+        ost_wanted wanted = {0};
+        ost_box first;
+        describe_task(work, i, &wanted);
+        placed[i].task = work->tasks[i];
+        if (ost_box_next_part(&wanted.box, &wanted.begin, wanted.end, &first)) {
+            placed[i].origin = ost_origin_of(wanted.tensors[0], &first);
+        }
+    }
+    qsort(placed, work->count, sizeof *placed, compare_origins);
+    for (size_t i = 0; i < work->count; i++) {
+        work->tasks[i] = placed[i].task;
+    }
+    ost_free(placed);
+    return OPTSTATE_OK;
+}
+
+static optstate_status run_tasks(load *work, int threads, optstate_error *error) {
+    if (!work->window_bytes) {
+        return ost_run_in_stretches(threads, work->count, task_bytes, run_task, work, error);
+    }
+    OST_TRY(sort_by_origin(work, error));
+    return ost_run_in_batches(threads, work->count, work->window_bytes, task_bytes, run_batch, work, error);
+}
+
 optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
                                       optstate_error *error) {
     OST_REQUIRE(reads || count == 0, "its list of reads", error);
@@ -119,15 +182,18 @@ optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, 
     for (size_t i = 0; i < count; i++) {
         OST_TRY_CLEANUP(count_bytes(&work, &reads[i], error));
     }
-    threads = (int)OST_MIN((uint64_t)ost_work_threads(options, 2 * STREAM_BUFFER_BYTES),
-                           1 + work.total_bytes / BYTES_PER_THREAD + count / 64);
+    work.window_bytes = OST_MIN(work.window_bytes, ost_request_memory(options));
+    threads = work.window_bytes ? ost_request_threads(options, work.window_bytes)
+                                : (int)OST_MIN((uint64_t)ost_work_threads(options, 2 * STREAM_BUFFER_BYTES),
+                                               1 + work.total_bytes / BYTES_PER_THREAD + count / 64);
+    const uint64_t longest = work.window_bytes ? SHORTEST_TASK_BYTES : longest_task(work.total_bytes, threads);
     for (size_t i = 0; i < count; i++) {
-        OST_TRY_CLEANUP(add_tasks(&work, &reads[i], longest_task(work.total_bytes, threads), error));
+        OST_TRY_CLEANUP(add_tasks(&work, &reads[i], longest, error));
     }
     work.progress = ost_progress_start(options, work.total_bytes);
     work.workers = ost_calloc((size_t)threads, sizeof *work.workers);
     OST_NEED_CLEANUP(work.workers, error);
-    status = ost_run_in_stretches(threads, work.count, task_bytes, run_task, &work, error);
+    status = run_tasks(&work, threads, error);
 cleanup:
     for (int i = 0; work.workers && i < threads; i++) {
         ost_gatherer_release(&work.workers[i].gatherer);

@@ -24,7 +24,7 @@ static void add_box(origin *found, const ost_box *box) {
 static void add_file(origin *found, const ost_source *file) {
     /* A seed names one file of one save, wherever a host keeps its copy. */
     const int64_t facts[] = {(int64_t)file->size,
-                             file->block_bytes ? (int64_t)file->checksum_seed : file->seen.modified_ns};
+                             (int64_t)(file->block_bytes ? file->checksum_seed : file->seen.stamp)};
     add_numbers(found, facts, OST_COUNT_OF(facts));
     if (!file->block_bytes) {
         const char *path = file->location ? file->location : file->path;

@@ -30,6 +30,9 @@ typedef struct ost_output {
     ost_output_file *first;
     ost_output_file *last;
     size_t kept_bytes; /* of memory, in the groups that were kept */
+    /* At a URL a file counts once its last byte is sent. If set, this is asked just before that. */
+    optstate_status (*confirm)(void *context, optstate_error *error);
+    void *confirm_context;
 } ost_output;
 
 /* How much memory the descriptions of groups may take: those that are kept, and those that are being written. */
@@ -82,7 +85,8 @@ OST_FALLIBLE ost_output_tensor(ost_output_file *file, const ost_tensor *tensor, 
                                optstate_error *error);
 /* All of the file at `path`. */
 OST_FALLIBLE ost_output_copy(ost_output_file *file, const char *path, optstate_error *error);
-/* Has the extent's CRC-32, computed on its way through, stored over the four bytes at `offset` of the same file. */
+/* Has the extent's CRC-32, computed on its way through, stored over the four bytes at `offset` of the same file.
+ * They come after the extent, since a file at a URL is written in order. */
 OST_FALLIBLE ost_output_crc32_at(ost_output_file *file, ost_extent *extent, uint64_t offset, optstate_error *error);
 
 uint64_t ost_output_size(const ost_output *output);

@@ -1,5 +1,4 @@
 /* The transfer engine's writing side: cuts the files of an output into tasks, and runs them on threads. */
-#include <libdeflate.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <zlib.h>
@@ -8,10 +7,8 @@
 #include "base/pool.h"
 #include "io/folder.h"
 #include "io/new_file.h"
-#include "kernels/finite.h"
-#include "state/output.h"
-#include "state/progress.h"
-#include "state/transfer.h"
+#include "state/extent.h"
+#include "state/upload.h"
 
 #define SMALLEST_TASK_BYTES (8 * OST_MIB)
 #define USUAL_TASK_BYTES (64 * OST_MIB)
@@ -41,12 +38,20 @@ typedef struct write_worker {
     ost_gatherer gatherer;
     ost_range range;
     char *turned;
+    /* If the source is at a URL: the task at hand, and its extents. */
+    const write_task *task;
+    const ost_extent **extents;
+    size_t extent_capacity;
+    ost_agenda agenda;
 } write_worker;
 
 typedef struct writing {
     ost_arena arena;
     ost_arena groups; /* the descriptions of the batch at hand */
+    const ost_output *output;
+    const optstate_work_options *options;
     const char *path;
+    uint64_t window_bytes; /* 0 unless the source is at a URL */
     ost_value *folders;
     int threads;
     uint64_t task_bytes;
@@ -60,44 +65,61 @@ typedef struct writing {
     ost_progress progress;
 } writing;
 
-static void checksum(write_task *task, ost_extent *extent, uint64_t at, const char *data, uint64_t size) {
-    if (extent->crc_slots) {
-        uint32_t *crc = extent->offset < task->begin ? &task->head_crc32 : &extent->crc32;
-        *crc = libdeflate_crc32(*crc, data, size);
-    }
-    const ost_output_file *plan = task->target->plan;
-    for (uint64_t done = 0; extent->is_digested && done < size; done += plan->block_bytes) {
-        task->target->digests[extent->first_digest + (at + done) / plan->block_bytes] = ost_block_digest(
-            data + done, OST_MIN(plan->block_bytes, size - done), plan->checksum_seed, extent->offset + at + done);
+static bool is_turned(const ost_extent *extent, uint64_t bytes) {
+    return bytes > OST_RANGE_STEP_BYTES && ost_tensor_is_turned(extent->tensor);
+}
+
+/* A transposed source at a URL is fetched whole for each step, so there the steps are larger. */
+static uint64_t turned_step_bytes(uint64_t window_bytes) {
+    return OST_MAX(TURNED_STEP_BYTES, window_bytes / OST_MIB * OST_MIB);
+}
+
+static void describe_extent(const void *context, size_t item, ost_wanted *wanted) {
+    const write_worker *worker = context;
+    const ost_extent *extent = worker->extents[item];
+    const uint64_t begin = OST_MAX(worker->task->begin, extent->offset) - extent->offset;
+    const uint64_t end = OST_MIN(worker->task->end - extent->offset, extent->size);
+    if (extent->tensor) {
+        const uint64_t turned_bytes = turned_step_bytes(worker->agenda.window_bytes);
+        *wanted = ost_extent_wanted(extent, begin, end, is_turned(extent, end - begin) ? turned_bytes : OST_RANGE_STEP_BYTES);
     }
 }
 
-/* Passes on the bytes [at, end) of an extent, each step while it is in the core's cache. */
+static optstate_status set_agenda(const writing *work, write_worker *worker, const write_task *task,
+                                  optstate_error *error) {
+    worker->task = task;
+    worker->agenda = (ost_agenda){describe_extent, worker, 0, work->window_bytes};
+    for (const ost_extent *extent = task->extent; extent && extent->offset < task->end; extent = extent->next) {
+        OST_NEED(OST_RESERVE(worker->extents, worker->extent_capacity, worker->agenda.end + 1), error);
+        worker->extents[worker->agenda.end++] = extent;
+    }
+    return OPTSTATE_OK;
+}
+
+/* Passes on the task's bytes of its extent number `item`, each step while it is in the core's cache. */
 static optstate_status write_extent(writing *work, write_worker *worker, write_task *task, ost_extent *extent,
-                                    uint64_t at, uint64_t end, optstate_error *error) {
-    const ost_tensor *tensor = extent->tensor;
-    const char *memory = tensor ? ost_tensor_memory(tensor) : extent->bytes;
-    const bool gathered = tensor && !memory;
-    const bool turned = gathered && end - at > OST_RANGE_STEP_BYTES && ost_tensor_is_turned(tensor);
+                                    size_t item, optstate_error *error) {
+    uint64_t at = OST_MAX(task->begin, extent->offset) - extent->offset;
+    const uint64_t end = OST_MIN(task->end - extent->offset, extent->size);
+    const char *memory = extent->tensor ? ost_tensor_memory(extent->tensor) : extent->bytes;
+    const bool gathered = extent->tensor && !memory;
+    const bool turned = gathered && is_turned(extent, end - at);
+    const uint64_t step_bytes = turned ? turned_step_bytes(work->window_bytes) : OST_RANGE_STEP_BYTES;
     if (turned && !worker->turned) {
-        worker->turned = ost_malloc(TURNED_STEP_BYTES);
+        worker->turned = ost_malloc(step_bytes);
         OST_NEED(worker->turned, error);
     }
+    ost_agenda *agenda = work->window_bytes ? &worker->agenda : NULL;
+    uint32_t *crc32 = extent->offset < task->begin ? &task->head_crc32 : &extent->crc32;
     for (uint64_t size; at < end; at += size) {
-        size = OST_MIN(end - at, turned ? TURNED_STEP_BYTES : OST_RANGE_STEP_BYTES);
+        size = OST_MIN(end - at, step_bytes);
         char *room = worker->turned;
         const bool in_place = gathered && !turned;
         OST_TRY(in_place ? ost_range_reserve(&worker->range, size, &room, error) : OPTSTATE_OK);
-        if (gathered) {
-            const uint64_t elem_bytes = optstate_dtype_bytes(tensor->dtype);
-            OST_TRY(ost_gather_range(&worker->gatherer, tensor, NULL, (int64_t)(at / elem_bytes),
-                                     (int64_t)((at + size) / elem_bytes), tensor->dtype, room, error));
-        }
+        OST_TRY(gathered ? ost_extent_gather(&worker->gatherer, agenda, item, extent, at, size, room, error)
+                         : OPTSTATE_OK);
         const char *data = gathered ? room : memory + at;
-        checksum(task, extent, at, data, size);
-        if (tensor && ost_has_refused_number(data, size, tensor->dtype, extent->refused)) {
-            extent->has_refused = true;
-        }
+        ost_extent_take_in(task->target->plan, extent, at, data, size, crc32, task->target->digests);
         OST_TRY(in_place ? OPTSTATE_OK : ost_range_append(&worker->range, data, size, error));
         OST_TRY(ost_progress_add(&work->progress, size, error));
     }
@@ -155,9 +177,10 @@ static optstate_status run_task(void *context, size_t index, int worker_index, o
     worker->gatherer.refuses_overflow = true;
     OST_TRY(reserve_digests(target, error));
     OST_TRY(ost_range_begin(&worker->range, &target->file, task->begin, error));
+    OST_TRY(work->window_bytes ? set_agenda(work, worker, task, error) : OPTSTATE_OK);
+    size_t item = 0;
     for (ost_extent *extent = task->extent; extent && extent->offset < task->end; extent = extent->next) {
-        const uint64_t at = OST_MAX(task->begin, extent->offset) - extent->offset;
-        OST_TRY(write_extent(work, worker, task, extent, at, OST_MIN(task->end - extent->offset, extent->size), error));
+        OST_TRY(write_extent(work, worker, task, extent, item++, error));
     }
     OST_TRY(ost_range_end(&worker->range, error));
     return ++target->tasks_done == target->task_count ? finish_file(work, target, error) : OPTSTATE_OK;
@@ -219,12 +242,25 @@ static optstate_status add_file(writing *work, const ost_output_file *plan, opts
     return cut_file(work, target, error);
 }
 
-/* Writes the files that were added, and forgets them. */
-static optstate_status write_batch(writing *work, optstate_error *error) {
+static optstate_status write_locally(writing *work, optstate_error *error) {
     work->order = OST_NEW(&work->arena, write_task *, work->task_count);
     OST_NEED(work->order, error);
     interleave(work);
-    OST_TRY(ost_pool_run(work->threads, work->task_count, run_task, work, error));
+    return ost_pool_run(work->threads, work->task_count, run_task, work, error);
+}
+
+static optstate_status upload(writing *work, optstate_error *error) {
+    ost_upload *uploads = OST_NEW(&work->groups, ost_upload, work->file_count + 1);
+    OST_NEED(uploads, error);
+    for (size_t i = 0; i < work->file_count; i++) {
+        uploads[i] = (ost_upload){work->files[i].plan, work->files[i].file.path};
+    }
+    return ost_uploads_run(work->output, uploads, work->file_count, work->options, &work->progress, error);
+}
+
+/* Writes the files that were added, and forgets them. */
+static optstate_status write_batch(writing *work, optstate_error *error) {
+    OST_TRY((optstate_path_is_url(work->path) ? upload : write_locally)(work, error));
     work->file_count = work->task_count = 0;
     ost_arena_release(&work->groups);
     return OPTSTATE_OK;
@@ -266,16 +302,35 @@ static optstate_status write_files(writing *work, const ost_output *output, bool
     return OPTSTATE_OK;
 }
 
+/* The first groups are kept whole, and the others read what they read. */
+static uint64_t request_bytes(const ost_output *output) {
+    uint64_t bytes = 0;
+    for (const ost_output_file *plan = output->first; ost_urls_were_used() && plan && !bytes; plan = plan->next) {
+        for (const ost_extent *extent = plan->first; extent && !bytes; extent = extent->next) {
+            bytes = ost_tensor_request_bytes(extent->tensor);
+        }
+    }
+    return bytes;
+}
+
 optstate_status ost_output_write(const ost_output *output, const char *path, const optstate_work_options *options,
                                  optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     const uint64_t total_bytes = ost_output_size(output);
-    writing work = {.path = path,
-                    .threads = ost_work_threads(options, OST_RANGE_MEMORY_BYTES + TURNED_STEP_BYTES),
+    const uint64_t liked = request_bytes(output), window_bytes = OST_MIN(liked, ost_request_memory(options));
+    optstate_error failure;
+    failure.status = OPTSTATE_OK;
+    writing work = {.output = output,
+                    .options = options,
+                    .path = path,
+                    .window_bytes = window_bytes,
+                    .threads = window_bytes ? ost_request_threads(options, OST_RANGE_MEMORY_BYTES + window_bytes)
+                                            : ost_work_threads(options, OST_RANGE_MEMORY_BYTES + TURNED_STEP_BYTES),
                     .progress = ost_progress_start(options, total_bytes)};
+    work.progress.failure = optstate_path_is_url(path) ? &failure : NULL;
     /* Several tasks for each thread, so that they end together. */
     const uint64_t fair_bytes = OST_MIN(total_bytes / (uint64_t)work.threads / 8, USUAL_TASK_BYTES);
-    work.task_bytes = OST_MAX(OST_MAX(fair_bytes, total_bytes / MOST_TASKS), SMALLEST_TASK_BYTES) / OST_MIB * OST_MIB;
+    work.task_bytes = OST_MAX(OST_MAX(fair_bytes, total_bytes / MOST_TASKS), OST_MAX(SMALLEST_TASK_BYTES, 2 * window_bytes)) / OST_MIB * OST_MIB;
     size_t file_count = 0;
     for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
         file_count++;
@@ -290,6 +345,7 @@ cleanup:
         ost_range_release(&work.workers[i].range);
         ost_gatherer_release(&work.workers[i].gatherer);
         ost_free(work.workers[i].turned);
+        ost_free((void *)work.workers[i].extents);
     }
     for (size_t i = 0; i < work.file_count; i++) {
         close_output(&work.files[i]);

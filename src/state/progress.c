@@ -13,16 +13,27 @@ ost_progress ost_progress_start(const optstate_work_options *options, uint64_t t
 }
 
 optstate_status ost_progress_add(ost_progress *progress, uint64_t bytes, optstate_error *error) {
-    if (!progress || !progress->report) {
+    if (!progress || (!progress->report && !progress->failure)) {
         return OPTSTATE_OK;
     }
     pthread_mutex_lock(&progress->lock);
     progress->done_bytes += bytes;
-    const bool go_on =
-        !progress->cancelled && progress->report(progress->context, progress->done_bytes, progress->total_bytes);
-    progress->cancelled = !go_on;
+    const bool has_failed = progress->failure && progress->failure->status != OPTSTATE_OK;
+    progress->cancelled = progress->cancelled || (progress->report && !progress->report(progress->context, progress->done_bytes, progress->total_bytes));
+    const bool go_on = !progress->cancelled;
     pthread_mutex_unlock(&progress->lock);
+    if (has_failed) {
+        return OST_FAIL(error, progress->failure->status, "%s", progress->failure->message);
+    }
     return go_on ? OPTSTATE_OK : OST_FAIL(error, OPTSTATE_CANCELLED, "cancelled");
+}
+
+void ost_progress_stop(ost_progress *progress, const optstate_error *cause) {
+    pthread_mutex_lock(&progress->lock);
+    if (progress->failure->status == OPTSTATE_OK) {
+        *progress->failure = *cause;
+    }
+    pthread_mutex_unlock(&progress->lock);
 }
 
 uint64_t ost_work_memory(const optstate_work_options *options) {

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "base/alloc.h"
 #include "base/checked.h"
 #include "io/folder.h"
 #include "state/read_log.h"
@@ -27,10 +28,11 @@ optstate_status ost_source_file(ost_arena *arena, const char *path, ost_source *
     ost_file file;
     ost_file_info info = {0};
     OST_TRY(ost_file_open_read(copy, &file, &info, error));
+    const optstate_store *store = file.store;
     ost_file_close(&file);
     const char *location = NULL;
     OST_TRY(ost_path_absolute(arena, copy, &location, error));
-    *source = keep(arena, (ost_source){OST_SOURCE_FILE, copy, info.size, location, .seen = info});
+    *source = keep(arena, (ost_source){OST_SOURCE_FILE, copy, info.size, location, .seen = info, .store = store});
     OST_NEED(*source, error);
     return OPTSTATE_OK;
 }
@@ -53,7 +55,7 @@ static optstate_status open_file(const ost_source *source, ost_file *file, optst
     }
     /* Inode numbers are left out: FUSE mounts of object stores do not keep them. */
     if (status == OPTSTATE_OK && source->seen.exists &&
-        (now.size != source->seen.size || now.modified_ns != source->seen.modified_ns)) {
+        (now.size != source->seen.size || now.stamp != source->seen.stamp)) {
         status = OST_FAIL(error, OPTSTATE_IO,
                           "%s: the file changed after the checkpoint was opened; wait for its writer and open it again",
                           source->path);
@@ -77,8 +79,20 @@ static unsigned choose_slot(ost_source_reader *reader) {
     return reader->next++;
 }
 
-static optstate_status read_file(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
-                                 size_t size, optstate_error *error) {
+ost_window *ost_source_window(ost_source_reader *reader) {
+    return reader->window = reader->window ? reader->window : ost_calloc(1, sizeof *reader->window);
+}
+
+static optstate_status read_url(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
+                                size_t size, optstate_error *error) {
+    const ost_file file = ost_source_url(source);
+    OST_NEED(ost_source_window(reader), error);
+    const optstate_status status = ost_window_read(reader->window, &file, offset, data, size, error);
+    return status == OPTSTATE_CORRUPT && source->check_opened ? source->check_opened(source, NULL, error) : status;
+}
+
+static optstate_status read_local(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
+                                  size_t size, optstate_error *error) {
     unsigned slot = 0;
     while (slot < OST_OPEN_FILES && reader->sources[slot] != source) {
         slot++;
@@ -91,7 +105,13 @@ static optstate_status read_file(ost_source_reader *reader, const ost_source *so
         ost_file_expect_long_reads(&reader->files[slot]);
         reader->sources[slot] = source;
     }
-    OST_TRY(ost_file_read(&reader->files[slot], offset, data, size, error));
+    return ost_file_read(&reader->files[slot], offset, data, size, error);
+}
+
+static optstate_status read_file(ost_source_reader *reader, const ost_source *source, uint64_t offset, void *data,
+                                 size_t size, optstate_error *error) {
+    OST_TRY(source->guard ? source->guard->admit(source->guard, reader, offset, offset + size, error) : OPTSTATE_OK);
+    OST_TRY((source->store ? read_url : read_local)(reader, source, offset, data, size, error));
     if (source->log) {
         ost_read_log_add(source->log, offset, data, size);
     }
@@ -117,7 +137,6 @@ optstate_status ost_source_read(ost_source_reader *reader, const ost_source *sou
     }
     switch (source->kind) {
     case OST_SOURCE_FILE:
-        OST_TRY(source->guard ? source->guard->admit(source->guard, offset, offset + size, error) : OPTSTATE_OK);
         return read_file(reader, source, offset, data, size, error);
     case OST_SOURCE_MEMORY:
         memcpy(data, (const char *)source->memory + offset, size);
@@ -147,6 +166,10 @@ optstate_status ost_source_read_ahead(ost_source_reader *reader, const ost_sourc
 void ost_source_reader_close(ost_source_reader *reader) {
     for (unsigned slot = 0; slot < OST_OPEN_FILES; slot++) {
         ost_file_close(&reader->files[slot]);
+    }
+    if (reader->window) {
+        ost_window_release(reader->window);
+        ost_free(reader->window);
     }
     spare_slots += (int)reader->borrowed_slots;
     *reader = (ost_source_reader){0};

@@ -5,6 +5,7 @@
 #include "base/value.h"
 #include "io/file.h"
 #include "optstate/tensor.h"
+#include "state/window.h"
 
 typedef enum ost_source_kind {
     OST_SOURCE_FILE, /* opened when read, so any number of them can exist */
@@ -14,9 +15,11 @@ typedef enum ost_source_kind {
     OST_SOURCE_ZEROS,
 } ost_source_kind;
 
+struct ost_source_reader;
+
 typedef struct ost_read_guard {
-    /* From any thread, before the bytes [begin, end) are read. */
-    optstate_status (*admit)(const struct ost_read_guard *guard, uint64_t begin, uint64_t end, optstate_error *error);
+    /* From any thread, before `reader` reads the bytes [begin, end). */
+    optstate_status (*admit)(const struct ost_read_guard *guard, struct ost_source_reader *reader, uint64_t begin, uint64_t end, optstate_error *error);
 } ost_read_guard;
 
 typedef struct ost_source {
@@ -35,7 +38,12 @@ typedef struct ost_source {
     void *context;
     struct ost_read_log *log; /* if set, is told of every read of the file */
     const ost_read_guard *guard;
+    const optstate_store *store; /* of a file at a URL, which is always `seen` */
 } ost_source;
+
+static inline ost_file ost_source_url(const ost_source *source) {
+    return (ost_file){true, -1, source->location, source->store, source->size, source->seen.stamp};
+}
 
 /* A file as it is now. A missing one is OPTSTATE_CORRUPT. `path` is copied. */
 OST_FALLIBLE ost_source_file(ost_arena *arena, const char *path, ost_source **source, optstate_error *error);
@@ -51,7 +59,11 @@ typedef struct ost_source_reader {
     unsigned borrowed_slots;
     unsigned next;
     const struct ost_read_ahead *ahead;
+    ost_window *window;
 } ost_source_reader;
+
+/* The reader's window, which the first call makes. NULL when memory runs out. */
+ost_window *ost_source_window(ost_source_reader *reader);
 
 /* The start of a small file's worth of bytes, such as a zip's headers, which are then read a few at a time. */
 typedef struct ost_read_ahead {

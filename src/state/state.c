@@ -62,7 +62,7 @@ optstate_status ost_state_add_check(ost_state *state, const ost_check *check, op
 /* Sizes and times, but no paths: two hosts may mount one folder in different places. */
 static optstate_status hash_file(void *context, const ost_piece *piece, optstate_error *error) {
     (void)error;
-    const int64_t facts[] = {(int64_t)piece->source->seen.size, piece->source->seen.modified_ns};
+    const int64_t facts[] = {(int64_t)piece->source->seen.size, (int64_t)piece->source->seen.stamp};
     *(uint64_t *)context += piece->source->seen.exists ? ost_hash(facts, sizeof facts, 0) : 0;
     return OPTSTATE_OK;
 }

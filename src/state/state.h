@@ -80,6 +80,8 @@ OST_PRINTF(3) OST_FALLIBLE ost_state_warn(ost_state *state, optstate_error *erro
 OST_FALLIBLE ost_state_add_check(ost_state *state, const ost_check *check, optstate_error *error);
 
 /* Undoes optstate_state_watch_crcs, if that was called, without checking. */
+/* From here on a check uses the CRCs of what was read. `watch` may be NULL. */
+void ost_crc_watch_close_logs(const struct ost_crc_watch *watch);
 void ost_state_unwatch_crcs(ost_state *state);
 
 /* Lists the leaves, seals the tensors and refuses gaps. Call it again after changing the tree. */

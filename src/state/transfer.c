@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "kernels/cast.h"
 #include "kernels/long_copy.h"
+#include "state/look_ahead.h"
 #include "state/planner.h"
 #include "state/strided.h"
 
@@ -106,6 +107,9 @@ static optstate_status gather_piece(void *context, const ost_piece *piece, optst
     ost_strided_plan(&work->copy, &piece->box, piece->strides, work->strides);
     char *to = work->out +
                ost_box_distance(work->box, &piece->box, work->strides) * (int64_t)optstate_dtype_bytes(work->copy.to);
+    if (piece->source->store) {
+        ost_expect_piece(work->gatherer, piece);
+    }
     if (piece->source->kind != OST_SOURCE_MEMORY) {
         return read_block(work, 0, to, piece->byte_offset, error);
     }

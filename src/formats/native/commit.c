@@ -7,13 +7,7 @@
 #include "formats/native/part.h"
 #include "formats/native/unite.h"
 
-/* A commit also sweeps the saves that have been idle for this long, or for twice its own timeout. */
-#define ABANDONED_SECONDS 3600.0
-
-/* On a shared file system each call is a round trip, so the calls for thousands of shards run on threads. */
-static optstate_status check_shard(void *manifest, size_t index, int worker, optstate_error *error) {
-    (void)worker;
-    const ost_shard *shard = &((const ost_manifest *)manifest)->shards[index];
+optstate_status ost_shard_check_written(const ost_shard *shard, optstate_error *error) {
     ost_file_info info;
     OST_TRY(ost_path_info(shard->source.path, &info, error));
     if (!info.exists || info.size != shard->source.size) {
@@ -23,6 +17,12 @@ static optstate_status check_shard(void *manifest, size_t index, int worker, opt
                         shard->source.path, shard->rank, shard->source.size, info.size);
     }
     return OPTSTATE_OK;
+}
+
+/* On a shared file system each call is a round trip, so the calls for thousands of shards run on threads. */
+static optstate_status check_shard(void *manifest, size_t index, int worker, optstate_error *error) {
+    (void)worker;
+    return ost_shard_check_written(&((const ost_manifest *)manifest)->shards[index], error);
 }
 
 static optstate_status remove_shard(void *manifest, size_t index, int worker, optstate_error *error) {
@@ -38,10 +38,16 @@ static optstate_status remove_shard(void *manifest, size_t index, int worker, op
 
 /* A rank that gives up removes its part before its shards. One that counted more ranks than the committer did would be
  * left out without a word. */
-static optstate_status check_parts(ost_arena *arena, const char *folder, const optstate_save_options *options,
+optstate_status ost_save_check_parts(ost_arena *arena, const char *folder, const optstate_save_options *options,
                                    optstate_error *error) {
     ost_value *entries;
     OST_TRY(ost_folder_list(arena, folder, &entries, error));
+    const char *note = ost_failure_name(arena, &options->id);
+    OST_NEED(note, error);
+    if (optstate_path_is_url(folder) && ost_map_get(entries, note)) {
+        return OST_FAIL(error, OPTSTATE_IO,
+                        "%s: a rank gave the save up, or another job swept it as abandoned; save again", folder);
+    }
     for (int rank = 0; rank <= options->ranks; rank++) {
         const char *name = ost_part_name(arena, &options->id, rank);
         OST_NEED(name, error);
@@ -66,7 +72,7 @@ static optstate_status publish(ost_arena *arena, const char *folder, const optst
     const char *pending = ost_path_join(arena, folder, ost_pending_name(arena, &options->id));
     OST_NEED(pending, error);
     OST_TRY_CLEANUP(ost_file_store(pending, encoded->data, encoded->size, error));
-    OST_TRY_CLEANUP(check_parts(arena, folder, options, error));
+    OST_TRY_CLEANUP(ost_save_check_parts(arena, folder, options, error));
     status = ost_path_rename(pending, manifest_path, error);
 cleanup:
     if (status != OPTSTATE_OK) {
@@ -84,12 +90,15 @@ static void tidy(ost_arena *arena, const char *folder, const optstate_save_optio
         const char *path = ost_path_join(arena, folder, ost_part_name(arena, &options->id, rank));
         OST_IGNORE(path ? ost_path_remove(path, NULL) : OPTSTATE_OK);
     }
-    OST_IGNORE(ost_save_sweep_locked(folder, OST_MAX(ABANDONED_SECONDS, 2 * options->timeout_seconds), NULL));
+    OST_IGNORE(ost_save_sweep_locked(folder, OST_MAX(OST_ABANDONED_SECONDS, 2 * options->timeout_seconds), NULL));
 }
 
 optstate_status optstate_save_commit(const char *path, const optstate_save_options *options, optstate_error *error) {
     optstate_save_options settled;
     OST_TRY(ost_save_options_settle(path, options, false, &settled, error));
+    if (optstate_path_is_url(path)) {
+        return ost_commit_conditionally(path, &settled, error);
+    }
     optstate_status status = OPTSTATE_OK;
     ost_arena arena = {0};
     ost_buffer encoded = {0};

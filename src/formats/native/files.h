@@ -24,7 +24,7 @@ char *ost_pending_name(ost_arena *arena, const optstate_save_id *id);
 /* Whether a save writes files of this name. If so, `id` is its id and `rank` the writer, or -1 if it has no rank. */
 bool ost_parse_save_name(const char *name, ost_id_text *id, int *rank);
 
-/* Stores a small file under a temporary name, syncs it and renames it. The folder is not synced. */
+/* Stores a small file so that it appears whole. The folder is not synced. */
 OST_FALLIBLE ost_publish_file(ost_arena *arena, const char *folder, const optstate_save_options *options,
                               const char *name, const ost_buffer *contents, optstate_error *error);
 

@@ -4,8 +4,10 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "base/pool.h"
 #include "formats/native/files.h"
 #include "formats/native/manifest.h"
+#include "io/listings.h"
 #include "io/open_log.h"
 #include "state/metadata.h"
 #include "state/view.h"
@@ -23,6 +25,7 @@ static optstate_status report_missing(const shard_context *about, optstate_error
     ost_arena scratch = {0};
     optstate_save_id now;
     const char *folder = ost_path_parent(&scratch, about->shard->source.location);
+    ost_listings_forget();
     const bool replaced = folder && ost_committed_id(&scratch, folder, &now, NULL) == OPTSTATE_OK &&
                           !ost_same_id(&now, &about->manifest->id);
     ost_arena_release(&scratch);
@@ -42,7 +45,8 @@ static optstate_status report_missing(const shard_context *about, optstate_error
 static optstate_status check_size(const shard_context *about, optstate_error *error) {
     const ost_source *source = &about->shard->source;
     ost_file_info info;
-    OST_TRY(ost_path_info(source->location, &info, error));
+    OST_TRY(ost_file_stat(source->location, &info, error));
+    about->shard->source.seen = source->store ? info : source->seen;
     if (!info.exists) {
         return report_missing(about, error);
     }
@@ -63,7 +67,7 @@ static optstate_status check_shard(const ost_source *source, const ost_file *fil
     if (about->shard->checked) {
         return OPTSTATE_OK;
     }
-    OST_TRY(check_size(about, error));
+    OST_TRY(source->store ? OPTSTATE_OK : check_size(about, error));
     const uint64_t size = OST_MIN(about->shard->header_bytes, LARGEST_HEADER_BYTES);
     OST_TRY(ost_check_head(source->path, file, size, about->shard->header_digest, error));
     about->shard->checked = true;
@@ -84,11 +88,20 @@ cleanup:
     return status;
 }
 
+/* A load has no use for a shard's header, so at a URL it spends no request on it. */
+static optstate_status check_header(void *manifest, size_t index, int worker, optstate_error *error) {
+    (void)worker;
+    const ost_source *source = &((const ost_manifest *)manifest)->shards[index].source;
+    const ost_file file = ost_source_url(source);
+    return check_shard(source, &file, error);
+}
+
 /* Reading the tensors checks every other byte. */
 static optstate_status verify_manifest(const void *context, ost_progress *progress, optstate_error *error) {
     (void)progress;
     const ost_manifest *manifest = context;
-    optstate_status status = OPTSTATE_OK;
+    const size_t headers = optstate_path_is_url(manifest->path) ? manifest->shard_count : 0;
+    optstate_status status = ost_pool_run(OST_REQUESTS_AT_ONCE, headers, check_header, (void *)manifest, error);
     for (uint32_t i = 0; i < manifest->sections.count && status == OPTSTATE_OK; i++) {
         ost_arena scratch = {0};
         ost_cursor contents;
@@ -108,6 +121,10 @@ static optstate_status attach_shards(ost_state *state, const ost_manifest *manif
                                      optstate_error *error) {
     shard_context *contexts = OST_NEW(&state->arena, shard_context, manifest->shard_count);
     OST_NEED(contexts, error);
+    ost_address folder;
+    OST_TRY(ost_address_of(manifest->path, &folder, error));
+    /* There, one listing has the sizes of all. */
+    const bool is_url = folder.store != &ost_local_store;
     for (size_t i = 0; i < manifest->shard_count; i++) {
         ost_shard *shard = &manifest->shards[i];
         contexts[i] = (shard_context){manifest, shard};
@@ -115,7 +132,8 @@ static optstate_status attach_shards(ost_state *state, const ost_manifest *manif
         ost_open_log_note(shard->source.path);
         shard->source.context = &contexts[i];
         shard->source.check_opened = check_shard;
-        if (manifest->shard_count <= MOST_SIZES_AT_OPEN || (entries && !ost_map_get(entries, shard->name))) {
+        shard->source.store = is_url ? folder.store : NULL;
+        if (is_url || manifest->shard_count <= MOST_SIZES_AT_OPEN || (entries && !ost_map_get(entries, shard->name))) {
             OST_TRY(check_size(&contexts[i], error));
         }
     }

@@ -65,6 +65,7 @@ typedef struct ost_manifest {
     ost_value *record;   /* the state's, or NULL */
     optstate_health health;
     const char *not_finite; /* the tensor that `health` blames, or NULL */
+    uint64_t replaces;      /* at a URL: the stamp of the manifest that was there when the save began, or 0 */
     /* Of a manifest that was read. */
     const char *path;
     ost_sections sections;

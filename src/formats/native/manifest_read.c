@@ -2,6 +2,7 @@
 #include "formats/native/files.h"
 #include "formats/native/manifest.h"
 #include "formats/native/tree.h"
+#include "io/listings.h"
 #include "state/blocks.h"
 
 /* A larger section of pieces stays in the file, and is read a page at a time, unless it is small beside the tree. */
@@ -50,6 +51,7 @@ static optstate_status read_info(ost_arena *arena, ost_manifest *manifest, optst
     manifest->warnings = ost_map_get(info, "warnings");
     manifest->metadata = ost_map_get(info, "metadata");
     manifest->record = ost_map_get(info, "training");
+    manifest->replaces = (uint64_t)ost_value_int_or(ost_map_get(info, "replaces"), 0);
     const ost_value *finite = ost_map_get(info, "finite");
     if (ost_value_is(finite, OPTSTATE_BOOLEAN)) {
         manifest->health = finite->integer ? OPTSTATE_HEALTH_FINITE : OPTSTATE_HEALTH_NOT_FINITE;
@@ -250,8 +252,10 @@ optstate_status ost_committed_id(ost_arena *arena, const char *folder, optstate_
     OST_NEED(path, error);
     ost_file_info info;
     ost_sections sections = {0};
-    OST_TRY(ost_path_info(path, &info, error));
-    const optstate_status status = info.exists ? ost_sections_open(path, &sections, error) : OPTSTATE_OK;
+    ost_listings_keep();
+    optstate_status status = ost_file_stat(path, &info, error);
+    status = status == OPTSTATE_OK && info.exists ? ost_sections_open(path, &sections, error) : status;
+    ost_listings_release();
     ost_file_close(&sections.file);
     *id = sections.id;
     return status;

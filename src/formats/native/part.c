@@ -31,6 +31,7 @@ optstate_status ost_save_options_settle(const char *path, const optstate_save_op
     if (!path || !*path) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a save needs the path of a folder");
     }
+    OST_TRY(optstate_path_check(path, error));
     if (settled->rank < 0 || settled->rank >= settled->ranks) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: there is no rank %d among %d", path, settled->rank,
                         settled->ranks);
@@ -108,7 +109,9 @@ static optstate_status plan_shards(ost_part *part, ost_manifest *manifest, bool 
             return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "%s: no disk can hold these tensors", part->folder);
         }
     }
-    const uint64_t threads = (uint64_t)OST_MIN(ost_work_threads(&part->options.work, 0), MOST_PARALLEL_SHARDS);
+    /* The parts of one upload go side by side, and each further file costs its readers requests. */
+    const int most = optstate_path_is_url(part->folder) ? 1 : MOST_PARALLEL_SHARDS;
+    const uint64_t threads = (uint64_t)OST_MIN(ost_work_threads(&part->options.work, 0), most);
     const uint64_t shard_bytes = OST_MIN(OST_MAX(total_bytes / threads + 1, SMALLEST_SHARD_BYTES), LARGEST_SHARD_BYTES);
     uint64_t bytes = 0;
     size_t members = 0;

@@ -6,6 +6,9 @@
 #include "state/output.h"
 #include "state/state.h"
 
+/* A commit also sweeps the saves that have been idle for this long, or for twice its own timeout. */
+#define OST_ABANDONED_SECONDS 3600.0
+
 /* A box of a tensor that this rank writes. */
 typedef struct ost_share {
     uint32_t tensor_number;
@@ -41,8 +44,9 @@ OST_FALLIBLE ost_save_options_settle(const char *path, const optstate_save_optio
 /* Decides what this rank writes where. It does no I/O but to look up stored pieces. The options
  * of `part` are set. */
 OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error);
-/* Refuses a folder that holds a checkpoint of another format. Only rank 0 looks: no save commits without it. */
-OST_FALLIBLE ost_part_check_folder(const ost_part *part, optstate_error *error);
+/* Refuses a folder that holds a checkpoint of another format, and notes which manifest the commit is to replace. Only
+ * rank 0 looks: no save commits without it. */
+OST_FALLIBLE ost_part_check_folder(ost_part *part, optstate_error *error);
 /* Picks this rank's shares of the state's tensors. */
 OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error);
 OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error);
@@ -55,6 +59,13 @@ OST_FALLIBLE ost_save_conclude(const char *folder, const optstate_save_options *
                                optstate_error *error);
 /* optstate_save_discard. It returns true, and removes no shard, if the save turns out to be committed. */
 bool ost_save_withdraw(const char *folder, const optstate_save_options *options);
+/* optstate_save_commit at a URL. */
+OST_FALLIBLE ost_commit_conditionally(const char *folder, const optstate_save_options *options, optstate_error *error);
+/* Fails unless the shard is there at its size. */
+OST_FALLIBLE ost_shard_check_written(const ost_shard *shard, optstate_error *error);
+/* Fails unless the parts of exactly the save's ranks are there. */
+OST_FALLIBLE ost_save_check_parts(ost_arena *arena, const char *folder, const optstate_save_options *options,
+ optstate_error *error);
 /* optstate_save_sweep, for a caller that holds the lock. */
 OST_FALLIBLE ost_save_sweep_locked(const char *folder, double idle_seconds, optstate_error *error);
 

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "formats/native/files.h"
 #include "formats/native/part.h"
+#include "io/listings.h"
 
 typedef struct locked_folder {
     ost_arena arena;
@@ -31,19 +32,18 @@ static bool is_shard_of(const char *name, const optstate_save_id *id) {
  * shards of `committed`, if that is not NULL, stay. */
 static optstate_status remove_saves(ost_arena *arena, const char *folder, const ost_value *ids, int only_rank,
                                     const optstate_save_id *committed, optstate_error *error) {
-    ost_value *entries;
+    ost_value *entries, *chosen = ost_value_new(arena, OPTSTATE_MAP);
+    OST_NEED(chosen, error);
     OST_TRY(ost_folder_list(arena, folder, &entries, error));
     for (uint32_t i = 0; i < entries->count; i++) {
         ost_id_text id;
         int rank;
         if (ost_parse_save_name(entries->keys[i]->text, &id, &rank) && (!ids || ost_map_get(ids, id.text)) &&
             (only_rank < 0 || rank == only_rank) && !is_shard_of(entries->keys[i]->text, committed)) {
-            const char *path = ost_path_join(arena, folder, entries->keys[i]->text);
-            OST_NEED(path, error);
-            OST_TRY(ost_path_remove(path, error));
+            OST_NEED(ost_map_put(arena, chosen, entries->keys[i], entries->items[i]), error);
         }
     }
-    return OPTSTATE_OK;
+    return ost_files_remove(folder, chosen, error);
 }
 
 /* Takes this rank's part back, so that no commit can follow, and waits for one that may have seen it. The lock is taken
@@ -55,10 +55,10 @@ static optstate_status stop_commit(locked_folder *folder, const optstate_save_op
     OST_NEED(part && pending, NULL);
     OST_TRY(ost_path_remove(part, NULL));
     ost_file_info info;
-    OST_TRY(ost_path_info(pending, &info, NULL));
+    OST_TRY(ost_file_stat(pending, &info, NULL));
     if (info.exists) {
         OST_TRY(lock_folder(folder, NULL));
-        OST_TRY(ost_path_info(pending, &info, NULL));
+        OST_TRY(ost_file_stat(pending, &info, NULL));
     }
     /* If it is still there, either its committer died or the lock does not reach that host. */
     *undecided = info.exists;
@@ -119,22 +119,80 @@ static optstate_status find_idle(ost_arena *arena, const char *folder, const opt
     return OPTSTATE_OK;
 }
 
+static double seconds_ago_ns(double seconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return ((double)now.tv_sec - seconds) * 1e9 + (double)now.tv_nsec;
+}
+
+static optstate_status is_recent(ost_arena *arena, const char *folder, const char *id, const char *ending,
+                                 bool *recent, optstate_error *error) {
+    ost_file_info info;
+    OST_TRY(ost_file_stat(ost_path_join(arena, folder, ost_arena_printf(arena, "%s%s", id, ending)), &info, error));
+    *recent = info.exists && (double)info.modified_ns > seconds_ago_ns(OST_ABANDONED_SECONDS);
+    return OPTSTATE_OK;
+}
+
+/* Leaves a failure note for each of the saves that has more than a note. */
+static optstate_status fail_saves(ost_arena *arena, const char *folder, const ost_value *ids, optstate_error *error) {
+    static const char note[] = "4another job swept this save as abandoned; give each job its own folder";
+    ost_value *entries, *noted = ost_value_new(arena, OPTSTATE_MAP);
+    OST_TRY(ost_folder_list(arena, folder, &entries, error));
+    for (uint32_t i = 0; i < entries->count; i++) {
+        const char *name = entries->keys[i]->text;
+        ost_id_text id;
+        if (ost_parse_save_name(name, &id, &(int){0}) && ost_map_get(ids, id.text) && !ost_map_get(noted, id.text) &&
+            !ost_ends_with(name, ".failed")) {
+            const char *path = ost_path_join(arena, folder, ost_arena_printf(arena, "%s.failed", id.text));
+            OST_NEED(ost_map_branch(arena, noted, id.text), error);
+            OST_TRY(ost_file_store(path, note, strlen(note), error));
+        }
+    }
+    return OPTSTATE_OK;
+}
+
+/* At a URL no lock keeps commits out. But a commit looks for a failure note once its pending file exists, and this
+ * looks for that file once the note exists, and then at the manifest. The note stays until it is old. */
+static optstate_status sweep_url(ost_arena *arena, const char *folder, const ost_value *idle, optstate_error *error) {
+    ost_value *entries, *chosen = ost_value_new(arena, OPTSTATE_MAP);
+    optstate_save_id committed;
+    OST_NEED(chosen, error);
+    OST_TRY(fail_saves(arena, folder, idle, error));
+    OST_TRY(ost_folder_list(arena, folder, &entries, error));
+    for (uint32_t i = 0; i < entries->count; i++) {
+        ost_value *name = entries->keys[i];
+        ost_id_text id;
+        bool stays = !ost_parse_save_name(name->text, &id, &(int){0}) || !ost_map_get(idle, id.text);
+        const char *guard = ost_ends_with(name->text, ".failed") ? ".failed" : ".commit";
+        OST_TRY(stays ? OPTSTATE_OK : is_recent(arena, folder, id.text, guard, &stays, error));
+        OST_NEED(stays || ost_map_put(arena, chosen, name, name), error);
+    }
+    ost_listings_forget();
+    OST_TRY(ost_committed_id(arena, folder, &committed, error));
+    for (uint32_t i = chosen->count; i-- > 0;) {
+        if (is_shard_of(chosen->keys[i]->text, &committed)) {
+            ost_map_remove(chosen, chosen->keys[i]->text);
+        }
+    }
+    return ost_files_remove(folder, chosen, error);
+}
+
 optstate_status ost_save_sweep_locked(const char *folder, double idle_seconds, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena arena = {0};
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    const double deadline_ns = ((double)now.tv_sec - idle_seconds) * 1e9 + (double)now.tv_nsec;
     optstate_save_id committed;
     ost_value *idle;
+    ost_listings_keep();
     OST_TRY_CLEANUP(ost_committed_id(&arena, folder, &committed, error));
-    OST_TRY_CLEANUP(find_idle(&arena, folder, &committed, deadline_ns, &idle, error));
+    OST_TRY_CLEANUP(find_idle(&arena, folder, &committed, seconds_ago_ns(idle_seconds), &idle, error));
     if (idle->count > 0) {
         /* The manifest may not be on the disk yet, if its commit died before the sync. */
         OST_TRY_CLEANUP(ost_folder_sync(folder, error));
-        status = remove_saves(&arena, folder, idle, -1, &committed, error);
+        status = optstate_path_is_url(folder) ? sweep_url(&arena, folder, idle, error)
+                                              : remove_saves(&arena, folder, idle, -1, &committed, error);
     }
 cleanup:
+    ost_listings_release();
     ost_arena_release(&arena);
     return status;
 }

@@ -6,8 +6,10 @@
 #include "formats/native/files.h"
 #include "formats/native/part.h"
 #include "formats/registry.h"
+#include "io/listings.h"
 
 #define SHORTEST_PAUSE_SECONDS 0.0005
+#define SHORTEST_URL_PAUSE_SECONDS 0.02
 #define LONGEST_PAUSE_SECONDS 0.5
 #define MOST_RANKS_NAMED 8
 
@@ -27,7 +29,7 @@ static optstate_status check_failure_note(ost_arena *scratch, rendezvous *meet, 
     const char *path = ost_path_join(scratch, meet->folder, ost_failure_name(scratch, &meet->options->id));
     OST_NEED(path, error);
     ost_file_info info;
-    OST_TRY(ost_path_info(path, &info, error));
+    OST_TRY(ost_file_stat(path, &info, error));
     if (!info.exists) {
         return OPTSTATE_OK;
     }
@@ -137,8 +139,9 @@ static optstate_status wait_for_others(rendezvous *meet, optstate_error *error) 
             return OPTSTATE_OK;
         }
         /* The pause adds a few percent to the wait at most, and many ranks do not flood a shared file system. */
+        const double shortest = optstate_path_is_url(meet->folder) ? SHORTEST_URL_PAUSE_SECONDS : SHORTEST_PAUSE_SECONDS;
         const double pause =
-            OST_MIN(SHORTEST_PAUSE_SECONDS * (1 + meet->options->ranks / 8.0) + waited / 32, LONGEST_PAUSE_SECONDS);
+            OST_MIN(shortest * (1 + meet->options->ranks / 8.0) + waited / 32, LONGEST_PAUSE_SECONDS);
         nanosleep(&(struct timespec){0, (long)(pause * 1e9)}, NULL);
     }
 }
@@ -166,8 +169,19 @@ optstate_status ost_save_conclude(const char *folder, const optstate_save_option
     return status;
 }
 
-optstate_status ost_part_check_folder(const ost_part *part, optstate_error *error) {
-    return part->options.rank == 0 ? ost_format_refuse_sharing(ost_format_default(), part->folder, error) : OPTSTATE_OK;
+optstate_status ost_part_check_folder(ost_part *part, optstate_error *error) {
+    if (part->options.rank != 0) {
+        return OPTSTATE_OK;
+    }
+    ost_file_info manifest = {0};
+    ost_listings_keep();
+    optstate_status status = ost_format_refuse_sharing(ost_format_default(), part->folder, error);
+    if (status == OPTSTATE_OK && optstate_path_is_url(part->folder)) {
+        status = ost_file_stat(ost_path_join(&part->arena, part->folder, OST_MANIFEST_NAME), &manifest, error);
+    }
+    ost_listings_release();
+    part->manifest.replaces = manifest.stamp;
+    return status;
 }
 
 static optstate_status write_part(ost_state *state, const char *folder, const optstate_save_options *options,

@@ -5,8 +5,10 @@
 #include "base/pool.h"
 #include "formats/native/files.h"
 #include "formats/native/tree.h"
+#include "io/requests.h"
 
 #define LONGEST_SHOWN_VALUE 80
+#define PARTS_AT_ONCE 32
 
 /* The `finder` of a united tensor is its ost_records, and that of a part's tensor is the united tensor's. */
 typedef struct uniting {
@@ -212,11 +214,23 @@ static optstate_status read_part(uniting *work, optstate_error *error) {
     }
     ost_manifest *part;
     OST_TRY_CLEANUP(ost_manifest_read(&scratch, path, &part, error));
+    work->whole->replaces = work->rank == 0 ? part->replaces : work->whole->replaces;
     status = work->lone && has_whole_tensors(part) ? take_lone_part(work, part, info.size, error)
                                                    : add_part(work, part, error);
 cleanup:
     ost_arena_release(&scratch);
     return status;
+}
+
+static void expect_parts(const uniting *work, int end) {
+    ost_arena scratch = {0};
+    ost_value *paths = ost_value_new(&scratch, OPTSTATE_LIST);
+    for (int rank = work->rank; rank < end; rank++) {
+        const char *path = ost_path_join(&scratch, work->folder, ost_part_name(&scratch, &work->whole->id, rank));
+        OST_IGNORE(path && ost_list_append(&scratch, paths, ost_value_string(&scratch, path)));
+    }
+    ost_files_expect(paths);
+    ost_arena_release(&scratch);
 }
 
 static optstate_status cover(ost_arena *scratch, const ost_manifest *whole, const ost_tensor *tensor,
@@ -263,6 +277,9 @@ optstate_status ost_parts_unite(ost_arena *arena, const char *folder, const opts
     OST_NEED(manifest->tensors, error);
     uniting work = {arena, folder, manifest, .lone = options->ranks == 1 ? out : NULL};
     for (work.rank = 0; work.rank < options->ranks; work.rank++) {
+        if (work.rank % PARTS_AT_ONCE == 0 && optstate_path_is_url(folder)) {
+            expect_parts(&work, OST_MIN(work.rank + PARTS_AT_ONCE, options->ranks));
+        }
         OST_TRY(read_part(&work, error));
     }
     if (out->size > 0) {

@@ -151,7 +151,7 @@ static optstate_status take_span(const loader *load, const rank_file *rank, ost_
 static optstate_status take_spans(const loader *load, const rank_file *rank, optstate_error *error) {
     if (rank->file->view_count > 0) {
         const ost_file_info *seen = &rank->file->views[0].storage->source->seen;
-        const int64_t facts[] = {(int64_t)seen->size, seen->modified_ns};
+        const int64_t facts[] = {(int64_t)seen->size, (int64_t)seen->stamp};
         load->reader->files_hash = ost_hash(facts, sizeof facts, load->reader->files_hash);
     }
     for (size_t b = 0; b < load->optimizer->buffer_count; b++) {

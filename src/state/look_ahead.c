@@ -1,0 +1,205 @@
+#include "state/look_ahead.h"
+
+#include "base/alloc.h"
+#include "state/planner.h"
+
+#define DEFAULT_MEMORY_BYTES (128 * OST_MIB)
+#define MOST_THREADS 32
+
+typedef struct planning {
+    ost_window *window;
+    int depth;
+} planning;
+
+/* The bytes of its source from the piece's first element to its last, in whole blocks where those are checked. */
+static void find_span(const ost_piece *piece, uint64_t *begin, uint64_t *end) {
+    int64_t elems = 0;
+    *begin = piece->byte_offset;
+    *end = *begin + (ost_strided_span(&piece->box, piece->strides, &elems) ? (uint64_t)elems : 0) *
+                        optstate_dtype_bytes(piece->dtype);
+    const uint64_t block = piece->source->block_bytes, start = piece->blocks.data_offset;
+    if (block) {
+        *begin -= (*begin - start) % block;
+        *end = start + OST_MIN(OST_ROUND_UP(*end - start, block), piece->blocks.data_bytes);
+    }
+}
+
+/* The axis whose slices lie too far apart to be fetched together, or -1. */
+static int sparse_axis(const ost_piece *piece) {
+    int widest = -1;
+    int64_t elems = 1;
+    for (int axis = 0; axis < piece->box.ndim; axis++) {
+        const bool is_wider = widest < 0 || piece->strides[axis] > piece->strides[widest];
+        widest = piece->box.extent[axis] > 1 && is_wider ? axis : widest;
+        elems += (piece->box.extent[axis] - 1) * piece->strides[axis];
+    }
+    if (widest < 0) {
+        return -1;
+    }
+    const int64_t gap = piece->strides[widest] - (elems - (piece->box.extent[widest] - 1) * piece->strides[widest]);
+    return gap > (int64_t)(OST_JOINED_GAP_BYTES / optstate_dtype_bytes(piece->dtype)) ? widest : -1;
+}
+
+static optstate_status want_range(planning *plan, const ost_tensor *tensor, const ost_box *box, int64_t begin,
+                                  int64_t end, optstate_error *error);
+
+static optstate_status want_piece(void *context, const ost_piece *piece, optstate_error *error) {
+    planning *plan = context;
+    const ost_source *source = piece->source;
+    const bool is_view = source->kind == OST_SOURCE_TENSOR && plan->depth < OST_GATHER_DEPTH;
+    if (!is_view && !source->store) {
+        return OPTSTATE_OK;
+    }
+    const uint64_t elem_bytes = optstate_dtype_bytes(piece->dtype);
+    const int axis = sparse_axis(piece);
+    if (axis >= 0) {
+        ost_piece slice = *piece;
+        slice.box.extent[axis] = 1;
+        for (int64_t i = 0; i < piece->box.extent[axis]; i++) {
+            OST_TRY(want_piece(plan, &slice, error));
+            slice.byte_offset += (uint64_t)piece->strides[axis] * elem_bytes;
+        }
+        return OPTSTATE_OK;
+    }
+    uint64_t begin, end;
+    find_span(piece, &begin, &end);
+    if (is_view) {
+        const uint64_t size = optstate_dtype_bytes(source->tensor->dtype);
+        const ost_box whole = ost_tensor_box(source->tensor);
+        return want_range(&(planning){plan->window, plan->depth + 1}, source->tensor, &whole, (int64_t)(begin / size),
+                          OST_MIN((int64_t)(end / size), source->tensor->elems), error);
+    }
+    const ost_file file = ost_source_url(source);
+    return ost_window_want(plan->window, &file, begin, end, error);
+}
+
+static optstate_status want_range(planning *plan, const ost_tensor *tensor, const ost_box *box, int64_t begin,
+                                  int64_t end, optstate_error *error) {
+    for (ost_box part; ost_box_next_part(box, &begin, end, &part);) {
+        OST_TRY(ost_plan_overlaps(tensor, &part, want_piece, plan, error));
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status plan_step(ost_window *window, const ost_wanted *wanted, int64_t at, uint64_t most_bytes,
+                                 bool *fits, optstate_error *error) {
+    for (int side = 0; side < 2; side++) {
+        const ost_tensor *tensor = wanted->tensors[side];
+        if (tensor) {
+            const ost_box box = side ? ost_tensor_box(tensor) : wanted->box;
+            OST_TRY(want_range(&(planning){window}, tensor, &box, at, at + OST_MIN(wanted->step, wanted->end - at),
+                               error));
+        }
+    }
+    return ost_window_plan_step(window, most_bytes, fits, error);
+}
+
+/* Where the plan begins with a step that no window holds, that step is read as it comes. */
+static optstate_status plan(ost_window *window, ost_agenda *agenda, size_t item, int64_t at, optstate_error *error) {
+    const uint64_t most_bytes = agenda->window_bytes + agenda->window_bytes / 16; /* for headers between tensors */
+    for (size_t next = item; next < agenda->end; next++) {
+        ost_wanted wanted = {0};
+        agenda->describe(agenda->context, next, &wanted);
+        for (int64_t step = next == item ? at : wanted.begin; step < wanted.end; step += wanted.step) {
+            bool fits = false;
+            agenda->planned_item = next;
+            agenda->planned_at = step;
+            OST_TRY(plan_step(window, &wanted, step, most_bytes, &fits, error));
+            if (!fits) {
+                return OPTSTATE_OK;
+            }
+        }
+    }
+    agenda->planned_item = agenda->end;
+    return OPTSTATE_OK;
+}
+
+optstate_status ost_look_ahead(ost_gatherer *gatherer, ost_agenda *agenda, size_t item, int64_t at,
+                               optstate_error *error) {
+    if (!agenda || item < agenda->planned_item || (item == agenda->planned_item && at < agenda->planned_at)) {
+        return OPTSTATE_OK;
+    }
+    ost_window *window = ost_source_window(&gatherer->reader);
+    OST_NEED(window, error);
+    ost_window_clear(window);
+    optstate_status status = plan(window, agenda, item, at, error);
+    status = status == OPTSTATE_OK ? ost_window_fetch(window, error) : status;
+    /* Damage is left for the read that meets it, which knows whose it is. */
+    return status == OPTSTATE_CORRUPT ? OPTSTATE_OK : status;
+}
+
+void ost_expect_piece(ost_gatherer *gatherer, const ost_piece *piece) {
+    ost_window *window = ost_source_window(&gatherer->reader);
+    if (window) {
+        window->piece = (ost_fetched){ost_source_url(piece->source)};
+        find_span(piece, &window->piece.begin, &window->piece.end);
+        window->piece.end = sparse_axis(piece) < 0 ? window->piece.end : window->piece.begin;
+    }
+}
+
+typedef struct origin_search {
+    ost_origin found;
+    int depth;
+} origin_search;
+
+static optstate_status take_origin(void *context, const ost_piece *piece, optstate_error *error) {
+    origin_search *search = context;
+    const ost_source *source = piece->source;
+    if (source->kind == OST_SOURCE_TENSOR && search->depth++ < OST_GATHER_DEPTH) {
+        const ost_box whole = ost_tensor_box(source->tensor);
+        return ost_plan_overlaps(source->tensor, &whole, take_origin, search, error);
+    }
+    search->found = (ost_origin){source->store ? source : NULL, piece->byte_offset};
+    return source->kind == OST_SOURCE_FILE ? OPTSTATE_CANCELLED : OPTSTATE_OK;
+}
+
+ost_origin ost_origin_of(const ost_tensor *tensor, const ost_box *box) {
+    origin_search search = {0};
+    OST_IGNORE(ost_urls_were_used() ? ost_plan_overlaps(tensor, box, take_origin, &search, NULL) : OPTSTATE_OK);
+    return search.found;
+}
+
+uint64_t ost_tensor_request_bytes(const ost_tensor *tensor) {
+    if (!tensor || !ost_urls_were_used()) {
+        return 0;
+    }
+    const ost_box whole = ost_tensor_box(tensor);
+    const ost_source *file = ost_origin_of(tensor, &whole).file;
+    return file ? file->store->request_bytes : 0;
+}
+
+uint64_t ost_request_memory(const optstate_work_options *options) {
+    return options && options->memory_bytes ? options->memory_bytes : DEFAULT_MEMORY_BYTES;
+}
+
+/* They mostly wait, so the number of cores is no limit. */
+int ost_request_threads(const optstate_work_options *options, uint64_t window_bytes) {
+    return (int)OST_MAX(OST_MIN(ost_request_memory(options) / window_bytes, MOST_THREADS), 1);
+}
+
+typedef struct batches {
+    ost_batch_fn batch;
+    void *context;
+    size_t *firsts; /* the first task of each, and then the number of tasks */
+} batches;
+
+static optstate_status run_batch(void *context, size_t index, int worker, optstate_error *error) {
+    const batches *work = context;
+    return work->batch(work->context, work->firsts[index], work->firsts[index + 1], worker, error);
+}
+
+optstate_status ost_run_in_batches(int threads, size_t count, uint64_t batch_bytes, ost_task_bytes_fn bytes,
+                                   ost_batch_fn batch, void *context, optstate_error *error) {
+    batches work = {batch, context, ost_calloc(count + 1, sizeof *work.firsts)};
+    OST_NEED(work.firsts, error);
+    size_t cut = 0;
+    for (size_t i = 0; i < count; work.firsts[++cut] = i) {
+        uint64_t taken = bytes(context, i++);
+        while (i < count && (taken += bytes(context, i)) <= batch_bytes) {
+            i++;
+        }
+    }
+    const optstate_status status = ost_pool_run(threads, cut, run_batch, &work, error);
+    ost_free(work.firsts);
+    return status;
+}

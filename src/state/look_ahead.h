@@ -1,0 +1,53 @@
+/* The transfer engine on files at URLs: it plans its reads ahead, so that each thread's requests are few and large. */
+#ifndef OST_STATE_LOOK_AHEAD_H
+#define OST_STATE_LOOK_AHEAD_H
+
+#include "base/pool.h"
+#include "state/stretches.h"
+#include "state/transfer.h"
+
+/* The row-major elements [begin, end) of one or two sealed tensors, which will be gathered `step` at a time. */
+typedef struct ost_wanted {
+    const ost_tensor *tensors[2]; /* either may be NULL */
+    ost_box box;                  /* of the first; the second is whole */
+    int64_t begin;
+    int64_t end;
+    int64_t step;
+} ost_wanted;
+
+/* The items that a thread will gather, in order, up to `end`. */
+typedef struct ost_agenda {
+    void (*describe)(const void *context, size_t item, ost_wanted *wanted);
+    const void *context;
+    size_t end;
+    uint64_t window_bytes;
+    /* Where the plan ends. Start from 0. */
+    size_t planned_item;
+    int64_t planned_at;
+} ost_agenda;
+
+/* Call it before gathering the step at element `at` of an item. It fetches the next window when one is due. */
+OST_FALLIBLE ost_look_ahead(ost_gatherer *gatherer, ost_agenda *agenda, size_t item, int64_t at, optstate_error *error);
+/* For a piece that is about to be read: lets what was not planned be fetched in long runs, and no further. */
+void ost_expect_piece(ost_gatherer *gatherer, const ost_piece *piece);
+
+/* Where a box of a tensor begins. `file` is NULL if that is not at a URL. */
+typedef struct ost_origin {
+    const ost_source *file;
+    uint64_t offset;
+} ost_origin;
+
+ost_origin ost_origin_of(const ost_tensor *tensor, const ost_box *box);
+/* The size of request that the tensor's store likes, or 0 if it is not at a URL. `tensor` may be NULL. */
+uint64_t ost_tensor_request_bytes(const ost_tensor *tensor);
+
+/* The memory for work on a store, and how many threads with a window of `window_bytes` each it allows. */
+uint64_t ost_request_memory(const optstate_work_options *options);
+int ost_request_threads(const optstate_work_options *options, uint64_t window_bytes);
+
+typedef optstate_status (*ost_batch_fn)(void *context, size_t first, size_t end, int worker, optstate_error *error);
+/* As ost_pool_run, but gives a thread as many tasks as make `batch_bytes`. */
+OST_FALLIBLE ost_run_in_batches(int threads, size_t count, uint64_t batch_bytes, ost_task_bytes_fn bytes,
+                                ost_batch_fn batch, void *context, optstate_error *error);
+
+#endif
