@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <unistd.h>
 
 #include "optstate/store.h"
@@ -27,7 +26,6 @@ typedef struct call {
     optstate_error *error;
 } call;
 
-static _Atomic pid_t user; /* the process that has used the client */
 static _Thread_local bool is_filling;
 
 __attribute__((format(printf, 3, 4))) static void fail(call *work, optstate_status status, const char *format, ...) {
@@ -93,13 +91,7 @@ static void call_on_new_thread(call *work) {
  * client cannot be entered again by a thread that is feeding one of its uploads. */
 static optstate_status run(call *work, optstate_error *error) {
     work->error = error;
-    pid_t first = 0;
-    if (!atomic_compare_exchange_strong(&user, &first, getpid()) && first != getpid()) {
-        fail(work, OPTSTATE_IO,
-             "%s: this process was forked after its parent had used a bucket, and the client does not survive a fork. "
-             "Start it with the method \"spawn\" or \"forkserver\", or fork before the first use",
-             work->path);
-    } else if (is_filling || gettid() == getpid()) {
+    if (is_filling || gettid() == getpid()) {
         call_on_new_thread(work);
     } else {
         call_here(work);

@@ -307,6 +307,21 @@ PyObject *ost_py_identify(PyObject *handle, PyObject *arguments) {
     return with_reads(handle, arguments, identify);
 }
 
+static PyObject *estimate(const optstate_read *reads, size_t count, int threads) {
+    (void)threads;
+    uint64_t requests = 0, bytes = 0;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    const optstate_status status = optstate_reads_estimate(reads, count, &requests, &bytes, &error);
+    PyEval_RestoreThread(thread);
+    return status == OPTSTATE_OK ? Py_BuildValue("KK", (unsigned long long)requests, (unsigned long long)bytes)
+                                 : ost_py_raise(&error);
+}
+
+PyObject *ost_py_estimate(PyObject *handle, PyObject *arguments) {
+    return with_reads(handle, arguments, estimate);
+}
+
 static int64_t piece_elems(const parsed_piece *parsed) {
     int64_t elems = 1;
     for (int axis = 0; axis < parsed->ndim; axis++) {

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from optstate._buckets import files
 from optstate._errors import ArgumentError, UnsupportedError
-from optstate._paths import folder_to_write
+from optstate._paths import Location, Url, absolute, folder_to_write, is_url
 from optstate._values import InertObject
 from optstate.torch import PendingSave, async_save, save
 from optstate.torch._checkpoint.load.reading import TORCH_SAVED, torch_saved_bytes
@@ -48,7 +49,7 @@ class CheckpointIO(*_STOCK):  # type: ignore[misc]
     def __init__(self, *, background: bool = False) -> None:
         self._background = background
         self._pending: PendingSave | None = None
-        self._outdated: list[Path] = []
+        self._outdated: list[Location] = []
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         if storage_options is not None:
@@ -61,6 +62,9 @@ class CheckpointIO(*_STOCK):  # type: ignore[misc]
         folder, tree = folder_to_write(path), _storable(checkpoint)
         if "optimizer_states" in tree and (module := getattr(strategy, "lightning_module", None)) is not None:
             tree[_NAMES] = _parameter_names(module, strategy.optimizers)
+        if isinstance(folder, Url):
+            self._save_to_bucket(tree, folder)
+            return
         is_replaced = folder.is_symlink() or folder.is_file()
         if self._background and not is_replaced:
             folder.mkdir(parents=True, exist_ok=True)  # so that Lightning gives no other checkpoint this name
@@ -73,6 +77,14 @@ class CheckpointIO(*_STOCK):  # type: ignore[misc]
             _beside(folder).rename(folder)
             _sync(folder.parent)
 
+    def _save_to_bucket(self, tree: dict[str, Any], url: Url) -> None:
+        if files.is_file(url):
+            raise ArgumentError(f"{url} is a stock file, which in a bucket a folder cannot replace; move it away first")
+        if self._background:
+            self._pending = async_save(tree, url, collective=False)
+        else:
+            save(tree, url, collective=False)
+
     def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> Any:
         """Tensors come on the CPU, which is all that Lightning's strategies ask for."""
         if isinstance(map_location, (str, torch.device)) and torch.device(map_location).type != "cpu":
@@ -81,10 +93,10 @@ class CheckpointIO(*_STOCK):  # type: ignore[misc]
         return _load(path, weights_only, () if weights_only is False else _HYPER_PARAMETERS)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        if "://" in os.fspath(path):
+        if _is_fsspecs(path):
             super().remove_checkpoint(path)
             return
-        self._outdated.append(Path(path).absolute())
+        self._outdated.append(absolute(path))
         if self._pending is None:
             self.teardown()
 
@@ -94,7 +106,9 @@ class CheckpointIO(*_STOCK):  # type: ignore[misc]
         if pending is not None:
             pending.result()
         for path in outdated:
-            if path.is_dir() and not path.is_symlink():
+            if isinstance(path, Url):
+                files.remove_checkpoint(path)
+            elif path.is_dir() and not path.is_symlink():
                 shutil.rmtree(_beside(path), ignore_errors=True)
                 shutil.rmtree(path.rename(_beside(path)))
             else:
@@ -123,6 +137,15 @@ def as_ckpt(path: PathLike, weights_only: bool | None = None) -> io.BytesIO:
     torch.save(_load(path, weights_only, ()), stream)
     stream.seek(0)
     return stream
+
+
+def _is_fsspecs(path: PathLike) -> bool:
+    """A URL of another kind than our buckets', which Lightning's own plug-in may know."""
+    try:
+        is_url(path)
+    except ArgumentError:
+        return True
+    return False
 
 
 def _beside(path: Path) -> Path:
@@ -179,13 +202,13 @@ def _load(path: PathLike, weights_only: bool | None, unneeded: tuple[str, ...]) 
             "file that `optstate convert --to torch --trust-objects` makes, with weights_only=False"
         )
 
-    if os.path.exists(path):
+    if not _is_fsspecs(path) and (is_url(path) or os.path.exists(path)):
         try:
             checkpoint = read_whole(path, {}, unpickle)
             checkpoint.pop(_NAMES, None)
             return checkpoint
         except UnsupportedError:
-            if os.path.isdir(path):
+            if not files.is_file(Url(path)) if is_url(path) else os.path.isdir(path):
                 raise
     options = {} if weights_only is None else {"weights_only": weights_only}  # Lightning has had it since 2.6
     return _STOCK[0]().load_checkpoint(path, **options)

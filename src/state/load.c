@@ -18,6 +18,7 @@ typedef struct load_task {
     int64_t begin;
     int64_t end;
     uint64_t bytes;
+    uint64_t weight; /* in a batch of tasks that are fetched together */
 } load_task;
 
 typedef struct load_worker {
@@ -135,6 +136,7 @@ static optstate_status run_batch(void *context, size_t first, size_t end, int wo
 
 typedef struct placed_task {
     ost_origin origin;
+    uint64_t end; /* in the same file; 0 if it ends in another */
     load_task task;
 } placed_task;
 
@@ -144,62 +146,88 @@ static int compare_origins(const void *left, const void *right) {
     return a_file != b_file ? (a_file > b_file) - (a_file < b_file) : (a->offset > b->offset) - (a->offset < b->offset);
 }
 
+static ost_origin origin_of_element(const ost_wanted *wanted, int64_t element) {
+    ost_box box;
+    return ost_box_next_part(&wanted->box, &element, element + 1, &box) ? ost_origin_of(wanted->tensors[0], &box)
+                                                                        : (ost_origin){0};
+}
+
 /* Puts the tasks in the order of their files, whatever the order of the state is, so that neighbours share requests. */
 static optstate_status sort_by_origin(load *work, optstate_error *error) {
     placed_task *placed = ost_calloc(work->count + 1, sizeof *placed);
     OST_NEED(placed, error);
     for (size_t i = 0; i < work->count; i++) {
         ost_wanted wanted = {0};
-        ost_box first;
         describe_task(work, i, &wanted);
-        placed[i].task = work->tasks[i];
-        if (ost_box_next_part(&wanted.box, &wanted.begin, wanted.end, &first)) {
-            placed[i].origin = ost_origin_of(wanted.tensors[0], &first);
-        }
+        const ost_origin first = origin_of_element(&wanted, wanted.begin), last = origin_of_element(&wanted, wanted.end - 1);
+        placed[i] = (placed_task){first, last.file == first.file ? last.offset : 0, work->tasks[i]};
     }
     qsort(placed, work->count, sizeof *placed, compare_origins);
-    for (size_t i = 0; i < work->count; i++) {
-        work->tasks[i] = placed[i].task;
+    /* Columns of the same rows are fetched together, so the first of them weighs for all. */
+    for (size_t i = 0, leader = 0; i < work->count; i++) {
+        const placed_task *task = &placed[i], *first = &placed[leader];
+        const bool follows = i && task->origin.file == first->origin.file && task->end > task->origin.offset &&
+                             task->origin.offset / 2 + task->end / 2 < first->end;
+        leader = follows ? leader : i;
+        work->tasks[i] = task->task;
+        work->tasks[leader].weight += task->task.bytes;
     }
     ost_free(placed);
     return OPTSTATE_OK;
 }
 
-static optstate_status run_tasks(load *work, int threads, optstate_error *error) {
-    if (!work->window_bytes) {
-        return ost_run_in_stretches(threads, work->count, task_bytes, run_task, work, error);
+static uint64_t task_weight(const void *context, size_t index) {
+    return ((const load *)context)->tasks[index].weight;
+}
+
+static optstate_status cut_tasks(load *work, const optstate_read *reads, size_t count,
+                                 const optstate_work_options *options, int *threads, optstate_error *error) {
+    OST_REQUIRE(reads || count == 0, "its list of reads", error);
+    for (size_t i = 0; i < count; i++) {
+        OST_TRY(count_bytes(work, &reads[i], error));
     }
-    OST_TRY(sort_by_origin(work, error));
-    return ost_run_in_batches(threads, work->count, work->window_bytes, task_bytes, run_batch, work, error);
+    work->window_bytes = OST_MIN(work->window_bytes, ost_request_memory(options));
+    *threads = work->window_bytes ? ost_request_threads(options, work->window_bytes)
+                                  : (int)OST_MIN((uint64_t)ost_work_threads(options, 2 * STREAM_BUFFER_BYTES),
+                                                 1 + work->total_bytes / BYTES_PER_THREAD + count / 64);
+    const uint64_t longest = work->window_bytes ? SHORTEST_TASK_BYTES : longest_task(work->total_bytes, *threads);
+    for (size_t i = 0; i < count; i++) {
+        OST_TRY(add_tasks(work, &reads[i], longest, error));
+    }
+    return work->window_bytes ? sort_by_origin(work, error) : OPTSTATE_OK;
 }
 
 optstate_status optstate_tensors_read(const optstate_read *reads, size_t count, const optstate_work_options *options,
                                       optstate_error *error) {
-    OST_REQUIRE(reads || count == 0, "its list of reads", error);
     optstate_status status = OPTSTATE_OK;
     load work = {0};
     int threads = 0;
-    for (size_t i = 0; i < count; i++) {
-        OST_TRY_CLEANUP(count_bytes(&work, &reads[i], error));
-    }
-    work.window_bytes = OST_MIN(work.window_bytes, ost_request_memory(options));
-    threads = work.window_bytes ? ost_request_threads(options, work.window_bytes)
-                                : (int)OST_MIN((uint64_t)ost_work_threads(options, 2 * STREAM_BUFFER_BYTES),
-                                               1 + work.total_bytes / BYTES_PER_THREAD + count / 64);
-    const uint64_t longest = work.window_bytes ? SHORTEST_TASK_BYTES : longest_task(work.total_bytes, threads);
-    for (size_t i = 0; i < count; i++) {
-        OST_TRY_CLEANUP(add_tasks(&work, &reads[i], longest, error));
-    }
+    OST_TRY_CLEANUP(cut_tasks(&work, reads, count, options, &threads, error));
     work.progress = ost_progress_start(options, work.total_bytes);
     work.workers = ost_calloc((size_t)threads, sizeof *work.workers);
     OST_NEED_CLEANUP(work.workers, error);
-    status = run_tasks(&work, threads, error);
+    status = work.window_bytes
+                 ? ost_run_in_batches(threads, work.count, work.window_bytes, task_weight, run_batch, &work, error)
+                 : ost_run_in_stretches(threads, work.count, task_bytes, run_task, &work, error);
 cleanup:
     for (int i = 0; work.workers && i < threads; i++) {
         ost_gatherer_release(&work.workers[i].gatherer);
         ost_free(work.workers[i].buffer);
     }
     ost_free(work.workers);
+    ost_free(work.tasks);
+    return status;
+}
+
+optstate_status optstate_reads_estimate(const optstate_read *reads, size_t count, uint64_t *requests, uint64_t *bytes,
+                                        optstate_error *error) {
+    OST_REQUIRE(requests && bytes, "places for its two numbers", error);
+    load work = {0};
+    *requests = *bytes = 0;
+    optstate_status status = cut_tasks(&work, reads, count, NULL, &(int){0}, error);
+    if (status == OPTSTATE_OK && work.window_bytes) {
+        status = ost_agenda_estimate(&(ost_agenda){describe_task, &work, work.count, work.window_bytes}, requests, bytes, error);
+    }
     ost_free(work.tasks);
     return status;
 }

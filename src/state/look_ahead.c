@@ -128,6 +128,23 @@ optstate_status ost_look_ahead(ost_gatherer *gatherer, ost_agenda *agenda, size_
     return status == OPTSTATE_CORRUPT ? OPTSTATE_OK : status;
 }
 
+optstate_status ost_agenda_estimate(ost_agenda *agenda, uint64_t *requests, uint64_t *bytes, optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    ost_window window = {0};
+    for (size_t item = 0; item < agenda->end; item = OST_MAX(agenda->planned_item, item + 1)) {
+        ost_wanted wanted = {0};
+        agenda->describe(agenda->context, item, &wanted);
+        ost_window_clear(&window);
+        OST_TRY_CLEANUP(plan(&window, agenda, item, wanted.begin, error));
+        /* What no window holds takes at least one. */
+        *bytes += agenda->planned_item == item ? agenda->window_bytes : ost_window_join(&window);
+        *requests += agenda->planned_item == item ? 1 : window.planned.count;
+    }
+cleanup:
+    ost_window_release(&window);
+    return status;
+}
+
 void ost_expect_piece(ost_gatherer *gatherer, const ost_piece *piece) {
     ost_window *window = ost_source_window(&gatherer->reader);
     if (window) {
@@ -195,7 +212,7 @@ optstate_status ost_run_in_batches(int threads, size_t count, uint64_t batch_byt
     size_t cut = 0;
     for (size_t i = 0; i < count; work.firsts[++cut] = i) {
         uint64_t taken = bytes(context, i++);
-        while (i < count && (taken += bytes(context, i)) <= batch_bytes) {
+        while (i < count && (!bytes(context, i) || (taken += bytes(context, i)) <= batch_bytes)) {
             i++;
         }
     }

@@ -28,6 +28,8 @@ typedef struct ost_agenda {
 
 /* Call it before gathering the step at element `at` of an item. It fetches the next window when one is due. */
 OST_FALLIBLE ost_look_ahead(ost_gatherer *gatherer, ost_agenda *agenda, size_t item, int64_t at, optstate_error *error);
+/* Adds what all of the agenda's windows would take. Each of its items is one step. */
+OST_FALLIBLE ost_agenda_estimate(ost_agenda *agenda, uint64_t *requests, uint64_t *bytes, optstate_error *error);
 /* For a piece that is about to be read: lets what was not planned be fetched in long runs, and no further. */
 void ost_expect_piece(ost_gatherer *gatherer, const ost_piece *piece);
 

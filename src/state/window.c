@@ -85,8 +85,12 @@ static int compare_ranges(const void *left, const void *right) {
     return a_file != b_file ? (a_file > b_file) - (a_file < b_file) : (a->begin > b->begin) - (a->begin < b->begin);
 }
 
-/* Leaves them sorted and disjoint, and returns their size. Gaps may add an eighth to it. */
-static size_t join(ost_ranges *ranges, uint64_t spare_bytes) {
+size_t ost_window_join(ost_window *window) {
+    ost_ranges *ranges = &window->planned;
+    uint64_t spare_bytes = window->planned_bytes / 8;
+    if (ranges->count == 0) {
+        return 0;
+    }
     qsort(ranges->items, ranges->count, sizeof *ranges->items, compare_ranges);
     size_t kept = 0, bytes = 0;
     for (const ost_fetched *range = ranges->items; range < ranges->items + ranges->count; range++) {
@@ -125,7 +129,7 @@ optstate_status ost_window_fetch(ost_window *window, optstate_error *error) {
     if (planned->count == 0) {
         return OPTSTATE_OK;
     }
-    OST_TRY(reserve(&window->memory, &window->memory_bytes, join(planned, window->planned_bytes / 8), error));
+    OST_TRY(reserve(&window->memory, &window->memory_bytes, ost_window_join(window), error));
     char *next = window->memory;
     for (ost_fetched *range = planned->items; range < planned->items + planned->count; range++) {
         range->data = next;

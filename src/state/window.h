@@ -44,6 +44,8 @@ OST_FALLIBLE ost_window_want(ost_window *window, const ost_file *file, uint64_t 
                              optstate_error *error);
 /* Ends the step, and plans all of its ranges or, if the plan would pass `most_bytes`, none. */
 OST_FALLIBLE ost_window_plan_step(ost_window *window, uint64_t most_bytes, bool *fits, optstate_error *error);
+/* Leaves the planned ranges sorted and disjoint, and returns their size. Gaps may add an eighth to it. */
+size_t ost_window_join(ost_window *window);
 OST_FALLIBLE ost_window_fetch(ost_window *window, optstate_error *error);
 /* The range lies inside the file. */
 OST_FALLIBLE ost_window_read(ost_window *window, const ost_file *file, uint64_t offset, void *data, size_t size,

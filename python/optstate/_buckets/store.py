@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _SETTINGS = (b"AWS_", b"GOOGLE_", b"STORAGE_EMULATOR_", b"AZURE_", b"OPTSTATE_RETRIES")
 _buckets: dict[bytes, tuple[object, "Bucket"]] = {}
 _opening = threading.Lock()
+_users: list[int] = []  # the process that has used the client
 
 
 def _key(path: bytes) -> str:
@@ -28,8 +29,14 @@ def _key(path: bytes) -> str:
 
 def _bucket(path: bytes) -> "Bucket":
     """It is opened again when the environment's settings have changed."""
+    if _users and _users[0] != os.getpid():
+        raise StorageError(
+            "this process was forked after its parent had used a bucket, and the client does not survive a fork. Start "
+            'it with the method "spawn" or "forkserver", or fork before the first use'
+        )
     from optstate._buckets.bucket import Bucket
 
+    _users[:] = [os.getpid()]
     scheme, _, name = (part.decode(errors="replace") for part in path.split(b"/", 3)[:3])
     if not (name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()):
         raise StorageError("a bucket's name has only letters, digits, dots, dashes and underscores; correct it")

@@ -23,8 +23,10 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from optstate import _native
+from optstate._buckets import files
 from optstate._checkpoint import open_state
 from optstate._errors import ArgumentError, CheckpointWarning, CorruptError, StorageError
+from optstate._paths import Location, Url, absolute, local_folder
 from optstate.neuron import _save
 from optstate.neuron._live import Live
 from optstate.neuron._load import Load
@@ -50,9 +52,12 @@ def _is_first() -> bool:
     return global_rank() == 0
 
 
-def _open(path: Path, live: Live) -> tuple[Path, _native.State]:
-    adapter = path / live.adapter
-    return path, _agree(lambda: open_state(adapter if adapter.is_dir() else path))
+def _open(path: Location, live: Live) -> tuple[Location, _native.State]:
+    def find() -> Location:
+        adapter = path / live.adapter if live.adapter else path
+        return adapter if (files.files_under(adapter) if isinstance(adapter, Url) else adapter.is_dir()) else path
+
+    return path, _agree(lambda: open_state(find()))
 
 
 def _fits(saved: Any, scheduler: dict[str, Any]) -> bool:
@@ -95,6 +100,7 @@ class TrainerMixin:
     ) -> Any:
         """`True` resumes the last whole checkpoint in `output_dir`. Without `strict`, optimizer state and a scheduler
         that the checkpoint lacks start afresh."""
+        local_folder(self.args.output_dir, "output_dir")  # the stock trainer writes the files
         self._strict = strict
         self._resumed = resume_from_checkpoint
         callbacks = self.callback_handler.callbacks
@@ -111,10 +117,10 @@ class TrainerMixin:
         live = Live(self)
         _save.prepare(live, self.mixed_precision_config.optimizer_use_master_weights)
         if self._resumed:
-            path, handle = self._open_last(live) if self._resumed is True else _open(Path(self._resumed), live)
+            path, handle = self._open_last(live) if self._resumed is True else _open(absolute(self._resumed), live)
             self._resume(live, path, handle)
 
-    def _open_last(self: Any, live: Live) -> tuple[Path, _native.State]:
+    def _open_last(self: Any, live: Live) -> tuple[Location, _native.State]:
         folders = Path(self.args.output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*")
         steps = {int(step): folder for folder in folders if (step := folder.name.partition("-")[2]).isdecimal()}
         # The trainer's state is written last, but it does not wait for a save in the background.

@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from optstate.transformers._resuming import Resuming
+from optstate.transformers._bucket import InBucket
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -15,9 +15,9 @@ class TrainerMixin:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # Our methods go right before the stock ones. Before a subclass's own, they would skip what that saves.
-        if issubclass(cls, transformers.Trainer) and not issubclass(cls, Resuming):
-            cls.__bases__ = (*(base for base in cls.__bases__ if base is not transformers.Trainer), Resuming)
+        if issubclass(cls, transformers.Trainer) and not issubclass(cls, InBucket):
+            cls.__bases__ = (*(base for base in cls.__bases__ if base is not transformers.Trainer), InBucket)
 
 
-class Trainer(TrainerMixin, Resuming):
+class Trainer(TrainerMixin, InBucket):
     """Takes the arguments of transformers.Trainer. It resumes from its own and stock folders, on any rank count."""

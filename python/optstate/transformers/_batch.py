@@ -12,6 +12,7 @@ from transformers.trainer_utils import has_length
 
 import optstate
 from optstate._errors import CheckpointWarning, MismatchError
+from optstate.transformers._folders import state_of
 
 _MOST_ACCUMULATION = 4096
 _RESTART = "or pass ignore_data_skip=True, which starts the epoch again with the batch of the arguments"
@@ -50,7 +51,7 @@ def live_batch(trainer: Any) -> Batch:
 
 
 def recorded_batch(checkpoint: Path) -> Batch | None:
-    with optstate.open(checkpoint) as saved:
+    with optstate.open(state_of(checkpoint)) as saved:
         fields = [saved.get(f"trainer/framework/batch/{field}") for field in Batch._fields]
     return Batch(*fields) if all(fields) else None  # type: ignore[arg-type]
 
@@ -87,7 +88,7 @@ def stock_batch(trainer: Any, checkpoint: Path, progress: Any) -> Batch | None:
         return next(
             (each for each in (named, named._replace(size=size)) if _explains_epoch(trainer, each, progress)), named
         )
-    with optstate.open(checkpoint) as saved:
+    with optstate.open(state_of(checkpoint)) as saved:
         ranks = _saved_data_ranks(trainer, saved.layout["ranks"] or 1)
     batches = (Batch(size, accumulation, ranks) for accumulation in range(1, _MOST_ACCUMULATION + 1))
     fitting = [each for each in batches if _explains_epoch(trainer, each, progress)]

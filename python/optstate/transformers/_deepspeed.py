@@ -12,14 +12,14 @@ from optstate import _native
 from optstate._checkpoint import open_state
 from optstate._errors import CheckpointWarning, UnsupportedError
 from optstate.torch._core.ranks import Ranks
-from optstate.transformers._folders import scratch_in
+from optstate.transformers._folders import scratch_in, state_of
 
 
 def _fits(checkpoint: Path, dp: int, stage: int) -> bool:
     if not (checkpoint / "latest").exists():
         return (checkpoint / "latest_universal").exists()
     try:
-        with contextlib.closing(open_state(checkpoint)) as saved:
+        with contextlib.closing(open_state(state_of(checkpoint))) as saved:
             layout = saved.facts()["layout"]
     except UnsupportedError:
         return True  # DeepSpeed reads more than optstate does, and checks the size itself
@@ -41,7 +41,7 @@ def fitted(trainer: Any, checkpoint: Path) -> Iterator[Path]:
         scratch = stack.enter_context(scratch_in(trainer.args.output_dir))
         file, result = scratch / "ds_config.json", scratch / checkpoint.name
         file.write_text(json.dumps({**config, "steps_per_print": 1}))  # Accelerate's is infinite, which JSON lacks
-        with contextlib.closing(open_state(checkpoint, set=batch)) as saved:
+        with contextlib.closing(open_state(state_of(checkpoint), set=batch)) as saved:
             _native.convert(saved, os.fsencode(result), "deepspeed", dp=dp, config=os.fsencode(file))
             return result, saved.facts()["warnings"]
 

@@ -1,6 +1,7 @@
 """The files of checkpoint-N that lie beside the state, and the run's folder of such checkpoints."""
 
 import contextlib
+import fnmatch
 import os
 import re
 import shutil
@@ -10,7 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from optstate import _native
+from optstate._buckets import files
 from optstate._errors import ArgumentError, CheckpointWarning
+from optstate._paths import Location, Url, absolute, is_url
 from optstate.torch._core.ranks import Ranks
 
 STATE_FILE = "trainer_state.json"
@@ -32,6 +35,7 @@ _RUN_FILES = (
     *("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0", "optimizer.bin", "optimizer_0"),
     *("global_step[0-9]*", "latest", "zero_to_fp32.py"),
 )
+_mirrored: dict[Path, Url] = {}
 
 
 def checkpoint_of(run: str, step: int) -> Path:
@@ -40,6 +44,11 @@ def checkpoint_of(run: str, step: int) -> Path:
 
 def is_native(folder: Path) -> bool:
     return (folder / _MANIFEST).exists()
+
+
+def is_stock_state(name: str) -> bool:
+    """Of a file's path inside a checkpoint."""
+    return any(fnmatch.fnmatchcase(part, glob) for part in name.split("/") for glob in (*_WEIGHT_FILES, *_RUN_FILES))
 
 
 def entries_like(folder: Path, globs: tuple[str, ...]) -> list[Path]:
@@ -118,22 +127,45 @@ def sync_files(folder: Path) -> None:
             os.close(descriptor)
 
 
-def rotate(newest: Path, best: str | None, limit: int | None) -> None:
-    """Removes checkpoints until `limit` are left, but never these two. Those of a step above the newest go first:
-    the run has left them behind."""
+def surplus(names: Iterable[str], kept: set[str], newest: str, limit: int | None) -> list[str]:
+    """The checkpoints to remove so that `limit` are left, but never those `kept`. Those of a step above the newest go
+    first: the run has left them behind."""
     if not limit or limit < 0:
-        return
-    matches = ((entry, _CHECKPOINT.fullmatch(entry.name)) for entry in newest.parent.iterdir() if entry.is_dir())
-    steps = {entry: int(match[1]) for entry, match in matches if match}
-    kept = {newest.resolve(), Path(best or newest).resolve()}
-    others = [entry for entry in steps if entry.resolve() not in kept]
-    others.sort(key=lambda entry: (steps[entry] < steps[newest], steps[entry]))
-    for entry in others[: max(len(steps) - limit, 0)]:
-        shutil.rmtree(entry, ignore_errors=True)
+        return []
+    steps = {match[0]: int(match[1]) for match in map(_CHECKPOINT.fullmatch, names) if match}
+    others = sorted(steps.keys() - kept, key=lambda name: (steps[name] < steps[newest], steps[name]))
+    return others[: max(len(steps) - limit, 0)]
 
 
-def require_progress(checkpoint: Path) -> None:
-    if not (checkpoint / STATE_FILE).exists():
+def rotate(newest: Path, best: str | None, limit: int | None) -> None:
+    entries = [entry for entry in newest.parent.iterdir() if entry.is_dir()]
+    kept = {entry.name for entry in entries if entry.resolve() in (newest.resolve(), Path(best or newest).resolve())}
+    for name in surplus((entry.name for entry in entries), kept, newest.name, limit):
+        shutil.rmtree(newest.parent / name, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def mirroring(folder: Path, url: Url) -> Iterator[None]:
+    """Meanwhile `folder` has the small files of the checkpoint at `url`."""
+    _mirrored[folder] = url
+    try:
+        yield
+    finally:
+        del _mirrored[folder]
+
+
+def state_of(checkpoint: str | Path) -> Location:
+    """Where its tensors are."""
+    return _mirrored.get(Path(checkpoint), Path(checkpoint))
+
+
+def _has_progress(checkpoint: Location) -> bool:
+    file = checkpoint / STATE_FILE
+    return files.is_file(file) if isinstance(file, Url) else file.exists()
+
+
+def require_progress(checkpoint: Location) -> None:
+    if not _has_progress(checkpoint):
         raise ArgumentError(
             f"{checkpoint} has no {STATE_FILE}, so it is no whole checkpoint of a Trainer. "
             "resume_from_checkpoint=True takes the newest that is; `optstate convert --to trainer` makes one"
@@ -145,12 +177,12 @@ def latest(run: str) -> str:
 
     def find() -> tuple[str | None, list[str]]:
         before, passed_over = None, []
-        while os.path.isdir(run):
+        while is_url(run) or os.path.isdir(run):
             step, name, notes = _native.run_latest(os.fsencode(run), before)
             passed_over += notes
             if step < 0:
                 break
-            if _CHECKPOINT.fullmatch(name) and Path(run, name, STATE_FILE).exists():
+            if _CHECKPOINT.fullmatch(name) and _has_progress(absolute(run) / name):
                 return name, passed_over
             passed_over.append(f"skipping {os.path.join(run, name)}, which is no checkpoint-N with a {STATE_FILE}")
             before = step, name

@@ -18,6 +18,7 @@ from optstate._errors import CheckpointWarning, MismatchError
 from optstate.torch._checkpoint.objects import Names, unwrap_optimizer
 from optstate.torch._core.ranks import Ranks
 from optstate.transformers import _batch, _deepspeed, _folders
+from optstate.transformers._folders import state_of
 from optstate.transformers._patching import replaced
 from optstate.transformers._saving import Saving, holds_own_state
 from optstate.transformers._weights import load_weights
@@ -33,7 +34,7 @@ class _Place:
 
 
 def _names_in(checkpoint: str) -> list[str]:
-    with optstate.open(checkpoint) as saved:
+    with optstate.open(state_of(checkpoint)) as saved:
         return list(saved)
 
 
@@ -146,7 +147,7 @@ class Resuming(Saving):
             self._do_without_optimizer(checkpoint)
         elif _has(names, "trainer/lr_scheduler") and not _has(names, "trainer/lr_scheduler/last_batch_iteration"):
             with _named(self.optimizer, self.model):
-                ost.load(state | {"lr_scheduler": self.lr_scheduler}, checkpoint)
+                ost.load(state | {"lr_scheduler": self.lr_scheduler}, state_of(checkpoint))
             self._fit_scheduler_to_groups()
         else:
             text = f"{checkpoint} has no state for this kind of scheduler, so the rate follows the arguments' schedule"
@@ -154,7 +155,7 @@ class Resuming(Saving):
             self._advance_scheduler(checkpoint)
             rates = [{key: group[key] for key in group.keys() & {"lr", "initial_lr"}} for group in self._live_groups]
             with _named(self.optimizer, self.model):
-                ost.load(state, checkpoint)
+                ost.load(state, state_of(checkpoint))
             for group, rate in zip(self._live_groups, rates, strict=True):
                 group.update(rate)
 
@@ -192,7 +193,7 @@ class Resuming(Saving):
         if checkpoint is None or not holds_own_state(self):
             super()._load_scaler(checkpoint)
         elif (scaler := self.accelerator.scaler) is not None and scaler.is_enabled():
-            with optstate.open(checkpoint) as saved:
+            with optstate.open(state_of(checkpoint)) as saved:
                 fields = {
                     key: saved.get(f"trainer/framework/scaler/{key}", own) for key, own in scaler.state_dict().items()
                 }
@@ -209,7 +210,7 @@ class Resuming(Saving):
         if not _has(_names_in(checkpoint), branch):
             return
         state: dict[str, Any] = {"framework": None}
-        ost.load(state, checkpoint, include=f"{branch}/*", collective=False)
+        ost.load(state, state_of(checkpoint), include=f"{branch}/*", collective=False)
         with tempfile.TemporaryDirectory() as scratch:
             name = f"rng_state_{rank}.pth" if self.args.world_size > 1 else "rng_state.pth"
             torch.save(state["framework"]["rng_state"][rank], Path(scratch, name))

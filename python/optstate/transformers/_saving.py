@@ -21,7 +21,7 @@ import optstate.torch as ost
 from optstate import _native
 from optstate._checkpoint import open_state
 from optstate._errors import CheckpointWarning, UnsupportedError
-from optstate._paths import folder_to_write
+from optstate._paths import Location, folder_to_write
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT, Snapshot, start_save
 from optstate.torch._core.ranks import Ranks
 from optstate.transformers import _adapters, _folders
@@ -130,17 +130,19 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
         folder = _folders.checkpoint_of(self._get_output_dir(trial=trial), self.state.global_step)
         if holds_own_state(self) and not (self.args.save_on_each_node or self._keeps_stock_save):
             try:
-                self._start_save(self._write_small_files(folder_to_write(folder), model, trial))
+                self._start_save(self._write_small_files(Path(folder_to_write(folder)), model, trial))
             except UnsupportedError as error:
-                self._keeps_stock_save = True  # stopping here would lose the training so far
-                text = f"this run keeps the stock Trainer's checkpoints, since {error}"
-                warnings.warn(text, CheckpointWarning, stacklevel=1)
+                self._keep_stock_save(error)
         if not self._running_save:
             if self.args.should_save:
                 _folders.remove_native_state(folder)
             super()._save_checkpoint(model, trial)
         elif not self._is_in_loop:
             self.wait_for_checkpoint()
+
+    def _keep_stock_save(self, error: Exception) -> None:
+        self._keeps_stock_save = True  # stopping here would lose the training so far
+        warnings.warn(f"this run keeps the stock Trainer's checkpoints, since {error}", CheckpointWarning, stacklevel=1)
 
     def _write_small_files(self, folder: Path, model: Any, trial: Any) -> _Draft:
         trainer = {"global_steps": self.state.global_step, "framework": {"batch": live_batch(self)._asdict()}}
@@ -211,6 +213,15 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
 
     # The state
 
+    def _settle_small_files(self, folder: Path) -> None:
+        _folders.sync_files(folder)
+
+    def _folder_of_state(self, folder: Path) -> Location:
+        return folder
+
+    def _rotate(self, newest: Path, best: str | None, limit: int | None) -> None:
+        _folders.rotate(newest, best, limit)
+
     def _start_save(self, draft: _Draft) -> None:
         ranks, folder = Ranks(), draft.folder
         running = _Running(folder, copy.copy(self.state), contextlib.ExitStack())
@@ -221,18 +232,20 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
                 raise UnsupportedError(f"{type(self).__name__} or its model writes the state in a way of its own")
             progress = json.loads((folder / _folders.STATE_FILE).read_bytes())
             draft.tree["trainer"]["framework"]["trainer_state"] = progress
-            _folders.sync_files(folder)
+            self._settle_small_files(folder)
 
         def when_whole() -> None:
             if ranks.rank == 0:
-                _folders.rotate(folder, running.progress.best_model_checkpoint, draft.limit)
+                self._rotate(folder, running.progress.best_model_checkpoint, draft.limit)
             if ranks.rank == 0 and is_pushed:
                 running.export = running.scratch.enter_context(_folders.scratch_in(folder.parent)) / "model"
                 with contextlib.closing(open_state(folder)) as saved:
                     _native.convert(saved, os.fsencode(running.export), "hf")
 
         ranks.on_first(finish_small_files)
-        running.pending = start_save(draft.tree, folder, ranks, self.snapshot, DEFAULT_TIMEOUT, when_whole)
+        running.pending = start_save(
+            draft.tree, self._folder_of_state(folder), ranks, self.snapshot, DEFAULT_TIMEOUT, when_whole
+        )
         self._running_save, self._polls_save = running, self._is_in_loop
 
     def _push_when_whole(self, running: _Running) -> None:

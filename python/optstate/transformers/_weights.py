@@ -16,7 +16,7 @@ from optstate._errors import MismatchError
 from optstate.torch._checkpoint.objects import listed, plain_name
 from optstate.torch._core.placement import is_dtensor
 from optstate.transformers import _adapters
-from optstate.transformers._folders import MODEL_FILES, entries_like, is_native
+from optstate.transformers._folders import MODEL_FILES, entries_like, is_native, state_of
 
 
 def load_weights(model: Any, checkpoint: Path) -> None:
@@ -28,7 +28,7 @@ def load_weights(model: Any, checkpoint: Path) -> None:
         _load_pretrained(model, checkpoint)
         return
     try:
-        ost.load({"model": model}, checkpoint)
+        ost.load({"model": model}, state_of(checkpoint))
     except MismatchError:
         if not is_pretrained:
             raise
@@ -86,20 +86,20 @@ def _load_pretrained(model: Any, checkpoint: Path) -> None:
 
 
 def _saved_keys(checkpoint: Path) -> set[str]:
-    with optstate.open(checkpoint) as saved:
+    with optstate.open(state_of(checkpoint)) as saved:
         return {plain_name(None, name.removeprefix("model/")) for name in saved if name.startswith("model/")}
 
 
 def _read_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
     state: dict[str, Any] = {"model": None}
-    ost.load(state, checkpoint)
+    ost.load(state, state_of(checkpoint))
     return dict(state["model"])
 
 
 def _load_adapters(model: Any, checkpoint: Path) -> None:
     trained, saved = _adapters.trained_keys(model), _saved_keys(checkpoint)
     if trained <= saved or is_native(checkpoint):
-        ost.load({"model": _adapters.part_of(model, saved | trained)}, checkpoint)
+        ost.load({"model": _adapters.part_of(model, saved | trained)}, state_of(checkpoint))
         return
     before = {key: item._version for key, item in _adapters.entries_of(model).items() if key in trained}
     with _taking_whole_tensors(model):

@@ -7,7 +7,6 @@ import random
 import signal
 import warnings
 from collections.abc import Mapping, MutableMapping
-from pathlib import Path
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, CorruptError, Error
-from optstate._paths import folder_to_write
+from optstate._paths import Location, folder_to_write
 from optstate.torch._checkpoint import origins
 from optstate.torch._checkpoint.load.api import run_load
 from optstate.torch._checkpoint.load.reading import LoadReport
@@ -130,7 +129,7 @@ class CheckpointManager:
         self._unseen_metric = keep_best[0] if keep_best else None
         self._watch = Watch() if sigterm else None
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Location:
         """Where the checkpoint of `step` is saved."""
         return self.dir / _native.run_step_name(step)
 
@@ -140,7 +139,7 @@ class CheckpointManager:
             warnings.warn(text, CheckpointWarning, stacklevel=3)
         return step, name
 
-    def latest(self) -> Path | None:
+    def latest(self) -> Location | None:
         """The checkpoint that `resume` would try first; None if the run has none."""
         background.wait_for_pending()
         step, name = self._find(None)

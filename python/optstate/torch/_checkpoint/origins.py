@@ -4,7 +4,6 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 
 from optstate import _native
 from optstate._errors import Error
+from optstate._paths import Location, absolute, real
 from optstate.torch._checkpoint.objects import PerRank, is_stateful
 
 
@@ -44,10 +44,10 @@ os.register_at_fork(after_in_child=_loads.clear)
 
 
 def note_load(state: Any, path: str | os.PathLike[str]) -> None:
-    given = Path(os.fsdecode(path)).absolute()
+    given = absolute(path)
     given = given.parent if given.name == "optstate.manifest" else given
     # A step may be a link out of its run, and a link such as "best" may lead into one.
-    for step in {given.parent.resolve() / given.name, given.resolve()}:
+    for step in {real(given.parent) / given.name, real(given)}:
         if _native.run_step_number(os.fsencode(step.name)) >= 0:
             with contextlib.suppress(Error):  # the load is good, and a manager would meet the same trouble
                 job = _native.job_open(os.fsencode(step.parent))
@@ -56,16 +56,16 @@ def note_load(state: Any, path: str | os.PathLike[str]) -> None:
                 _loads[str(step.parent)] = [*(old for old in earlier if set(old.objects) - set(new.objects)), new]
 
 
-def forget_loads(folder: Path) -> None:
-    _loads.pop(os.path.realpath(folder), None)
+def forget_loads(folder: Location) -> None:
+    _loads.pop(str(real(folder)), None)
 
 
-def take_job(folder: Path, state: Any, has_origin: bool) -> "_native.Job | None":
+def take_job(folder: Location, state: Any, has_origin: bool) -> "_native.Job | None":
     """The job of the last load into `state`.
 
     A load into other objects, such as a teacher or a model to evaluate, is no rollback. It counts only for a manager
     that has no origin yet, since the user may have copied from there.
     """
-    loads = _loads.pop(os.path.realpath(folder), []) if _loads else []
+    loads = _loads.pop(str(real(folder)), []) if _loads else []
     fitting = [load for load in loads if load.went_into(state)] or ([] if has_origin else loads)
     return fitting[-1].job if fitting else None

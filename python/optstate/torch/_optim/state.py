@@ -3,7 +3,6 @@
 import abc
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from optstate._errors import ArgumentError, MismatchError, StorageError, UnsupportedError
 from optstate._native import optim
+from optstate._paths import local_folder
 from optstate.torch._core.placement import Span, local_part, local_tensor, placed_like
 from optstate.torch._core.protocols import SpanOptimizer, wait_until_copied
 from optstate.torch._core.ranks import Ranks
@@ -59,7 +59,7 @@ class StateKeeper(SpanOptimizer):
             raise ArgumentError(f"offload_buffer_bytes is negative: {offload_buffer_bytes}")
         self.state_dtype = state_dtype
         # Absolute, since a copy of the optimizer makes its files there too.
-        self._offload = offload_dir and str(Path(offload_dir).absolute()), int(offload_buffer_bytes)
+        self._offload = offload_dir and str(local_folder(offload_dir, "offload_dir")), int(offload_buffer_bytes)
         ranks = Ranks.to_shard_over(shard)
         self._sharding = Sharding(ranks) if ranks else None
         self._constructed = False

@@ -1,5 +1,6 @@
 """ost.StorageReader: torch.distributed.checkpoint loads from a checkpoint of any format."""
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -24,6 +25,7 @@ from optstate import _native
 from optstate._checkpoint import Path, open_state
 from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
 from optstate._native import training
+from optstate._paths import is_url
 from optstate._values import InertObject, StoredTensor, WithClass, join_name
 from optstate.torch._checkpoint import unfinished
 from optstate.torch._checkpoint.load.branches import check_optimizer, names_as_stored, saved_optimizers
@@ -92,7 +94,7 @@ def _flatten(handle: _native.State, path: tuple[Any, ...], node: Any) -> Iterato
 
 
 def _absolute(path: Path) -> Path:
-    return os.path.join(os.getcwd(), path) if os.fspath(path) and not os.path.isabs(path) else path
+    return os.path.join(os.getcwd(), path) if os.fspath(path) and not (os.path.isabs(path) or is_url(path)) else path
 
 
 class StorageReader(storage.StorageReader):
@@ -113,7 +115,9 @@ class StorageReader(storage.StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return os.path.exists(checkpoint_id)
+        with contextlib.suppress(ArgumentError):
+            return is_url(checkpoint_id) or os.path.exists(checkpoint_id)
+        return False
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         if self.path is None:

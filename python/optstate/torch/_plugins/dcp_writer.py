@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from torch.futures import Future
 
 from optstate import _native
 from optstate._errors import ArgumentError, Error, MismatchError, UnsupportedError
-from optstate._paths import folder_to_write
+from optstate._paths import Location, folder_to_write, is_url
 from optstate._values import InertObject, NewTensor, Piece
 from optstate.torch._checkpoint.load.reading import TORCH_SAVED, parse_torch_saved
 from optstate.torch._checkpoint.load.values import as_plain_data
@@ -86,7 +85,7 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        self.path: Path | None = None
+        self.path: Location | None = None
         self._has_staged = False
         self.reset(path)
 
@@ -102,7 +101,11 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        try:
+            is_url(checkpoint_id)
+        except ArgumentError:
+            return False
+        return True
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if self.path is None:

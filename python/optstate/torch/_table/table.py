@@ -16,6 +16,7 @@ import torch.distributed as dist
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, Error, MismatchError, UnsupportedError
 from optstate._native import table as native
+from optstate._paths import local_folder
 from optstate.torch._core.placement import dtype_name
 from optstate.torch._core.protocols import SubtreeModule, WeightSource, subtrees_left_out
 from optstate.torch._core.ranks import Ranks
@@ -94,7 +95,7 @@ class KVTable(Freezable, SubtreeModule):
         self.optimizer = choose("optimizer", optimizer, OPTIMIZERS)
         self.tier = choose("tier", tier, TIERS)
         self.num_embeddings, self.offload_state = num_embeddings, offload_state
-        self._path = os.fsencode(os.path.abspath(path)) if path else b""
+        self._path = os.fsencode(os.path.abspath(local_folder(path, "path"))) if path else b""
         self._cache_bytes = positive("cache_bytes", cache_bytes)
         self._threads = positive("threads", threads) or (
             0 if "OPTSTATE_THREADS" in os.environ else torch.get_num_threads()

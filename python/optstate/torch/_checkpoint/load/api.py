@@ -8,11 +8,13 @@ import torch
 
 from optstate import _native
 from optstate._checkpoint import Globs, Path, Settings, open_state
+from optstate._paths import is_url
 from optstate._values import join_name
 from optstate.torch._checkpoint import origins, unfinished
 from optstate.torch._checkpoint.load.branches import is_shaped_as_stored, names_as_stored
 from optstate.torch._checkpoint.load.copies import Copy, copy_of, require_one_save
 from optstate.torch._checkpoint.load.crcs import read_and_check
+from optstate.torch._checkpoint.load.fetching import fetch_shared
 from optstate.torch._checkpoint.load.modules import NO_PLACE, partly_loaded
 from optstate.torch._checkpoint.load.reading import LoadReport
 from optstate.torch._checkpoint.load.sharing import hints_of, read_shared
@@ -44,7 +46,7 @@ def run_load(
         if strict and loads[0].reading.problems:
             raise loads[0].misfit(path)
 
-    def plan() -> tuple[Copy, bool, set[int]]:
+    def plan() -> tuple[Copy, bool, set[int], bool]:
         background.wait_for_pending()
         live = as_state(state)
         handles.append(open_state(path, **options, as_stored=names_as_stored(options) and is_shaped_as_stored(live)))
@@ -58,7 +60,7 @@ def run_load(
         for subtree, source in load.embeddings.sources:
             staged.append(subtree)
             subtree._stage_weight(handles[0], source)
-        return copy_of(handles[0], path), bool(load.surplus), hints_of(load.reading)
+        return copy_of(handles[0], path), bool(load.surplus), hints_of(load.reading), is_url(path)
 
     def plan_unclaimed(by_rank: list[Keys]) -> None:
         loads[0].surplus.settle(by_rank)
@@ -71,13 +73,16 @@ def run_load(
         return loads[0].assign()
 
     try:
-        copies, surpluses, hints = zip(*ranks.agree(plan), strict=True)
+        copies, surpluses, hints, are_urls = zip(*ranks.agree(plan), strict=True)
         require_one_save(path, list(copies), ranks, options)
         load, reading = loads[0], loads[0].reading
         if any(surpluses):
             ranks.agree(functools.partial(plan_unclaimed, ranks.gather(load.surplus.keys)))
         with unfinished.overwriting(path, reading.touched, (module.view.module for module in load.modules)):
-            read_shared(reading, ranks, hints)
+            if all(are_urls):
+                fetch_shared(reading, ranks)
+            else:
+                read_shared(reading, ranks, hints)
             read_and_check(handles[0], ranks, load.read)
             leftovers = ranks.agree(assign)
             if strict:

@@ -12,6 +12,7 @@ import torch
 from optstate import _native
 from optstate._checkpoint import Path, open_state
 from optstate._errors import StorageError
+from optstate._paths import is_url
 from optstate._values import Piece, StoredTensor
 from optstate.torch._checkpoint.load.reading import torch_dtype
 from optstate.torch._core.ranks import Ranks
@@ -29,7 +30,9 @@ class Copy(NamedTuple):
 
 def copy_of(handle: _native.State, path: Path) -> Copy:
     facts = handle.facts()
-    return Copy(facts["format"], facts["identity"], 0 if facts["format"] == "native" else os.stat(path).st_ino)
+    return Copy(
+        facts["format"], facts["identity"], 0 if facts["format"] == "native" or is_url(path) else os.stat(path).st_ino
+    )
 
 
 def _contents(saved: Any) -> Iterator[Any]:

@@ -4,29 +4,17 @@ It is faster where storage is the limit, as when many hosts read from one server
 a slow link. Nothing tells these apart beforehand, so the first bytes are loaded each way against the clock.
 """
 
-import array
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import torch
-
 from optstate import _native
 from optstate.torch._checkpoint.load.reading import Reading
-from optstate.torch._checkpoint.load.targets import (
-    Slots,
-    Target,
-    batches,
-    laid_out,
-    padded_bytes,
-    read_targets,
-    requests_into,
-)
+from optstate.torch._checkpoint.load.targets import Target, batches, padded_bytes, read_targets
+from optstate.torch._checkpoint.load.team_read import Round, TeamRead, key_of, origin_of, run_team_reads
 from optstate.torch._core import staging
-from optstate.torch._core.placement import Span, span_pieces
-from optstate.torch._core.ranks import Ranks, Team, digest
+from optstate.torch._core.ranks import Ranks, Team
 
 T = TypeVar("T")
 LEAST_BYTES = 64 << 20  # less is read before a trial could pay
@@ -35,87 +23,29 @@ SHARE_BYTES = 8 << 20  # what a rank reads in one round
 ROUND_BYTES = 128 << 20  # the most that all ranks read in one round, which each has a buffer for
 PROBE_BYTES = 1 << 20  # of each rank's share, to time the link alone
 TRIAL_FRACTION = 1 / 64  # of the bytes, for each way
-Round = list[list[Target]]  # a share for each member
-
-
-def _key(target: Target) -> tuple[int, int]:
-    return target.address, id(target.local)
 
 
 def _origin(handle: _native.State, targets: Sequence[Target]) -> float | None:
-    """Equal on ranks whose targets take the same stored bytes in the same order, whatever they call them."""
-    if padded_bytes(targets) < LEAST_BYTES:
-        return None
-    unused = torch.empty(1, device="cpu")
-    requests = [
-        (address, piece)
-        for address, local, place, begin, end, _, skipped in targets
-        for piece in span_pieces(Span((skipped or 0) + begin, (skipped or 0) + end, local.dtype, unused), place)
-    ]
-    ids = handle.identify(requests)
-    return digest(array.array("Q", ids + [target.nbytes for target in targets]).tobytes()) if all(ids) else None
+    return origin_of(handle, targets) if padded_bytes(targets) >= LEAST_BYTES else None
 
 
-class _TeamRead:
-    """A rank that fails goes on passing its buffers, so that the others do not wait for it."""
-
+class _TriedRead(TeamRead):
     def __init__(self, handle: _native.State, team: Team, targets: Sequence[Target]) -> None:
-        self._handle, self._team = handle, team
         trial_bytes = int(padded_bytes(targets) * TRIAL_FRACTION)
         round_bytes = min(SHARE_BYTES * team.count, ROUND_BYTES, trial_bytes)
+        super().__init__(handle, team, targets, staging.aligned(-(-round_bytes // team.count)))
         self._trial_rounds = trial_bytes // round_bytes
-        self._share_bytes = staging.aligned(-(-round_bytes // team.count))
         self._rounds = self._cut(targets)
-        self._devices = {team.device, *(target.local.device for target in targets)}
-        self._slots = Slots(self._share_bytes, team.device)
-        shape = (team.count, self._share_bytes)
-        if team.device.type == "cpu":
-            self._rows = staging.host_buffer(shape, torch.uint8, self._devices)
-        else:
-            self._rows = torch.empty(shape, dtype=torch.uint8, device=team.device)
-        self.filled: dict[tuple[int, int], int] = {}  # the end of what is done of each target, by its _key
-        self.failure: Exception | None = None
 
     def _cut(self, targets: Sequence[Target]) -> Iterator[Round]:
         shares = batches(targets, self._share_bytes)
         while taken := list(itertools.islice(shares, self._team.count)):
-            self.filled.update((_key(target), target.end) for share in taken for target in share)
+            self.filled.update((key_of(target), target.end) for share in taken for target in share)
             yield taken
-
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failure = self.failure or error
 
     def _read_alone(self, shares: Round) -> None:
         with self._noting_failure():
             read_targets(self._handle, (target for share in shares for target in share))
-
-    def _read_share(self, share: Sequence[Target]) -> None:
-        row = self._rows[self._team.position]
-        slot = row if row.is_cpu else self._slots.take()
-        self._handle.read(requests_into(share, laid_out(share, slot)))
-        if slot is not row:
-            staging.start_copy(row, slot)
-            self._slots.give_back(slot, staging.fence([row.device]))
-
-    def _deal_out(self, shares: Round) -> None:
-        copies = [copy for share, row in zip(shares, self._rows, strict=False) for copy in laid_out(share, row)]
-        if self._rows.is_cpu:
-            staging.upload(copies).wait()
-        else:
-            staging.spread(copies)
-
-    def _read_together(self, shares: Round) -> None:
-        if not self.failure and self._team.position < len(shares):
-            with self._noting_failure():
-                self._read_share(shares[self._team.position])
-        self._team.pass_around(self._rows)
-        if not self.failure:
-            with self._noting_failure():
-                self._deal_out(shares)
 
     def _seconds(self, work: Callable[[T], object], items: Iterable[T]) -> float:
         """The slowest member's, so that all decide alike."""
@@ -168,7 +98,7 @@ def read_shared(reading: Reading, ranks: Ranks, hints: Sequence[set[int]]) -> No
     if not _have_common(hints):
         return
     kinds: dict[Hashable, list[Target]] = {}
-    reads: list[_TeamRead] = []
+    reads: list[TeamRead] = []
 
     def offer() -> dict[Hashable, float]:
         reading.begin()
@@ -181,23 +111,10 @@ def read_shared(reading: Reading, ranks: Ranks, hints: Sequence[set[int]]) -> No
             members = [rank for rank, theirs in enumerate(offers) if theirs.get(kind) == origin]
             if len(members) > 1:
                 team = Team(ranks, members, kinds[kind][0].local.device)
-                reads.append(_TeamRead(reading.handle, team, kinds[kind]))
-
-    def raise_failure() -> None:
-        for read in reads:
-            if read.failure:
-                raise read.failure
+                reads.append(_TriedRead(reading.handle, team, kinds[kind]))
 
     offers = ranks.agree(offer)
     if not _have_common([each.items() for each in offers]):
         return
     ranks.agree(prepare)
-    for read in reads:
-        read.run()
-    reading.beginnings.append(raise_failure)
-    filled = {key: end for read in reads for key, end in read.filled.items()}
-    rest = (
-        each._replace(begin=filled[_key(each)]) if isinstance(each, Target) and _key(each) in filled else each
-        for each in reading.wanted
-    )
-    reading.wanted = [each for each in rest if not isinstance(each, Target) or each.begin < each.end]
+    run_team_reads(reading, reads)

@@ -11,12 +11,12 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, Error, UnsupportedError
+from optstate._paths import Location
 from optstate.torch._checkpoint.save.job import Job
 from optstate.torch._checkpoint.save.joining import join_save
 from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, StoreRendezvous, roll_call
@@ -24,14 +24,14 @@ from optstate.torch._core.protocols import borrowers, wait_until_copied
 from optstate.torch._core.ranks import attempt
 
 
-class PendingSave(concurrent.futures.Future[Path]):
+class PendingSave(concurrent.futures.Future[Location]):
     """`result()` returns the checkpoint's path once it is committed, or raises why it is not."""
 
     _noticed = False
     _follows_failure = False  # the save before it failed, and nobody looked
     _was_refused = False  # after its call had returned
 
-    def result(self, timeout: float | None = None) -> Path:
+    def result(self, timeout: float | None = None) -> Location:
         self.exception(timeout)
         return super().result()
 

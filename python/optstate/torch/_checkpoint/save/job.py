@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from optstate import _native
 from optstate._errors import ArgumentError, Error
+from optstate._paths import Location
 from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import replicas
 from optstate.torch._checkpoint.save.buffers import Differing, keep_for_each_rank
@@ -52,7 +52,7 @@ def _agree(offers: list[dict[str, Any]]) -> dict[str, Any]:
 class Job:
     """`take` runs on the caller's thread. So does `prepare`, unless the job `is_deferred`."""
 
-    def __init__(self, path: Path, ranks: Ranks, snapshot: str | None, timeout: float) -> None:
+    def __init__(self, path: Location, ranks: Ranks, snapshot: str | None, timeout: float) -> None:
         """`snapshot` is None for a save that blocks."""
         self.path, self.ranks, self.snapshot, self.timeout = path, ranks, snapshot, timeout
         self.id = b""
