@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/alloc.h"
+#include "base/pool.h"
 #include "io/folder.h"
 
 /* Both maps go by the path. A folder's entries are a map from each name to its ost_file_info, as bytes. */
@@ -63,6 +65,42 @@ static optstate_status entries_of(const optstate_store *store, const char *folde
     OST_NEED(*entries = found, error);
     OST_TRY(OST_STORE_CALL(store, list, error, folder, add_entry, found));
     return remember(&kept.folders, folder, found, error);
+}
+
+typedef struct expected_listing {
+    const char *url;
+    ost_arena arena;
+    const char *folder;
+    const ost_value *entries;
+} expected_listing;
+
+static optstate_status list_expected(void *listings, size_t index, int worker, optstate_error *error) {
+    (void)worker;
+    expected_listing *each = (expected_listing *)listings + index;
+    const ost_value *entries = NULL;
+    ost_address address;
+    OST_TRY(ost_address_of(each->url, &address, error));
+    ost_listings_keep();
+    const optstate_status status = entries_of(address.store, address.path, &entries, error);
+    each->folder = status == OPTSTATE_OK ? ost_arena_strdup(&each->arena, address.path) : NULL;
+    each->entries = each->folder ? ost_value_copy(&each->arena, entries) : NULL;
+    ost_listings_release();
+    return status;
+}
+
+void ost_listings_expect(const ost_value *urls) {
+    expected_listing *listings = ost_calloc(ost_value_count(urls) + 1, sizeof *listings);
+    const size_t count = listings ? ost_value_count(urls) : 0;
+    for (size_t i = 0; i < count; i++) {
+        listings[i].url = urls->items[i]->text;
+    }
+    OST_IGNORE(ost_pool_run(OST_REQUESTS_AT_ONCE, count, list_expected, listings, NULL));
+    for (size_t i = 0; i < count; i++) {
+        ost_value *entries = listings[i].entries ? ost_value_copy(&kept.arena, listings[i].entries) : NULL;
+        OST_IGNORE(entries ? remember(&kept.folders, listings[i].folder, entries, NULL) : OPTSTATE_OK);
+        ost_arena_release(&listings[i].arena);
+    }
+    ost_free(listings);
 }
 
 /* Some servers go on listing a folder after its last file is gone. */

@@ -14,6 +14,9 @@ void ost_listings_release(void);
 /* For a thread that has changed a file, or needs fresh answers. */
 void ost_listings_forget(void);
 
+/* Lists the folders in the list `urls` all at once. Failures are left for the questions about them. */
+void ost_listings_expect(const ost_value *urls);
+
 /* ost_file_stat, ost_path_info and ost_folder_list of a URL. */
 OST_FALLIBLE ost_listed_file(const ost_address *file, ost_file_info *info, optstate_error *error);
 OST_FALLIBLE ost_listed_path(const ost_address *path, ost_file_info *info, optstate_error *error);

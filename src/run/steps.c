@@ -13,8 +13,10 @@
 #include "formats/registry.h"
 #include "io/folder.h"
 #include "io/listings.h"
+#include "io/requests.h"
 #include "training/lightning.h"
 
+#define STEPS_AT_ONCE 64
 #define UNREADABLE "?"
 /* Of a last.ckpt that does not open. It is put after all others, so that it is judged and not passed over. */
 #define UNKNOWN_STEP (-2)
@@ -323,6 +325,23 @@ static optstate_status list_names(ost_steps *steps, ost_arena *scratch, optstate
     return OPTSTATE_OK;
 }
 
+/* In a bucket each step takes two requests, so those of many are made together. Returns where they end. */
+static size_t expect_steps(const ost_steps *steps, ost_arena *scratch, size_t first) {
+    const size_t end = OST_MIN(first + STEPS_AT_ONCE, steps->count);
+    ost_value *folders = ost_value_new(scratch, OPTSTATE_LIST), *marks = ost_value_new(scratch, OPTSTATE_LIST);
+    for (size_t i = first; i < end; i++) {
+        ost_step_paths paths;
+        if (ost_step_locate(scratch, steps->folder, &steps->items[i].id, &paths, NULL) != OPTSTATE_OK ||
+            !ost_list_append(scratch, folders, ost_value_string(scratch, paths.folder)) ||
+            !ost_list_append(scratch, marks, ost_value_string(scratch, paths.mark))) {
+            return end;
+        }
+    }
+    ost_listings_expect(folders);
+    ost_files_expect(marks);
+    return end;
+}
+
 optstate_status ost_steps_read(const char *folder, ost_steps *steps, optstate_error *error) {
     if (!folder || !*folder) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "the path of the run's folder is empty");
@@ -333,8 +352,11 @@ optstate_status ost_steps_read(const char *folder, ost_steps *steps, optstate_er
     ost_listings_keep();
     optstate_status status = list_names(steps, &scratch, error);
     bool has_commit = false;
-    for (size_t i = 0; i < steps->count && status == OPTSTATE_OK; i++) {
+    for (size_t i = 0, expected = 0; i < steps->count && status == OPTSTATE_OK; i++) {
         ost_arena_release(&scratch);
+        if (optstate_path_is_url(folder) && (i == expected || steps->items[i - 1].has_begun)) {
+            expected = expect_steps(steps, &scratch, i);
+        }
         status = read_step(steps, &scratch, &steps->items[i], error);
         has_commit |= steps->items[i].was_committed;
     }

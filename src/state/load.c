@@ -62,9 +62,11 @@ static optstate_status add_tasks(load *work, const optstate_read *read, uint64_t
                           ost_tensor_is_forward_only(read->tensor) ||
                           (work->window_bytes && ost_tensor_is_turned(read->tensor));
     const int64_t step = in_order ? region.end - region.begin : (int64_t)(longest / elem_bytes);
-    for (int64_t begin = region.begin; begin < region.end; begin += step) {
+    for (int64_t begin = region.begin, end; begin < region.end; begin = end) {
         OST_NEED(OST_RESERVE(work->tasks, work->capacity, work->count + 1), error);
-        const int64_t end = OST_MIN(begin + step, region.end);
+        end = OST_MIN(begin + step, region.end);
+        /* A task that lies in one file can be sorted among its neighbours there. */
+        end = work->window_bytes && !in_order ? ost_next_seam(read->tensor, &region.box, begin, end) : end;
         work->tasks[work->count++] = (load_task){read, begin, end, (uint64_t)(end - begin) * elem_bytes};
     }
     return OPTSTATE_OK;

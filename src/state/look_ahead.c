@@ -1,6 +1,7 @@
 #include "state/look_ahead.h"
 
 #include "base/alloc.h"
+#include "io/requests.h"
 #include "state/planner.h"
 
 #define DEFAULT_MEMORY_BYTES (128 * OST_MIB)
@@ -174,6 +175,37 @@ ost_origin ost_origin_of(const ost_tensor *tensor, const ost_box *box) {
     origin_search search = {0};
     OST_IGNORE(ost_urls_were_used() ? ost_plan_overlaps(tensor, box, take_origin, &search, NULL) : OPTSTATE_OK);
     return search.found;
+}
+
+typedef struct seam_search {
+    const ost_box *box;
+    int64_t strides[OPTSTATE_MAX_DIMS];
+    int64_t begin;
+    int64_t end;
+} seam_search;
+
+/* Pieces that lie side by side have a seam in every row, and are fetched together. */
+static optstate_status take_seam(void *context, const ost_piece *piece, optstate_error *error) {
+    (void)error;
+    seam_search *search = context;
+    const int64_t first = ost_box_distance(search->box, &piece->box, search->strides);
+    int64_t span = 0;
+    if (first > search->begin && ost_strided_span(&piece->box, search->strides, &span) &&
+        span == ost_box_elems(&piece->box) && span * optstate_dtype_bytes(piece->dtype) >= OST_SMALL_READ_BYTES) {
+        search->end = OST_MIN(search->end, first);
+    }
+    return OPTSTATE_OK;
+}
+
+int64_t ost_next_seam(const ost_tensor *tensor, const ost_box *box, int64_t begin, int64_t end) {
+    seam_search search = {box, .begin = begin, .end = end};
+    ost_row_major_strides(box->ndim, box->extent, search.strides);
+    for (ost_box part; ost_box_next_part(box, &begin, end, &part);) {
+        OST_IGNORE(ost_plan_overlaps(tensor, &part, take_seam, &search, NULL));
+        /* The parts of one piece follow each other, and only its first can be a seam. */
+        search.begin = begin;
+    }
+    return search.end;
 }
 
 uint64_t ost_tensor_request_bytes(const ost_tensor *tensor) {

@@ -40,6 +40,8 @@ typedef struct ost_origin {
 } ost_origin;
 
 ost_origin ost_origin_of(const ost_tensor *tensor, const ost_box *box);
+/* The end of the elements [begin, end) of a box, or the first place in them where a long stored piece begins. */
+int64_t ost_next_seam(const ost_tensor *tensor, const ost_box *box, int64_t begin, int64_t end);
 /* The size of request that the tensor's store likes, or 0 if it is not at a URL. `tensor` may be NULL. */
 uint64_t ost_tensor_request_bytes(const ost_tensor *tensor);
 
