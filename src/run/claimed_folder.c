@@ -95,7 +95,7 @@ optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination
     ost_claim claim;
     *folder = (ost_claimed_folder){arena, destination, target};
     OST_TRY(make_claim(folder, &claim, error));
-    OST_TRY(ost_lease_take(&folder->lease, destination->path, &claim, error));
+    OST_TRY(ost_lease_take(&folder->lease, destination->path, destination->given, &claim, error));
     if (!before->info.exists) {
         const optstate_status status = check_unchanged(folder, error);
         OST_IGNORE(status == OPTSTATE_OK ? OPTSTATE_OK : release(folder, NULL));
@@ -103,6 +103,26 @@ optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination
     }
     OST_TRY(strcmp(before->writing, before->whole) != 0 ? remove_beside(folder, before->writing, error) : OPTSTATE_OK);
     return *before->whole ? OPTSTATE_OK : clear(folder, NULL, error);
+}
+
+optstate_status ost_claimed_file_begin(ost_arena *arena, const ost_destination *destination, ost_lease *lease,
+                                       optstate_error *error) {
+    const char *name = NULL;
+    ost_claim before;
+    OST_TRY(ost_destination_name_unfinished(arena, destination, &name, error));
+    const char *id = strrchr(name, '-') + 1;
+    const char *folder = ost_arena_printf(arena, "%s/%.*sclaim", destination->parent, (int)(id - name), name);
+    const ost_value *formats = ost_value_new(arena, OPTSTATE_LIST);
+    OST_NEED(folder && formats, error);
+    OST_TRY(ost_claim_read(arena, folder, &before, error));
+    return ost_lease_take(lease, folder, destination->given, &(ost_claim){before.info, id, 0, "", "", formats}, error);
+}
+
+void ost_claimed_file_end(ost_arena *arena, ost_lease *lease) {
+    const bool is_held = lease->is_renewing && ost_lease_renew(lease, NULL, NULL) == OPTSTATE_OK;
+    ost_lease_end(lease);
+    /* One that stays costs the next conversion a few seconds. */
+    OST_IGNORE(is_held ? ost_path_remove(ost_path_join(arena, lease->folder, OST_CLAIM_NAME), NULL) : OPTSTATE_OK);
 }
 
 typedef struct copying {

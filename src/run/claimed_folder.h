@@ -27,4 +27,9 @@ OST_FALLIBLE ost_claimed_folder_publish(ost_claimed_folder *folder, const ost_ou
 /* After a failure: removes what was written, unless that is the whole checkpoint by now. */
 void ost_claimed_folder_abandon(ost_claimed_folder *folder, const ost_output *output, optstate_error *error);
 
+/* A file appears whole by itself. Its claim lies beside it, and only keeps other conversions out. */
+OST_FALLIBLE ost_claimed_file_begin(ost_arena *arena, const ost_destination *destination, ost_lease *lease,
+                                    optstate_error *error);
+void ost_claimed_file_end(ost_arena *arena, ost_lease *lease);
+
 #endif

@@ -168,17 +168,24 @@ static optstate_status verify_source(const conversion *job, optstate_error *erro
 
 static optstate_status confirm_file(void *job, optstate_error *error) {
     OST_TRY(check_source(job, error));
+    OST_TRY(confirm_claim(job, error));
     return ost_destination_check_still_free(&((const conversion *)job)->destination, error);
+}
+
+static optstate_status write_file_at_url(conversion *job, optstate_error *error) {
+    job->output.confirm = confirm_file;
+    OST_TRY(watch_source(job, error));
+    OST_TRY(ost_claimed_file_begin(&job->state->arena, &job->destination, &job->claimed.lease, error));
+    const optstate_status status = ost_output_write(&job->output, job->destination.path, &job->options->work, error);
+    ost_claimed_file_end(&job->state->arena, &job->claimed.lease);
+    return status;
 }
 
 static optstate_status write_output(conversion *job, bool is_one_file, optstate_error *error) {
     const optstate_work_options *work = &job->options->work;
     job->output.confirm_context = job;
-    /* There, a file appears whole by itself. */
     if (is_one_file && optstate_path_is_url(job->destination.path)) {
-        job->output.confirm = confirm_file;
-        OST_TRY(watch_source(job, error));
-        return ost_output_write(&job->output, job->destination.path, work, error);
+        return write_file_at_url(job, error);
     }
     const char *path = NULL;
     job->output.confirm = confirm_claim;

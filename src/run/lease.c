@@ -12,14 +12,14 @@
 #define EXPIRY_SECONDS 8
 #define LOOKS_A_SECOND 4
 
-static optstate_status refuse(const char *folder, optstate_error *error) {
+static optstate_status refuse(const char *subject, optstate_error *error) {
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                     "another conversion is writing %s, so this one has changed nothing there; wait for it, or write "
                     "somewhere else",
-                    folder);
+                    subject);
 }
 
-static optstate_status await_expiry(const char *folder, const ost_file_info *seen, optstate_error *error) {
+static optstate_status await_expiry(const char *folder, const char *subject, const ost_file_info *seen, optstate_error *error) {
     ost_arena scratch = {0};
     const char *path = ost_path_join(&scratch, folder, OST_CLAIM_NAME);
     optstate_status status = OPTSTATE_OK;
@@ -28,7 +28,7 @@ static optstate_status await_expiry(const char *folder, const ost_file_info *see
         ost_file_info now;
         ost_listings_forget();
         status = ost_file_stat(path, &now, error);
-        status = status == OPTSTATE_OK && now.stamp != seen->stamp ? refuse(folder, error) : status;
+        status = status == OPTSTATE_OK && now.stamp != seen->stamp ? refuse(subject, error) : status;
     }
     ost_arena_release(&scratch);
     return status;
@@ -52,8 +52,8 @@ static optstate_status renew_locked(ost_lease *lease, optstate_error *error) {
     ost_arena_release(&scratch);
     if (lease->is_lost) {
         return OST_FAIL(error, OPTSTATE_IO,
-                        "%s: this conversion stalled for so long that another took the folder over; run one at a time",
-                        lease->folder);
+                        "%s: this conversion stalled for so long that another took it over; run one at a time",
+                        lease->subject);
     }
     return status;
 }
@@ -73,16 +73,16 @@ static void *keep_renewing(void *context) {
     return NULL;
 }
 
-optstate_status ost_lease_take(ost_lease *lease, const char *folder, const ost_claim *claim, optstate_error *error) {
+optstate_status ost_lease_take(ost_lease *lease, const char *folder, const char *subject, const ost_claim *claim, optstate_error *error) {
     bool is_taken = false;
-    OST_TRY(claim->info.exists ? await_expiry(folder, &claim->info, error) : OPTSTATE_OK);
+    OST_TRY(claim->info.exists ? await_expiry(folder, subject, &claim->info, error) : OPTSTATE_OK);
     OST_TRY(ost_claim_write(folder, claim, &is_taken, error));
-    OST_TRY(is_taken ? OPTSTATE_OK : refuse(folder, error));
-    *lease = (ost_lease){folder, *claim, true, .lock = PTHREAD_MUTEX_INITIALIZER, .ended = PTHREAD_COND_INITIALIZER};
+    OST_TRY(is_taken ? OPTSTATE_OK : refuse(subject, error));
+    *lease = (ost_lease){folder, subject, *claim, true, .lock = PTHREAD_MUTEX_INITIALIZER, .ended = PTHREAD_COND_INITIALIZER};
     const int code = ost_thread_start(&lease->thread, keep_renewing, lease);
     if (code != 0) {
         lease->is_renewing = false;
-        return OST_FAIL_ERRNO(error, code, "%s: cannot start a thread for the conversion", folder);
+        return OST_FAIL_ERRNO(error, code, "%s: cannot start a thread for the conversion", subject);
     }
     return OPTSTATE_OK;
 }

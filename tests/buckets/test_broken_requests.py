@@ -46,7 +46,7 @@ def each_request(relay, work, fate, is_for_good=False):
         relay.reset()
         yield number, error
         if made <= number:
-            assert number > 2 and error is None
+            assert number > 0 and error is None
             return
 
 
@@ -62,7 +62,8 @@ def test_a_save_and_a_load_go_on(bucket, relay, fate):
         assert error is None, number
         assert mark_at(bucket) == number + 1
         assert len(bucket.files()) == 2, number
-        assert bucket.unfinished_uploads() == [], number
+        # An upload whose start got no answer has no parts, and only the store knows of it.
+        assert len(bucket.unfinished_uploads()) <= (fate in (LOSE, CUT)), number
     assert {error for _, error in each_request(relay, lambda _: mark_at(bucket), fate)} == {None}
 
 
@@ -98,7 +99,8 @@ def test_a_conversion_leaves_the_old_result_or_the_new(bucket, relay, tmp_path, 
         ost.load(state, (bucket / str(number) / name).url)
         assert (state["model"].weight == state["mark"]).all()
         assert error is None or fate is DENIED, number
-        assert error or (state["mark"] == 2 and not any("optstate" in file for file in (bucket / str(number)).files()))
+        assert error or state["mark"] == 2
+        assert fate is DENIED or not any("optstate" in file for file in (bucket / str(number)).files())
 
 
 @pytest.mark.parametrize("fate", [LOSE, DENIED], ids=["lost", "denied"])

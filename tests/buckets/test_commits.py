@@ -6,7 +6,6 @@ import random
 import signal
 import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -47,13 +46,12 @@ def run_and_kill(relay, process, number, fate, seconds=0):
 
     def kill(request):
         if request.number == number:
-            threading.Timer(seconds, process.kill).start()
-            return None if seconds else process.join() or fate
+            threading.Timer(seconds, process.kill).start() if seconds else process.kill()
+            return fate
 
     relay.reset(kill)
     process.start()
-    while process.is_alive():
-        time.sleep(0.005)
+    process.join()
     relay.reset()
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
@@ -138,13 +136,13 @@ def test_of_8_jobs_that_commit_at_once_one_wins(bucket, relay, overwrites):
     assert len(bucket.files()) == 2
 
 
-@pytest.mark.parametrize(("name", "decisive"), [("dcp", ".optstate-conversion"), ("out.pt", "out.pt")])
-def test_of_8_conversions_to_one_place_one_wins(bucket, relay, tmp_path, name, decisive):
+@pytest.mark.parametrize("name", ["dcp", "out.pt"])
+def test_of_8_conversions_to_one_place_one_wins(bucket, relay, tmp_path, name):
     for mark in range(JOBS):
         ost.save(state_of(mark), tmp_path / str(mark))
     flags = [] if "." in name else ["--to", name]
     jobs = [job(convert, tmp_path / str(mark), (bucket / name).url, *flags) for mark in range(JOBS)]
-    codes = race(relay, jobs, puts(decisive))
+    codes = race(relay, jobs, puts(".optstate-conversion"))
     assert sorted(codes) == [0] + [2] * (JOBS - 1)
     assert mark_at(bucket / name) == codes.index(0)
 
@@ -184,7 +182,7 @@ def die_on_rank_1(url):
 
         store.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(optstate.Error):
-        ost.save(state, url, timeout=3)
+        ost.async_save(state, url, timeout=3).result()
 
 
 def test_a_dead_rank_fails_the_save_and_keeps_the_old_one(bucket):

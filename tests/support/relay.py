@@ -91,6 +91,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fate == CUT:
             raise ConnectionError
         answer.read()
+        if answer.status >= 400:  # a server may hang up after a refusal
+            self.upstream.close()
 
     def _relay(self):
         relay, size = self.server, int(self.headers["Content-Length"] or 0)
