@@ -12,7 +12,7 @@ def layers(*numbers):
     return torch.nn.ModuleDict({str(number): torch.nn.Linear(2, 2) for number in numbers})
 
 
-@pytest.mark.parametrize(("path", "advice"), [("s3://bucket/run", "upload"), ("~/run", "expanduser"), ("", "empty")])
+@pytest.mark.parametrize(("path", "advice"), [("ftp://host/run", "local copy"), ("~/run", "expanduser"), ("", "empty")])
 @pytest.mark.parametrize("write", [ost.save, ost.async_save, lambda _, path: ost.CheckpointManager(path)])
 def test_a_path_that_is_not_the_folder_it_seems_is_refused(tmp_path, monkeypatch, write, path, advice):
     monkeypatch.chdir(tmp_path)

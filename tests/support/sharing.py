@@ -6,6 +6,7 @@ import types
 import torch
 
 from optstate.torch._checkpoint.load import reading, sharing, targets
+from optstate.torch._checkpoint.load.team_read import TeamRead
 from optstate.torch._core.ranks import Team
 
 WEIGHTS, ELEMS = 5, 50_001
@@ -36,14 +37,14 @@ def rig_the_trial(storage_cost=10):
     Returns the counts of both.
     """
     counted = types.SimpleNamespace(read=0, received=0)
-    pass_around, read_share = Team.pass_around, sharing._TeamRead.__init__
+    pass_around, read_share = Team.pass_around, TeamRead.__init__
 
     def counting_pass(team, rows):
         counted.received += rows[1:].nbytes
         pass_around(team, rows)
 
     Team.pass_around = counting_pass
-    sharing._TeamRead.__init__ = lambda self, handle, *rest: read_share(self, _CountingHandle(handle, counted), *rest)
+    TeamRead.__init__ = lambda self, handle, *rest: read_share(self, _CountingHandle(handle, counted), *rest)
     reading.read_targets = lambda handle, wanted: targets.read_targets(_CountingHandle(handle, counted), wanted)
     sharing.time = types.SimpleNamespace(perf_counter=lambda: counted.read * storage_cost + counted.received)
     sharing.LEAST_BYTES = 1 << 16
