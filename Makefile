@@ -13,8 +13,8 @@ QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write
 	safetensors_format save_load table_training torch_format
 MOVES := live_names megatron trainer_moves verl
 
-.PHONY: all venv demo check test test-frameworks test-gpu test-install test-moves lint format bench fuzz soak wheel clean
-.PHONY: programs sanitized frameworks packaging
+.PHONY: all venv demo check test test-buckets test-frameworks test-gpu test-install test-moves lint format bench fuzz soak wheel clean
+.PHONY: programs sanitized frameworks packaging servers
 .NOTPARALLEL:
 
 all:
@@ -81,6 +81,15 @@ test-frameworks: frameworks sanitized
 	OPTSTATE_TEST_FULL=1 $(CTEST) build/asan -R 'faults|native|power_loss'
 	$(IN_VENV) pytest -n 2 --dist loadfile tests/frameworks
 
+servers: frameworks
+	@scripts/install-packages servers
+	@scripts/install-servers
+	@scripts/make-overlay $(BIN)/python .venv-s3-peers requirements/s3-peers.txt
+
+# SERVER=seaweedfs asks the second judge.
+test-buckets: servers
+	$(IN_VENV) OPTSTATE_TEST_SERVER=$(SERVER) scripts/offline pytest -n 2 --dist worksteal tests/buckets
+
 # The moves between trainers and layouts that are too slow for CI.
 test-moves: frameworks
 	$(IN_VENV) OPTSTATE_TEST_FULL=1 pytest -n 2 --dist loadfile $(MOVES:%=tests/frameworks/test_%.py)
@@ -93,6 +102,8 @@ wheel: packaging
 	$(IN_VENV) scripts/build-wheel dist
 
 test-install: packaging
+	@scripts/install-packages servers
+	@scripts/install-servers
 	$(IN_VENV) pytest tests/install
 
 lint: programs
@@ -107,7 +118,7 @@ ifeq ($(BENCH),gpu)
 bench:
 	@scripts/on-gpu $(PYTHON) bench
 else
-bench: frameworks
+bench: servers
 	$(IN_VENV) python bench/run.py $(BENCH)
 endif
 

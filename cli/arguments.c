@@ -97,7 +97,8 @@ static const struct {
     [MODEL_LAYOUT] = {"model-layout", "hf", TAKES_READING,
                       "give weights and optimizer state Hugging Face's names and shapes"},
     [HF_CONFIG] = {"hf-config", "FILE", TAKES_READING, "the model's config.json, for sizes that the files lack"},
-    [MEMORY] = {"memory", "SIZE", TAKES_READING, "memory for the data on its way through (default: 64MiB)"},
+    [MEMORY] = {"memory", "SIZE", TAKES_READING,
+                "memory for the data on its way through (default: 64MiB; 128MiB with a bucket)"},
     [HELP] = {"help", NULL, 0, "print this"},
 };
 

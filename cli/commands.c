@@ -77,10 +77,14 @@ typedef struct command_line {
 } command_line;
 
 static int run_parsed(const command_line *line, const command *chosen, const arguments *given) {
-    const char *const paths[] = {given->paths[0],          given->paths[1],
-                                 given->like_path,         given->open.names_file,
-                                 given->open.plan_file,    given->open.hf_config_file,
-                                 given->convert.config_file, given->convert.assets_folder};
+    const char *const paths[] = {given->paths[0],
+                                 given->paths[1],
+                                 given->like_path,
+                                 given->open.names_file,
+                                 given->open.plan_file,
+                                 given->open.hf_config_file,
+                                 given->convert.config_file,
+                                 given->convert.assets_folder};
     optstate_error error;
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         if (optstate_path_is_url(paths[i]) && line->hand_over && !line->hand_over(line->argc, line->argv)) {

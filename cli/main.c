@@ -14,7 +14,8 @@ static const char script[] =
     "import importlib.util, runpy, sys\n"
     "sys.path[:] = filter(None, sys.path)\n"
     "if not importlib.util.find_spec('optstate'):\n"
-    "    print(\"optstate: " NEEDS_PACKAGE "\", file=sys.stderr)\n"
+    "    print(\"optstate: " NEEDS_PACKAGE
+    "\", file=sys.stderr)\n"
     "    sys.exit(2)\n"
     "runpy.run_module('optstate', run_name='__main__')\n";
 

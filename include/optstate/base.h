@@ -20,7 +20,7 @@
 #define OPTSTATE_MUST_USE __attribute__((warn_unused_result))
 #define OPTSTATE_FALLIBLE OPTSTATE_API OPTSTATE_MUST_USE optstate_status
 
-#define OPTSTATE_VERSION "0.4.0"
+#define OPTSTATE_VERSION "0.5.0"
 #define OPTSTATE_MAX_DIMS 16
 
 typedef enum optstate_status {
@@ -83,7 +83,7 @@ typedef bool (*optstate_progress_fn)(void *context, uint64_t done_bytes, uint64_
 
 typedef struct optstate_work_options {
     int threads;
-    uint64_t memory_bytes; /* for the buffers that data passes through; 64 MiB by default */
+    uint64_t memory_bytes; /* for the buffers that data passes through; 64 MiB by default, and 128 MiB at a URL */
     optstate_progress_fn progress;
     void *progress_context;
 } optstate_work_options;

@@ -209,7 +209,8 @@ static optstate_status write_file(void *context, const char *path, uint64_t size
 
 static bool make_put(call *work, PyObject *module) {
     const optstate_file_info *expected = work->expected;
-    PyObject *stamp = expected ? PyLong_FromUnsignedLongLong(expected->exists ? expected->stamp : 0) : Py_NewRef(Py_None);
+    PyObject *stamp =
+        expected ? PyLong_FromUnsignedLongLong(expected->exists ? expected->stamp : 0) : Py_NewRef(Py_None);
     return take_verdict(work, PyObject_CallMethod(module, "put", "yy#N", work->path, work->size ? work->data : "",
                                                   (Py_ssize_t)work->size, stamp));
 }
@@ -264,7 +265,7 @@ static PyObject *check_path(PyObject *module, PyObject *path) {
 
 int ost_py_add_buckets(PyObject *module) {
     static const char *const schemes[] = {"s3", "gs", "az"};
-    static const optstate_store store = {NULL,     0,           stat_file,    list_folder, read_range,
+    static const optstate_store store = {NULL,       0,        stat_file,    list_folder, read_range,
                                          write_file, put_file, remove_files, copy_file};
     static PyMethodDef functions[] = {{"is_url", check_path, METH_O, NULL}, {NULL}};
     for (size_t i = 0; i < sizeof schemes / sizeof *schemes; i++) {

@@ -136,8 +136,8 @@ static optstate_status test_entry(const guarded_file *file, const guarded_zip *z
     return status;
 }
 
-static optstate_status admit_to_zip(const guarded_file *file, guarded_zip *zip, const ost_source_reader *asking, uint64_t begin, uint64_t end,
-                                    optstate_error *error) {
+static optstate_status admit_to_zip(const guarded_file *file, guarded_zip *zip, const ost_source_reader *asking,
+                                    uint64_t begin, uint64_t end, optstate_error *error) {
     OST_TRY(zip->listed ? OPTSTATE_OK : list_entries(file, zip, error));
     size_t i = first_reaching_past(zip->entries, zip->count, sizeof *zip->entries, begin);
     for (; i < zip->count && zip->entries[i].data.begin < end; i++) {
@@ -148,7 +148,8 @@ static optstate_status admit_to_zip(const guarded_file *file, guarded_zip *zip, 
     return OPTSTATE_OK;
 }
 
-static optstate_status admit(const ost_read_guard *guard, ost_source_reader *reader, uint64_t begin, uint64_t end, optstate_error *error) {
+static optstate_status admit(const ost_read_guard *guard, ost_source_reader *reader, uint64_t begin, uint64_t end,
+                             optstate_error *error) {
     const guarded_file *file = (const guarded_file *)guard;
     size_t i = first_reaching_past(file->zips, file->count, sizeof *file->zips, begin);
     for (; i < file->count && file->zips[i].archive.begin < end; i++) {

@@ -116,7 +116,8 @@ static optstate_status add_descriptor(ost_zip_writer *writer, const ost_zip_entr
 
 optstate_status ost_zip_add_tensor(ost_zip_writer *writer, const char *name, ost_tensor *tensor,
                                    optstate_error *error) {
-    const ost_zip_entry added = {.name = name, .bytes = ost_tensor_bytes(tensor), .flags = tensor->elems ? FLAG_DESCRIPTOR : 0};
+    const ost_zip_entry added = {
+        .name = name, .bytes = ost_tensor_bytes(tensor), .flags = tensor->elems ? FLAG_DESCRIPTOR : 0};
     OST_TRY(add_entry(writer, added, NULL, error));
     if (!tensor->elems) {
         return OPTSTATE_OK;

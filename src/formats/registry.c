@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/words.h"
-#include "formats/input.h"
 #include "formats/claim.h"
+#include "formats/input.h"
 #include "io/folder.h"
 #include "io/listings.h"
 #include "optstate/formats.h"
@@ -103,7 +103,8 @@ static bool path_matches_any(const char *const *patterns, const char *path) {
 
 bool ost_format_is_mark(const ost_format *format, const char *path) {
     const char *slash = strchr(path, '/');
-    return strcmp(path, OST_CLAIM_NAME) == 0 || path_matches_any(format->marks, path) || (slash && path_matches_any(format->marks, slash + 1));
+    return strcmp(path, OST_CLAIM_NAME) == 0 || path_matches_any(format->marks, path) ||
+           (slash && path_matches_any(format->marks, slash + 1));
 }
 
 ost_file_place ost_format_place(const ost_format *format, const char *path) {

@@ -46,7 +46,8 @@ optstate_status ost_file_open(const char *path, int flags, ost_file *file, optst
     return fd < 0 ? ost_file_fail(error, path, creates ? "create it" : "open it") : OPTSTATE_OK;
 }
 
-#define MISSING(path, error) OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the file is missing; restore it or copy it again", path)
+#define MISSING(path, error) \
+    OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the file is missing; restore it or copy it again", path)
 
 static optstate_status open_url(const char *path, ost_file *file, ost_file_info *info, optstate_error *error) {
     ost_address address;

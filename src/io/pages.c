@@ -110,7 +110,8 @@ optstate_status ost_pages_read(const ost_file *file, uint64_t offset, void *data
                                optstate_error *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
-    const uint64_t key = ost_hash(file->path, strlen(file->path), file->stamp + file->size);
+    const uint64_t version[] = {file->stamp, file->size};
+    const uint64_t key = ost_hash(version, sizeof version, ost_hash(file->path, strlen(file->path), 0));
     size_t done = take(key, offset, data, size);
     if (done == size) {
         return OPTSTATE_OK;

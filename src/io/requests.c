@@ -36,8 +36,8 @@ optstate_status ost_requests_run(const ost_request *requests, size_t count, opts
     for (const ost_request *whole = requests; whole < requests + count; whole++) {
         const size_t step = whole->size ? OST_DIV_UP(whole->size, cuts_of(whole)) : 0;
         for (size_t at = 0; at < whole->size; at += step) {
-            cut[total++] =
-                (ost_request){whole->file, whole->offset + at, (char *)whole->data + at, OST_MIN(step, whole->size - at)};
+            cut[total++] = (ost_request){whole->file, whole->offset + at, (char *)whole->data + at,
+                                         OST_MIN(step, whole->size - at)};
         }
     }
     const optstate_status status = ost_pool_run(OST_REQUESTS_AT_ONCE, total, send_one, cut, error);
@@ -84,7 +84,7 @@ optstate_status ost_file_copy(const char *from, const char *to, optstate_error *
     const optstate_store *store = target.store;
     const optstate_status status =
         store->copy ? OST_STORE_CALL(store, copy, error, source.path, target.path, file.size) : OPTSTATE_UNSUPPORTED;
-    return status == OPTSTATE_UNSUPPORTED
-               ? OST_STORE_CALL(store, write, error, target.path, file.size, store->request_bytes, fill_from_file, &file)
-               : status;
+    return status == OPTSTATE_UNSUPPORTED ? OST_STORE_CALL(store, write, error, target.path, file.size,
+                                                           store->request_bytes, fill_from_file, &file)
+                                          : status;
 }

@@ -19,7 +19,8 @@ typedef struct ost_request {
 OST_FALLIBLE ost_request_read(const ost_file *file, uint64_t offset, void *data, size_t size, optstate_error *error);
 /* All in flight together, past the cache. Long ones are cut to the size that the store likes. */
 OST_FALLIBLE ost_requests_run(const ost_request *requests, size_t count, optstate_error *error);
-/* Brings small files of a listed folder into the cache, all at once. `paths` is a list. Failures are left for the reads. */
+/* Brings small files of a listed folder into the cache, all at once. `paths` is a list. Failures are left for the
+ * reads. */
 void ost_files_expect(const ost_value *paths);
 
 /* Within one store. */

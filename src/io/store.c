@@ -132,7 +132,8 @@ optstate_status ost_address_of(const char *path, ost_address *address, optstate_
     }
     OST_TRY(row ? OPTSTATE_OK : refuse_scheme(path, error));
     if (root == scheme + 3 || strlen(path) >= sizeof address->url) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%.200s names no bucket, or is longer than a bucket allows", path);
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%.200s names no bucket, or is longer than a bucket allows",
+                        path);
     }
     memcpy(address->url, path, root);
     memcpy(address->url, rows[row].scheme, scheme);

@@ -16,8 +16,9 @@ static bool writes_in_place(const ost_claimed_folder *folder) {
 }
 
 static optstate_status remove_beside(const ost_claimed_folder *folder, const char *name, optstate_error *error) {
-    return is_beside(name) ? ost_path_remove_tree(ost_path_join(folder->arena, folder->destination->parent, name), error)
-                           : OPTSTATE_OK;
+    return is_beside(name)
+               ? ost_path_remove_tree(ost_path_join(folder->arena, folder->destination->parent, name), error)
+               : OPTSTATE_OK;
 }
 
 static bool is_of_a_checkpoint(const ost_value *formats, const char *name) {
@@ -65,7 +66,8 @@ static optstate_status make_claim(ost_claimed_folder *folder, ost_claim *claim, 
     const ost_destination *destination = folder->destination;
     const ost_claim *before = &destination->claim;
     const ost_format *old = before->info.exists ? NULL : destination->replacement.old;
-    ost_value *formats = before->info.exists ? ost_value_copy(arena, before->formats) : ost_value_new(arena, OPTSTATE_LIST);
+    ost_value *formats =
+        before->info.exists ? ost_value_copy(arena, before->formats) : ost_value_new(arena, OPTSTATE_LIST);
     const char *name = NULL;
     OST_NEED((!old || ost_list_append(arena, formats, ost_value_string(arena, old->name))) &&
                  ost_list_append(arena, formats, ost_value_string(arena, folder->target->name)),
@@ -80,7 +82,8 @@ static optstate_status make_claim(ost_claimed_folder *folder, ost_claim *claim, 
                         destination->given);
     }
     OST_NEED(folder->path = is_in_place ? destination->path : ost_path_join(arena, destination->parent, name), error);
-    *claim = (ost_claim){before->info, strrchr(name, '-') + 1, 0, folder->whole_before, is_in_place ? "" : name, formats};
+    *claim =
+        (ost_claim){before->info, strrchr(name, '-') + 1, 0, folder->whole_before, is_in_place ? "" : name, formats};
     return OPTSTATE_OK;
 }
 
@@ -140,8 +143,9 @@ static optstate_status copy_file(void *context, size_t index, int worker, optsta
         return OPTSTATE_OK;
     }
     ost_arena scratch = {0};
-    const optstate_status status = ost_file_copy(ost_path_join(&scratch, work->folder->path, name->text),
-                                                 ost_path_join(&scratch, work->folder->destination->path, name->text), error);
+    const optstate_status status =
+        ost_file_copy(ost_path_join(&scratch, work->folder->path, name->text),
+                      ost_path_join(&scratch, work->folder->destination->path, name->text), error);
     ost_arena_release(&scratch);
     return status;
 }
@@ -149,7 +153,8 @@ static optstate_status copy_file(void *context, size_t index, int worker, optsta
 static optstate_status copy_over(ost_claimed_folder *folder, const ost_output *output, optstate_error *error) {
     ost_arena *arena = folder->arena;
     ost_value *files = NULL, *markers = ost_value_new(arena, OPTSTATE_MAP);
-    OST_NEED(markers && (!folder->target->commit_file || ost_map_branch(arena, markers, folder->target->commit_file)), error);
+    OST_NEED(markers && (!folder->target->commit_file || ost_map_branch(arena, markers, folder->target->commit_file)),
+             error);
     for (const ost_output_file *file = output->first; file; file = file->next) {
         OST_NEED(!file->is_marker || ost_map_branch(arena, markers, file->name), error);
     }
@@ -192,7 +197,8 @@ void ost_claimed_folder_abandon(ost_claimed_folder *folder, const ost_output *ou
     if (folder->lease.is_renewing && !folder->is_switched) {
         OST_IGNORE(undo(folder, output));
     } else if (folder->is_switched && !folder->lease.is_lost) {
-        ost_error_append(error, "\nThe new files are written, and nothing is lost. To finish, convert again with --force");
+        ost_error_append(error,
+                         "\nThe new files are written, and nothing is lost. To finish, convert again with --force");
     }
     ost_lease_end(&folder->lease);
 }

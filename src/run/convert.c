@@ -120,9 +120,10 @@ static optstate_status publish(conversion *job, uint64_t bytes, optstate_error *
     if (work->progress && !work->progress(work->progress_context, bytes, bytes)) {
         return OST_FAIL(error, OPTSTATE_CANCELLED, "cancelled");
     }
-    return job->claimed.path      ? ost_claimed_folder_publish(&job->claimed, &job->output, error)
-           : job->namesakes.count ? ost_namesakes_publish(job->state, &job->namesakes, job->destination.temporary, error)
-                                  : ost_destination_publish(job->state, &job->destination, error);
+    return job->claimed.path ? ost_claimed_folder_publish(&job->claimed, &job->output, error)
+           : job->namesakes.count
+               ? ost_namesakes_publish(job->state, &job->namesakes, job->destination.temporary, error)
+               : ost_destination_publish(job->state, &job->destination, error);
 }
 
 /* Gives the folder or file to write to. */
@@ -217,7 +218,9 @@ static optstate_status write_beside(conversion *job, const ost_format *to, optst
     OST_TRY(ost_namesakes_check(&job->namesakes, error));
     OST_TRY(ost_warn_of_left_out_files(state, &carried, LEFT_OUT, error));
     const bool is_one_file = job->output.first && !*job->output.first->name;
-    OST_TRY(job->namesakes.count ? OPTSTATE_OK : ost_destination_check_replaceable(&state->arena, &job->destination, format, job->files, is_one_file, error));
+    OST_TRY(job->namesakes.count ? OPTSTATE_OK
+                                 : ost_destination_check_replaceable(&state->arena, &job->destination, format,
+                                                                     job->files, is_one_file, error));
     OST_TRY(ost_destination_check_room(&state->arena, &job->destination, ost_output_size(&job->output), error));
     return job->options->dry_run ? OPTSTATE_OK : write_output(job, is_one_file, error);
 }

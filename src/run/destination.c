@@ -56,7 +56,8 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
     OST_TRY(ost_path_resolve(&state->arena, state->path, &source, error));
     OST_TRY(ost_path_info(source, &info, error));
     const ost_file_info *found = &destination->found;
-    const bool is_same = strcmp(source, destination->path) == 0 || (found->inode && found->device == info.device && found->inode == info.inode);
+    const bool is_same = strcmp(source, destination->path) == 0 ||
+                         (found->inode && found->device == info.device && found->inode == info.inode);
     const char *relation = is_same                              ? "is"
                            : lies_in(destination->path, source) ? "lies inside"
                            : lies_in(source, destination->path) ? "holds"
@@ -70,7 +71,7 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
 }
 
 static optstate_status look(ost_state *state, const char *path, bool force, ost_destination *destination,
-                                     optstate_error *error) {
+                            optstate_error *error) {
     *destination = (ost_destination){.given = path};
     OST_TRY(ost_path_resolve(&state->arena, path, &destination->path, error));
     destination->name = ost_path_name(&state->arena, destination->path);
@@ -103,7 +104,8 @@ static optstate_status look(ost_state *state, const char *path, bool force, ost_
         OST_TRY(ost_url_list_files(&state->arena, destination->path, &files, error));
         destination->files = files;
     }
-    destination->is_in_place = destination->found.is_folder && format && format->commit_file && !destination->claim.info.exists;
+    destination->is_in_place =
+        destination->found.is_folder && format && format->commit_file && !destination->claim.info.exists;
     destination->replacement = (ost_replacement){path, destination->path, format};
     return OPTSTATE_OK;
 }
@@ -128,7 +130,7 @@ optstate_status ost_destination_check_still_free(const ost_destination *destinat
 
 optstate_status ost_destination_check_replaceable(ost_arena *arena, ost_destination *destination,
                                                   const ost_format *target, const ost_value *files, bool is_one_file,
- optstate_error *error) {
+                                                  optstate_error *error) {
     const bool is_url = optstate_path_is_url(destination->path);
     if (is_url && destination->found.exists && destination->found.is_folder == is_one_file) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,

@@ -29,7 +29,8 @@ OST_FALLIBLE ost_destination_check_replaceable(ost_arena *arena, ost_destination
 OST_FALLIBLE ost_destination_check_room(ost_arena *arena, const ost_destination *destination, uint64_t bytes,
                                         optstate_error *error);
 /* A fresh hidden name for a folder beside it. */
-OST_FALLIBLE ost_destination_name_unfinished(ost_arena *arena, const ost_destination *destination, const char **name, optstate_error *error);
+OST_FALLIBLE ost_destination_name_unfinished(ost_arena *arena, const ost_destination *destination, const char **name,
+                                             optstate_error *error);
 /* Refuses a destination that something else has made since it was looked at. */
 OST_FALLIBLE ost_destination_check_still_free(const ost_destination *destination, optstate_error *error);
 /* Makes the parent folder and picks `temporary`, a hidden path beside the destination. */

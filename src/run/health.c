@@ -20,7 +20,8 @@ static optstate_status probe_source(void *context, const ost_piece *piece, optst
     file_probe *probe = context;
     const ost_source *source = piece->source;
     const bool was_just_listed = source->store != NULL;
-    if (source->kind != OST_SOURCE_FILE || was_just_listed || !source->size || ost_map_get_int(probe->seen, (intptr_t)source)) {
+    if (source->kind != OST_SOURCE_FILE || was_just_listed || !source->size ||
+        ost_map_get_int(probe->seen, (intptr_t)source)) {
         return OPTSTATE_OK;
     }
     ost_value *key = ost_value_int(probe->arena, (intptr_t)source);

@@ -19,7 +19,8 @@ static optstate_status refuse(const char *subject, optstate_error *error) {
                     subject);
 }
 
-static optstate_status await_expiry(const char *folder, const char *subject, const ost_file_info *seen, optstate_error *error) {
+static optstate_status await_expiry(const char *folder, const char *subject, const ost_file_info *seen,
+                                    optstate_error *error) {
     ost_arena scratch = {0};
     const char *path = ost_path_join(&scratch, folder, OST_CLAIM_NAME);
     optstate_status status = OPTSTATE_OK;
@@ -73,12 +74,14 @@ static void *keep_renewing(void *context) {
     return NULL;
 }
 
-optstate_status ost_lease_take(ost_lease *lease, const char *folder, const char *subject, const ost_claim *claim, optstate_error *error) {
+optstate_status ost_lease_take(ost_lease *lease, const char *folder, const char *subject, const ost_claim *claim,
+                               optstate_error *error) {
     bool is_taken = false;
     OST_TRY(claim->info.exists ? await_expiry(folder, subject, &claim->info, error) : OPTSTATE_OK);
     OST_TRY(ost_claim_write(folder, claim, &is_taken, error));
     OST_TRY(is_taken ? OPTSTATE_OK : refuse(subject, error));
-    *lease = (ost_lease){folder, subject, *claim, true, .lock = PTHREAD_MUTEX_INITIALIZER, .ended = PTHREAD_COND_INITIALIZER};
+    *lease = (ost_lease){
+        folder, subject, *claim, true, .lock = PTHREAD_MUTEX_INITIALIZER, .ended = PTHREAD_COND_INITIALIZER};
     const int code = ost_thread_start(&lease->thread, keep_renewing, lease);
     if (code != 0) {
         lease->is_renewing = false;

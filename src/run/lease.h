@@ -22,7 +22,8 @@ typedef struct ost_lease {
 
 /* Writes `claim` in place of the one that `claim->info` describes. That may take a few seconds, and fails if its
  * holder lives. The texts are borrowed. */
-OST_FALLIBLE ost_lease_take(ost_lease *lease, const char *folder, const char *subject, const ost_claim *claim, optstate_error *error);
+OST_FALLIBLE ost_lease_take(ost_lease *lease, const char *folder, const char *subject, const ost_claim *claim,
+                            optstate_error *error);
 /* Renews the claim now, with a new `whole` unless that is NULL. It fails if the claim is lost. */
 OST_FALLIBLE ost_lease_renew(ost_lease *lease, const char *whole, optstate_error *error);
 /* Stops renewing. The file stays. */

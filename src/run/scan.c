@@ -102,7 +102,10 @@ static uint64_t span_bytes(const void *context, size_t task) {
 static void describe_span(const void *context, size_t task, ost_wanted *wanted) {
     const ost_span *span = &((const scan_run *)context)->scan->spans[task];
     const ost_tensor *first = span->tensors[0];
-    *wanted = (ost_wanted){{first, span->tensors[1]}, ost_tensor_box(first), span->begin, span->end,
+    *wanted = (ost_wanted){{first, span->tensors[1]},
+                           ost_tensor_box(first),
+                           span->begin,
+                           span->end,
                            (int64_t)(CHUNK_BYTES / optstate_dtype_bytes(first->dtype))};
 }
 

@@ -65,7 +65,8 @@ optstate_status ost_turn_take(const char *folder, ost_turn *turn, int64_t order,
         return OPTSTATE_OK;
     }
     ost_arena scratch = {0};
-    const optstate_status status = take(&scratch, ost_path_join(&scratch, folder, TURN_NAME), turn, order, is_own, error);
+    const optstate_status status =
+        take(&scratch, ost_path_join(&scratch, folder, TURN_NAME), turn, order, is_own, error);
     ost_arena_release(&scratch);
     return status;
 }

@@ -134,7 +134,8 @@ static optstate_status find_damage(verification *run, const optstate_work_option
         run->is_unreadable = run->damage->count > 0;
     }
     ost_crc_watch_close_logs(run->state->crc_watch);
-    const int threads = optstate_path_is_url(run->state->path) ? OST_REQUESTS_AT_ONCE / 2 : ost_work_threads(options, BYTES_A_CHECK);
+    const int threads =
+        optstate_path_is_url(run->state->path) ? OST_REQUESTS_AT_ONCE / 2 : ost_work_threads(options, BYTES_A_CHECK);
     OST_TRY(ost_pool_run(threads, run->check_count, run_check, run, error));
     for (size_t i = run->check_count; i-- > 0;) { /* the state lists them last first */
         OST_TRY(note_damage(run, NULL, run->checks[i].failure, error));

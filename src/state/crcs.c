@@ -90,7 +90,8 @@ static optstate_status test_group(void *context, size_t index, int worker, optst
 static optstate_status visit_groups(struct ost_crc_watch *watch, const optstate_work_options *options,
                                     ost_task_fn visit, optstate_error *error) {
     const optstate_store *store = watch->count ? watch->groups->group->source->store : NULL;
-    const int threads = store ? ost_request_threads(options, store->request_bytes) : ost_work_threads(options, 4 * OST_MIB);
+    const int threads =
+        store ? ost_request_threads(options, store->request_bytes) : ost_work_threads(options, 4 * OST_MIB);
     OST_NEED(watch->readers = OST_NEW(&watch->arena, ost_source_reader, (size_t)threads), error);
     const optstate_status status = ost_pool_run(threads, watch->count, visit, watch, error);
     for (int i = 0; i < threads; i++) {

@@ -161,7 +161,8 @@ static optstate_status sort_by_origin(load *work, optstate_error *error) {
     for (size_t i = 0; i < work->count; i++) {
         ost_wanted wanted = {0};
         describe_task(work, i, &wanted);
-        const ost_origin first = origin_of_element(&wanted, wanted.begin), last = origin_of_element(&wanted, wanted.end - 1);
+        const ost_origin first = origin_of_element(&wanted, wanted.begin),
+                         last = origin_of_element(&wanted, wanted.end - 1);
         placed[i] = (placed_task){first, last.file == first.file ? last.offset : 0, work->tasks[i]};
     }
     qsort(placed, work->count, sizeof *placed, compare_origins);
@@ -228,7 +229,8 @@ optstate_status optstate_reads_estimate(const optstate_read *reads, size_t count
     *requests = *bytes = 0;
     optstate_status status = cut_tasks(&work, reads, count, NULL, &(int){0}, error);
     if (status == OPTSTATE_OK && work.window_bytes) {
-        status = ost_agenda_estimate(&(ost_agenda){describe_task, &work, work.count, work.window_bytes}, requests, bytes, error);
+        status = ost_agenda_estimate(&(ost_agenda){describe_task, &work, work.count, work.window_bytes}, requests,
+                                     bytes, error);
     }
     ost_free(work.tasks);
     return status;

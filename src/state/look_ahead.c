@@ -88,8 +88,8 @@ static optstate_status plan_step(ost_window *window, const ost_wanted *wanted, i
         const ost_tensor *tensor = wanted->tensors[side];
         if (tensor) {
             const ost_box box = side ? ost_tensor_box(tensor) : wanted->box;
-            OST_TRY(want_range(&(planning){window}, tensor, &box, at, at + OST_MIN(wanted->step, wanted->end - at),
-                               error));
+            OST_TRY(
+                want_range(&(planning){window}, tensor, &box, at, at + OST_MIN(wanted->step, wanted->end - at), error));
         }
     }
     return ost_window_plan_step(window, most_bytes, fits, error);

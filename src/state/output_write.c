@@ -81,7 +81,8 @@ static void describe_extent(const void *context, size_t item, ost_wanted *wanted
     const uint64_t end = OST_MIN(worker->task->end - extent->offset, extent->size);
     if (extent->tensor) {
         const uint64_t turned_bytes = turned_step_bytes(worker->agenda.window_bytes);
-        *wanted = ost_extent_wanted(extent, begin, end, is_turned(extent, end - begin) ? turned_bytes : OST_RANGE_STEP_BYTES);
+        *wanted =
+            ost_extent_wanted(extent, begin, end, is_turned(extent, end - begin) ? turned_bytes : OST_RANGE_STEP_BYTES);
     }
 }
 
@@ -330,7 +331,9 @@ optstate_status ost_output_write(const ost_output *output, const char *path, con
     work.progress.failure = optstate_path_is_url(path) ? &failure : NULL;
     /* Several tasks for each thread, so that they end together. */
     const uint64_t fair_bytes = OST_MIN(total_bytes / (uint64_t)work.threads / 8, USUAL_TASK_BYTES);
-    work.task_bytes = OST_MAX(OST_MAX(fair_bytes, total_bytes / MOST_TASKS), OST_MAX(SMALLEST_TASK_BYTES, 2 * window_bytes)) / OST_MIB * OST_MIB;
+    work.task_bytes =
+        OST_MAX(OST_MAX(fair_bytes, total_bytes / MOST_TASKS), OST_MAX(SMALLEST_TASK_BYTES, 2 * window_bytes)) /
+        OST_MIB * OST_MIB;
     size_t file_count = 0;
     for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
         file_count++;

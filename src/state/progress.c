@@ -19,7 +19,9 @@ optstate_status ost_progress_add(ost_progress *progress, uint64_t bytes, optstat
     pthread_mutex_lock(&progress->lock);
     progress->done_bytes += bytes;
     const bool has_failed = progress->failure && progress->failure->status != OPTSTATE_OK;
-    progress->cancelled = progress->cancelled || (progress->report && !progress->report(progress->context, progress->done_bytes, progress->total_bytes));
+    progress->cancelled =
+        progress->cancelled ||
+        (progress->report && !progress->report(progress->context, progress->done_bytes, progress->total_bytes));
     const bool go_on = !progress->cancelled;
     pthread_mutex_unlock(&progress->lock);
     if (has_failed) {

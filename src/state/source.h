@@ -19,7 +19,8 @@ struct ost_source_reader;
 
 typedef struct ost_read_guard {
     /* From any thread, before `reader` reads the bytes [begin, end). */
-    optstate_status (*admit)(const struct ost_read_guard *guard, struct ost_source_reader *reader, uint64_t begin, uint64_t end, optstate_error *error);
+    optstate_status (*admit)(const struct ost_read_guard *guard, struct ost_source_reader *reader, uint64_t begin,
+                             uint64_t end, optstate_error *error);
 } ost_read_guard;
 
 typedef struct ost_source {

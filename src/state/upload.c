@@ -181,13 +181,9 @@ optstate_status ost_uploads_run(const ost_output *output, const ost_upload *uplo
     for (size_t i = 0; i < count; i++) {
         large += uploads[i].plan->size > memory / 4;
     }
-    uploading work = {output,
-                      uploads,
-                      progress,
-                      large > 1 ? memory / 2 : memory,
-                      PTHREAD_MUTEX_INITIALIZER,
-                      PTHREAD_COND_INITIALIZER,
-                      memory};
+    uploading work = {
+        output, uploads, progress, large > 1 ? memory / 2 : memory, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
+        memory};
     ost_listings_forget();
     return ost_pool_run(OST_REQUESTS_AT_ONCE, count, upload_file, &work, error);
 }

@@ -110,6 +110,18 @@ def test_a_killed_first_conversion_is_not_taken_for_whole(bucket, relay, tmp_pat
     assert "still running, or was killed" in "".join(capfd.readouterr())
 
 
+def test_a_killed_first_conversion_to_native_is_run_again(bucket, relay, tmp_path):
+    ost.save(state_of(1), tmp_path / "in")
+    process = job(convert, tmp_path / "in", bucket.url)
+    relay.reset(lambda each: each.path.endswith(".part") and (process.kill() or LOSE))
+    process.start()
+    process.join()
+    relay.reset()
+    assert command("verify", bucket) != 0
+    assert command("convert", tmp_path / "in", bucket, "--force") == 0
+    assert mark_at(bucket) == 1
+
+
 def race(relay, processes, is_decisive):
     """Holds each job's decisive request until all have come to theirs. Returns the exit codes."""
     together = threading.Barrier(len(processes), action=lambda: setattr(relay, "rule", lambda _: None))

@@ -19,8 +19,15 @@
 #define RANKS 3
 
 static int step_at(const char *path) {
-    int step = 0;
-    assert_ok(sample_load(path, &step, &test_error));
+    static sample found, expected;
+    optstate_state *state = NULL;
+    assert_ok(optstate_state_open(path, NULL, &state, &test_error));
+    const int step = (int)optstate_value_int(optstate_state_find(state, "step"));
+    const optstate_read read = {optstate_value_tensor(optstate_state_find(state, "moment")), {.data = found.moment}};
+    assert_ok(optstate_tensors_read(&read, 1, NULL, &test_error));
+    optstate_state_close(state);
+    sample_fill(&expected, step);
+    assert_memory_equal(found.moment, expected.moment, sizeof found.moment);
     return step;
 }
 
@@ -124,7 +131,8 @@ static void upload(ost_arena *arena, const char *path, const char *url) {
     }
     assert_ok(ost_folder_list(arena, path, &names, &test_error));
     for (size_t i = 0; i < names->count; i++) {
-        upload(arena, ost_path_join(arena, path, names->keys[i]->text), ost_path_join(arena, url, names->keys[i]->text));
+        upload(arena, ost_path_join(arena, path, names->keys[i]->text),
+               ost_path_join(arena, url, names->keys[i]->text));
     }
 }
 

@@ -15,6 +15,8 @@ from support.paths import ROOT, case_path
 from support.tensors import assert_holds_case
 
 CASE = "deepspeed-zero3-bf16-dp4"
+OFFLINE = ROOT / "scripts/offline"
+WANTED = {"wheel": "{}[cloud]", "sdist": "{}", "git": "optstate[cloud] @ {}"}
 CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
 
 
@@ -52,7 +54,8 @@ def test_an_installation_converts_and_resumes(origin, request, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python, tool = tmp_path / "venv/bin/python", tmp_path / "venv/bin/optstate"
     here = {"cwd": tmp_path, "env": CLEAN}
-    run(python, "-m", "pip", "install", "--no-compile", request.getfixturevalue(origin), **here)
+    source = request.getfixturevalue(origin)
+    run(python, "-m", "pip", "install", "--no-compile", WANTED[origin].format(source), **here)
 
     run(tool, "convert", case_path(CASE), "native", **here)
     run(tool, "convert", "native", "whole.safetensors", **here)
@@ -62,6 +65,13 @@ def test_an_installation_converts_and_resumes(origin, request, tmp_path):
     assert (Path(file).is_relative_to(tmp_path), steps) == (True, "3")
     without_torch = subprocess.run([python, "-c", "import optstate.torch"], capture_output=True, text=True, **here)
     assert "optstate.torch needs PyTorch: run `pip install" in without_torch.stderr
+
+    if origin == "sdist":
+        no_extra = subprocess.run([OFFLINE, tool, "inspect", "s3://test/run"], capture_output=True, text=True, **here)
+        assert "pip install 'optstate[cloud]'" in no_extra.stderr
+    else:
+        run(OFFLINE, python, ROOT / "tests/install/through_bucket.py", case_path(CASE), "fetched.safetensors", **here)
+        assert_holds_case(tmp_path / "fetched.safetensors", CASE)
 
     pinned = next(line for line in (ROOT / "requirements/dev.txt").read_text().split() if line.startswith("torch=="))
     run(python, "-m", "pip", "install", "--no-compile", pinned, **here)

@@ -18,7 +18,7 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
 from optstate._buckets.clouds import CLOUDS
-from optstate._buckets.failures import Failure, MissingError
+from optstate._buckets.failures import NO_CREDENTIALS, Failure, MissingError
 from optstate._errors import CheckpointWarning, StorageError
 
 T = TypeVar("T")
@@ -82,20 +82,28 @@ class Bucket:
         self._retries = _retries()
         self._connecting = threading.Lock()
         self._keeps_conditions: bool | None = None
-        self._connect()
+        if self._cloud.finds_credentials_late:
+            self._require_credentials()
+        self._store = self._connect(self._retries)
 
-    def _connect(self) -> None:
+    def _connect(self, retries: int) -> Any:
         backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=15), "base": 3}
         # A retry is not signed anew, and a signature lasts five minutes on some stores.
-        self._store = self._cloud.connect(
-            {"max_retries": self._retries, "backoff": backoff, "retry_timeout": timedelta(minutes=4)}
-        )
+        return self._cloud.connect({"max_retries": retries, "backoff": backoff, "retry_timeout": timedelta(minutes=4)})
+
+    def _require_credentials(self) -> None:
+        """With all its retries, the client would ask a metadata server that is not there for minutes."""
+        try:
+            obstore.head(self._connect(min(self._retries, 3)), "optstate")
+        except (BaseError, FileNotFoundError) as error:
+            if Failure.of(error).code == NO_CREDENTIALS:
+                raise
 
     def _recovers(self, failure: Failure, store: object, attempt: int) -> bool:
         if failure.is_other_region or (failure.may_be_expired and attempt < 2):
             with self._connecting:
                 if store is self._store and (not failure.is_other_region or self._cloud.find_region()):
-                    self._connect()
+                    self._store = self._connect(self._retries)
             return store is not self._store
         if not failure.may_pass or failure.retries >= self._retries:
             return False

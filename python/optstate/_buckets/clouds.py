@@ -20,6 +20,7 @@ def _options(*endpoints: str | None) -> Any:
 
 class Cloud:
     largest_copy_bytes = 5 * 10**9
+    finds_credentials_late = True  # at the first request
 
     def __init__(self, bucket: str) -> None:
         self._bucket = bucket
@@ -39,6 +40,7 @@ class Cloud:
 class S3(Cloud):
     """botocore knows profiles, SSO, credential_process and every kind of role."""
 
+    finds_credentials_late = False
     _region: str | None = None
 
     def connect(self, retries: Any) -> S3Store:
@@ -109,11 +111,13 @@ class Google(Cloud):
     """The client finds application default credentials by itself."""
 
     def connect(self, retries: Any) -> GCSStore:
-        config: Any = {}
+        settings: Any = {}
         if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
-            config = {"base_url": emulator if "://" in emulator else f"http://{emulator}", "skip_signature": True}
-        options = _options(config.get("base_url"), os.environ.get("GOOGLE_BASE_URL"))
-        return GCSStore(self._bucket, config=config, client_options=options, retry_config=retries)
+            # Told to sign nothing, the client would still look for credentials before a put.
+            settings["credential_provider"] = lambda: {"token": "none", "expires_at": None}
+            settings["base_url"] = emulator if "://" in emulator else f"http://{emulator}"
+        options = _options(settings.get("base_url"), os.environ.get("GOOGLE_BASE_URL"))
+        return GCSStore(self._bucket, **settings, client_options=options, retry_config=retries)
 
 
 class Azure(Cloud):
@@ -130,6 +134,8 @@ class Azure(Cloud):
             "sas_key": fields.get("SharedAccessSignature"),
             "endpoint": fields.get("BlobEndpoint"),
         }
+        if given["sas_key"] and given["endpoint"]:  # such a string need not name the account, but the client asks
+            given["account_name"] = given["account_name"] or "account"
         if not given["endpoint"] and "EndpointSuffix" in fields:
             given["endpoint"] = f"https://{given['account_name']}.blob.{fields['EndpointSuffix']}"
         if not given["account_name"] and not os.environ.get("AZURE_STORAGE_ACCOUNT_NAME"):

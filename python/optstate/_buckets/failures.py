@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from optstate._errors import StorageError
 
+NO_CREDENTIALS = "no credentials"  # in place of a store's code
+REQUEST_SIGNS = ("Error performing", "HTTP error", "request failed")  # in the text of a request's failure
 _PASSING_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "NoSuchUpload"}
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "ExpiredAuthenticationToken", "InvalidAuthenticationInfo"}
 _NO_BUCKET_CODES = {"NoSuchBucket", "ContainerNotFound"}
@@ -22,8 +24,6 @@ _TRANSPORT_CAUSES = {
     "certificate": "its certificate is not trusted",
     "connection refused": "it refuses connections",
     "timed out": "it does not answer in time",
-    "token": "no credentials could be had",
-    "credential": "no credentials could be had",
 }
 
 
@@ -46,7 +46,12 @@ class Failure(NamedTuple):
         code = re.search(r"<Code>([A-Za-z]{1,60})</Code>", reason)
         retries = re.search(r", after (\d+) retries", text)
         detail = str(error).partition("\n\nDebug source")[2].lower()
+        if "tokenrequest" in detail or "tokenresponse" in detail:
+            return cls(0, NO_CREDENTIALS, 0, "")
         cause = next((words for sign, words in _TRANSPORT_CAUSES.items() if sign in detail), "the connection broke")
+        if one_of_many := re.search(r"request failed for key .*\(code: (\w{1,60})\)$", text, re.DOTALL):
+            word = one_of_many[1]
+            return cls(int(word) if word.isdigit() else 403 if word == "AccessDenied" else 500, "", 0, "")
         if "redirect without LOCATION" in text:
             return cls(301, "PermanentRedirect", 0, "")
         return cls(int(status[1]) if status else 0, code[1] if code else "", int(retries[1]) if retries else 0, cause)
@@ -66,9 +71,11 @@ class Failure(NamedTuple):
 
     @property
     def may_pass(self) -> bool:
-        return self.status in (0, 408, 429) or self.status >= 500 or self.code in _PASSING_CODES
+        return self.status in (0, 408, 429, 500, 502, 503, 504) or self.code in _PASSING_CODES
 
     def describe(self) -> str:
+        if self.code == NO_CREDENTIALS:
+            return "no credentials could be had; set the cloud's variables for them, or give this machine a role"
         if not self.status:
             return f"no whole answer came from the store: {self.cause}; check the endpoint, the credentials and the network"
         way_out = _WAYS_OUT.get(self.code) or (

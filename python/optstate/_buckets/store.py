@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from optstate._buckets.failures import Failure, MissingError
+from optstate._buckets.failures import REQUEST_SIGNS, Failure, MissingError
 from optstate._errors import Error, StorageError, escaped
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def report(path: bytes, error: BaseException) -> tuple[bool, bytes]:
         cause = "a bucket needs the extra optstate[cloud]; install it with pip install 'optstate[cloud]'"
     elif isinstance(error, Error):
         cause = str(error)
-    elif isinstance(error, ConnectionError) or "Error performing" in str(error) or "HTTP error" in str(error):
+    elif isinstance(error, ConnectionError) or any(sign in str(error) for sign in REQUEST_SIGNS):
         cause = Failure.of(error).describe()
     else:
         cause = f"the bucket client raised {type(error).__name__}; check the cloud's variables and credential files"

@@ -39,7 +39,7 @@ static optstate_status remove_shard(void *manifest, size_t index, int worker, op
 /* A rank that gives up removes its part before its shards. One that counted more ranks than the committer did would be
  * left out without a word. */
 optstate_status ost_save_check_parts(ost_arena *arena, const char *folder, const optstate_save_options *options,
-                                   optstate_error *error) {
+                                     optstate_error *error) {
     ost_value *entries;
     OST_TRY(ost_folder_list(arena, folder, &entries, error));
     const char *note = ost_failure_name(arena, &options->id);

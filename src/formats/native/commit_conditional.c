@@ -65,10 +65,12 @@ static optstate_status publish(commit *save, optstate_error *error) {
     const ost_id_text id = ost_save_id_text(&save->options->id);
     bool is_stored = false;
     /* The condition lets a store find out, on a file that does not matter, whether it keeps any. */
-    OST_TRY_CLEANUP(ost_file_store_if(save->pending_path, id.text, strlen(id.text), &(ost_file_info){0}, &is_stored, error));
+    OST_TRY_CLEANUP(
+        ost_file_store_if(save->pending_path, id.text, strlen(id.text), &(ost_file_info){0}, &is_stored, error));
     OST_TRY_CLEANUP(ost_save_check_parts(&save->arena, save->folder, save->options, error));
     /* After a failure here the manifest may yet arrive, so the pending file stays, and keeps the shards. */
-    OST_TRY(ost_file_store_if(save->manifest_path, save->encoded.data, save->encoded.size, &save->old, &is_stored, error));
+    OST_TRY(
+        ost_file_store_if(save->manifest_path, save->encoded.data, save->encoded.size, &save->old, &is_stored, error));
     if (is_stored) {
         return OPTSTATE_OK;
     }

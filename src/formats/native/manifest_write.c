@@ -124,7 +124,9 @@ static optstate_status encode_info(ost_arena *arena, const ost_manifest *manifes
     OST_NEED(
         !manifest->not_finite || ost_map_set(arena, info, "not_finite", ost_value_string(arena, manifest->not_finite)),
         error);
-    OST_NEED(!manifest->replaces || ost_map_set(arena, info, "replaces", ost_value_int(arena, (int64_t)manifest->replaces)), error);
+    OST_NEED(
+        !manifest->replaces || ost_map_set(arena, info, "replaces", ost_value_int(arena, (int64_t)manifest->replaces)),
+        error);
     ost_value *classes = NULL;
     OST_NEED(
         ost_classes_of(arena, manifest->root, &classes) && (!classes || ost_map_set(arena, info, "classes", classes)),

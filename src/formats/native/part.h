@@ -65,7 +65,7 @@ OST_FALLIBLE ost_commit_conditionally(const char *folder, const optstate_save_op
 OST_FALLIBLE ost_shard_check_written(const ost_shard *shard, optstate_error *error);
 /* Fails unless the parts of exactly the save's ranks are there. */
 OST_FALLIBLE ost_save_check_parts(ost_arena *arena, const char *folder, const optstate_save_options *options,
- optstate_error *error);
+                                  optstate_error *error);
 /* optstate_save_sweep, for a caller that holds the lock. */
 OST_FALLIBLE ost_save_sweep_locked(const char *folder, double idle_seconds, optstate_error *error);
 

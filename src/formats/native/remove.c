@@ -125,8 +125,8 @@ static double seconds_ago_ns(double seconds) {
     return ((double)now.tv_sec - seconds) * 1e9 + (double)now.tv_nsec;
 }
 
-static optstate_status is_recent(ost_arena *arena, const char *folder, const char *id, const char *ending,
-                                 bool *recent, optstate_error *error) {
+static optstate_status is_recent(ost_arena *arena, const char *folder, const char *id, const char *ending, bool *recent,
+                                 optstate_error *error) {
     ost_file_info info;
     OST_TRY(ost_file_stat(ost_path_join(arena, folder, ost_arena_printf(arena, "%s%s", id, ending)), &info, error));
     *recent = info.exists && (double)info.modified_ns > seconds_ago_ns(OST_ABANDONED_SECONDS);

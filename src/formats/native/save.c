@@ -139,9 +139,9 @@ static optstate_status wait_for_others(rendezvous *meet, optstate_error *error) 
             return OPTSTATE_OK;
         }
         /* The pause adds a few percent to the wait at most, and many ranks do not flood a shared file system. */
-        const double shortest = optstate_path_is_url(meet->folder) ? SHORTEST_URL_PAUSE_SECONDS : SHORTEST_PAUSE_SECONDS;
-        const double pause =
-            OST_MIN(shortest * (1 + meet->options->ranks / 8.0) + waited / 32, LONGEST_PAUSE_SECONDS);
+        const double shortest =
+            optstate_path_is_url(meet->folder) ? SHORTEST_URL_PAUSE_SECONDS : SHORTEST_PAUSE_SECONDS;
+        const double pause = OST_MIN(shortest * (1 + meet->options->ranks / 8.0) + waited / 32, LONGEST_PAUSE_SECONDS);
         nanosleep(&(struct timespec){0, (long)(pause * 1e9)}, NULL);
     }
 }
