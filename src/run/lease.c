@@ -38,7 +38,7 @@ static optstate_status await_expiry(const char *folder, const char *subject, con
 /* The claim is read first, since an earlier renewal may have arrived although it failed. */
 static optstate_status renew_locked(ost_lease *lease, optstate_error *error) {
     ost_arena scratch = {0};
-    ost_claim found;
+    ost_claim found = {0};
     ost_listings_keep();
     ost_listings_forget();
     optstate_status status = lease->is_lost ? OPTSTATE_OK : ost_claim_read(&scratch, lease->folder, &found, error);

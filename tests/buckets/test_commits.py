@@ -183,7 +183,7 @@ def test_a_reader_never_mixes_two_saves(bucket):
         assert command("convert", bucket / "source1", url) == 0
         with optstate.open(url) as checkpoint:
             assert command("convert", bucket / "source2", url, "--force") == 0
-            with pytest.raises(optstate.StorageError, match="replaced|changed"):
+            with pytest.raises(optstate.StorageError, match=r"replaced|changed"):
                 checkpoint["a"][:]
 
 

@@ -85,7 +85,7 @@ def test_no_message_or_log_has_a_credential(bucket, relay, monkeypatch, caplog, 
         monkeypatch.setenv(name, secret)
     relay.reset(lambda _: quotes and Answer(403, "SignatureDoesNotMatch", " ".join(secrets.values())))
     caplog.set_level(logging.DEBUG)
-    with pytest.raises(optstate.StorageError, match="40[03]") as caught:
+    with pytest.raises(optstate.StorageError, match=r"40[03]") as caught:
         ost.save(STATE, bucket.url)
     assert command("inspect", bucket) == 2
     said = "".join([*traceback.format_exception(caught.value), caplog.text, *capfd.readouterr()])

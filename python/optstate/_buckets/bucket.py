@@ -225,7 +225,7 @@ class Bucket:
             meta = self._unless_missing(lambda store: obstore.head(store, key))
             if (_stamp(meta) if meta else 0) != stamp:
                 return False
-            mode = {name: meta[name] for name in ("e_tag", "version") if meta[name]} if meta else mode  # type: ignore[literal-required]
+            mode = {name: meta[name] for name in ("e_tag", "version") if meta[name]} if meta else mode
         try:
             is_stored = self._put_if(key, data, "overwrite" if self._keeps_conditions is False else mode)
         except BaseError as error:

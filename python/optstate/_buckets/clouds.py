@@ -54,7 +54,7 @@ class S3(Cloud):
             region = self._region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
             endpoint = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()
             is_anonymous = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
-            credentials = None if is_anonymous else session.get_credentials()
+            credentials: Any = None if is_anonymous else session.get_credentials()
             if credentials:
                 credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError) as error:

@@ -77,7 +77,7 @@ class Failure(NamedTuple):
         if self.code == NO_CREDENTIALS:
             return "no credentials could be had; set the cloud's variables for them, or give this machine a role"
         if not self.status:
-            return f"no whole answer came from the store: {self.cause}; check the endpoint, the credentials and the network"
+            return f"no whole answer came from the store: {self.cause}; check the endpoint and the network"
         way_out = _WAYS_OUT.get(self.code) or (
             "check the credentials, and that they may list, read, write and delete there"
             if self.status in (400, 401, 403)
