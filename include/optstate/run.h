@@ -75,6 +75,29 @@ OPTSTATE_FALLIBLE optstate_job_begin_save(optstate_job *job, int64_t step, const
 OPTSTATE_FALLIBLE optstate_job_end_save(optstate_job *job, const optstate_prune_options *options,
                                         optstate_error *error);
 
+/* Local steps are saved to each host's own disk (optstate_save_options.local_path), in a folder whose name says which
+ * save it is. The run's folder has only the record of the last, which commits it. */
+typedef struct optstate_local_step {
+    int64_t step;
+    int64_t order; /* of two saves of one step, the later has the higher */
+} optstate_local_step;
+
+/* Gives the name of its folder. With `joins` it is the save that optstate_job_begin_save has just begun. Otherwise it
+ * is one of its own, which is refused as that would be. */
+OPTSTATE_FALLIBLE optstate_job_begin_local_save(optstate_job *job, int64_t step, bool joins, optstate_run_step *name,
+                                                optstate_error *error);
+/* Call it once every host has the manifest. */
+OPTSTATE_FALLIBLE optstate_job_commit_local_save(optstate_job *job, optstate_error *error);
+/* Whether the folder of that name is of a committed save on the run's line. Then optstate_job_continue takes it. */
+OPTSTATE_API bool optstate_job_takes_local(const optstate_job *job, const char *name, optstate_local_step *found);
+/* Of one host's folders, says which may go. The `keep` newest of the line stay, the one that the job continues, and the
+ * two newest of other runs. So does whatever has no such name. */
+OPTSTATE_API void optstate_job_choose_surplus(const optstate_job *job, const char *const *names, size_t count, int keep,
+                                              bool *is_surplus);
+/* The highest steps of the line that were committed in the run's folder and locally, whatever has become of them; or
+ * -1. */
+OPTSTATE_API void optstate_job_highest_steps(const optstate_job *job, int64_t *durable, int64_t *local);
+
 /* Without a job, saves have no record: they are one line in the order of their numbers, and nothing keeps a second
  * writer out.
  *

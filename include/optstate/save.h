@@ -24,6 +24,10 @@ typedef struct optstate_save_options {
     bool part_only;         /* a saver does what optstate_save_part does, and the caller meets the other ranks */
     bool paused;            /* a saver reads no lazy or stable piece before optstate_saver_resume */
     optstate_work_options work;
+    /* A saver with `part_only` first writes the part to this folder, on the host's own disk. A disk's failure there does
+     * not fail the save. Where it is the save's path too, the part is written once. */
+    const char *local_path;
+    bool is_scattered; /* for a commit: the folder has all parts, but other hosts have most of the shards */
 } optstate_save_options;
 
 OPTSTATE_FALLIBLE optstate_save_id_create(optstate_save_id *id, optstate_error *error);
@@ -51,6 +55,10 @@ OPTSTATE_FALLIBLE optstate_save_sweep(const char *path, double idle_seconds, opt
 /* Removes a native checkpoint: the manifest first, then the files that saves wrote, then the folder if it is empty. */
 OPTSTATE_FALLIBLE optstate_save_remove(const char *path, optstate_error *error);
 
+/* Checks every byte of the manifest in the folder, whose shards may be on other hosts (optstate_copy). */
+OPTSTATE_FALLIBLE optstate_save_examine(const char *path, size_t *shard_count, optstate_health *health,
+                                        optstate_error *error);
+
 /* Saves in the background, one save at a time, from a snapshot whose buffers are reused. */
 typedef struct optstate_saver optstate_saver;
 
@@ -67,6 +75,9 @@ OPTSTATE_FALLIBLE optstate_saver_start(optstate_saver *saver, optstate_state *st
 OPTSTATE_API void optstate_saver_resume(optstate_saver *saver);
 /* Returns once the lazy pieces and the streams are no longer needed. Errors are left for optstate_saver_wait. */
 OPTSTATE_API void optstate_saver_wait_copied(optstate_saver *saver);
+/* Waits for the part at `local_path`, which a held save ends only once it is released. If the disk has failed, so does
+ * this, with OPTSTATE_IO and `*goes_on` set. */
+OPTSTATE_FALLIBLE optstate_saver_wait_local(optstate_saver *saver, bool *goes_on, optstate_error *error);
 /* Lets a save with `hold` be committed, or with a `refusal` fails it on every rank with that message. */
 OPTSTATE_API void optstate_saver_release(optstate_saver *saver, const char *refusal);
 /* Makes a save that is still writing fail soon, with OPTSTATE_CANCELLED. From any thread. */

@@ -17,6 +17,12 @@ typedef struct optstate_layout {
     int zero_stage;
 } optstate_layout;
 
+/* A copy of one shard of a native checkpoint that is scattered over hosts. */
+typedef struct optstate_copy {
+    const char *path;  /* it ends in the shard's name */
+    const char *place; /* what optstate_state_report_reads counts it under */
+} optstate_copy;
+
 /* Each list ends with NULL and may itself be NULL. In a glob, '*' also matches '/'. */
 typedef struct optstate_open_options {
     const char *const *include; /* keep only the leaves that match one of these globs */
@@ -33,6 +39,9 @@ typedef struct optstate_open_options {
      */
     const char *model_layout;
     const char *hf_config_file; /* the model's config.json, for sizes that the files lack */
+    /* If there are any, a shard is read from its first copy here, and a block that fails there from the next. */
+    const optstate_copy *copies;
+    size_t copy_count;
 } optstate_open_options;
 
 /* Opens a checkpoint of any format, read-only. Only metadata is read. `options` may be NULL. */
@@ -40,6 +49,10 @@ OPTSTATE_FALLIBLE optstate_state_open(const char *path, const optstate_open_opti
                                       optstate_error *error);
 OPTSTATE_FALLIBLE optstate_state_create(optstate_state **state, optstate_error *error);
 OPTSTATE_API void optstate_state_close(optstate_state *state);
+
+/* `bytes` gets a map, which belongs to the state, from each place to how much of a native checkpoint's tensors has been
+ * read from there. Without copies the place is "dir". Each copy that has failed is added to the warnings. */
+OPTSTATE_FALLIBLE optstate_state_report_reads(optstate_state *state, const optstate_value **bytes, optstate_error *error);
 
 OPTSTATE_API const char *optstate_state_format(const optstate_state *state);
 /* Equal for two opens that saw the same save. Ranks compare it before they load. */

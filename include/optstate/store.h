@@ -40,7 +40,7 @@ typedef struct optstate_store {
     /* The files and folders directly inside, in any order. A missing folder has none. */
     optstate_status (*list)(void *context, const char *folder, optstate_entry_fn visit, void *listing,
                             optstate_error *error);
-    /* A range that lies inside the file. It fails if that has another stamp by now: with OPTSTATE_CORRUPT if it is
+    /* A range that lies inside the file. Unless `stamp` is 0, it fails if that has another by now: with OPTSTATE_CORRUPT if it is
      * missing. The library joins ranges, and keeps many of these calls in flight. */
     optstate_status (*read)(void *context, const char *path, uint64_t stamp, uint64_t offset, void *data, size_t size,
                             optstate_error *error);

@@ -19,7 +19,7 @@ int ost_py_add_convert(PyObject *module);
 int ost_py_add_signals(PyObject *module);
 int ost_py_add_neuron(PyObject *module);
 int ost_py_add_paddle(PyObject *module);
-int ost_py_add_buckets(PyObject *module);
+int ost_py_add_stores(PyObject *module);
 int ost_py_add_command(PyObject *module);
 int ost_py_add_optim(PyObject *module);
 int ost_py_add_table(PyObject *module);

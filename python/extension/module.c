@@ -107,7 +107,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!module || PyModule_AddStringConstant(module, "VERSION", OPTSTATE_VERSION) < 0 ||
         ost_py_add_state(module) < 0 || ost_py_add_save(module) < 0 || ost_py_add_run(module) < 0 ||
         ost_py_add_convert(module) < 0 || ost_py_add_signals(module) < 0 || ost_py_add_neuron(module) < 0 ||
-        ost_py_add_paddle(module) < 0 || ost_py_add_buckets(module) < 0 || ost_py_add_command(module) < 0 ||
+        ost_py_add_paddle(module) < 0 || ost_py_add_stores(module) < 0 || ost_py_add_command(module) < 0 ||
         add_submodule(module, "optim", ost_py_add_optim) < 0 || add_submodule(module, "table", ost_py_add_table) < 0 ||
         add_submodule(module, "config", ost_py_add_config) < 0 ||
         add_submodule(module, "training", ost_py_add_training) < 0) {

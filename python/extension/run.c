@@ -153,6 +153,85 @@ static PyObject *job_end_save(PyObject *module, PyObject *arguments) {
     return ost_py_result(status, &error);
 }
 
+static PyObject *job_begin_local_save(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    long long step;
+    int joins;
+    if (!PyArg_ParseTuple(arguments, "O&Lp", parse_job, &job, &step, &joins)) {
+        return NULL;
+    }
+    optstate_run_step name;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_job_begin_local_save(job, step, joins, &name, &error);
+    PyEval_RestoreThread(thread);
+    return status == OPTSTATE_OK ? PyUnicode_FromString(name.name) : ost_py_raise(&error);
+}
+
+static PyObject *job_commit_local_save(PyObject *module, PyObject *capsule) {
+    (void)module;
+    optstate_job *job;
+    if (!parse_job(capsule, &job)) {
+        return NULL;
+    }
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_job_commit_local_save(job, &error);
+    PyEval_RestoreThread(thread);
+    return ost_py_result(status, &error);
+}
+
+static PyObject *job_takes_local(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    const char *name;
+    optstate_local_step found;
+    if (!PyArg_ParseTuple(arguments, "O&s", parse_job, &job, &name)) {
+        return NULL;
+    }
+    return optstate_job_takes_local(job, name, &found)
+               ? Py_BuildValue("LL", (long long)found.step, (long long)found.order)
+               : Py_NewRef(Py_None);
+}
+
+static PyObject *job_surplus(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    PyObject *names;
+    int keep;
+    if (!PyArg_ParseTuple(arguments, "O&O!i", parse_job, &job, &PyTuple_Type, &names, &keep)) {
+        return NULL;
+    }
+    const size_t count = (size_t)PyTuple_Size(names);
+    const char **texts = PyMem_Calloc(count + 1, sizeof *texts), **next = texts;
+    bool *is_surplus = PyMem_Calloc(count + 1, sizeof *is_surplus);
+    PyObject *surplus = texts && is_surplus ? PyList_New(0) : PyErr_NoMemory();
+    if (surplus && ost_py_borrow_strings(names, &next) && !PyErr_Occurred()) {
+        optstate_job_choose_surplus(job, texts, count, keep, is_surplus);
+    }
+    for (size_t i = 0; surplus && i < count && !PyErr_Occurred(); i++) {
+        (void)(is_surplus[i] && PyList_Append(surplus, PyTuple_GetItem(names, (Py_ssize_t)i)));
+    }
+    PyMem_Free((void *)texts);
+    PyMem_Free(is_surplus);
+    if (PyErr_Occurred()) {
+        Py_CLEAR(surplus);
+    }
+    return surplus;
+}
+
+static PyObject *job_highest_steps(PyObject *module, PyObject *capsule) {
+    (void)module;
+    optstate_job *job;
+    int64_t durable, local;
+    if (!parse_job(capsule, &job)) {
+        return NULL;
+    }
+    optstate_job_highest_steps(job, &durable, &local);
+    return Py_BuildValue("LL", (long long)durable, (long long)local);
+}
+
 static PyMethodDef functions[] = {
     {"run_step_name", run_step_name, METH_O, NULL},
     {"run_step_number", run_step_number, METH_O, NULL},
@@ -162,6 +241,11 @@ static PyMethodDef functions[] = {
     {"job_continue", job_continue, METH_VARARGS, NULL},
     {"job_begin_save", job_begin_save, METH_VARARGS, NULL},
     {"job_end_save", job_end_save, METH_VARARGS, NULL},
+    {"job_begin_local_save", job_begin_local_save, METH_VARARGS, NULL},
+    {"job_commit_local_save", job_commit_local_save, METH_O, NULL},
+    {"job_takes_local", job_takes_local, METH_VARARGS, NULL},
+    {"job_surplus", job_surplus, METH_VARARGS, NULL},
+    {"job_highest_steps", job_highest_steps, METH_O, NULL},
     {NULL},
 };
 

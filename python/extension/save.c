@@ -60,12 +60,31 @@ static PyObject *save_part(PyObject *module, PyObject *arguments) {
     return ost_py_result(status, &error);
 }
 
-static PyObject *save_commit(PyObject *module, PyObject *tuple) {
+static PyObject *save_examine(PyObject *module, PyObject *path) {
     (void)module;
-    save_request request;
-    if (!parse_request(tuple, &request)) {
+    const char *folder = PyBytes_AsString(path);
+    if (!folder) {
         return NULL;
     }
+    size_t shards = 0;
+    optstate_health health;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_save_examine(folder, &shards, &health, &error);
+    PyEval_RestoreThread(thread);
+    return status == OPTSTATE_OK
+               ? Py_BuildValue("nN", (Py_ssize_t)shards, PyBool_FromLong(health != OPTSTATE_HEALTH_NOT_FINITE))
+               : ost_py_raise(&error);
+}
+
+static PyObject *save_commit(PyObject *module, PyObject *arguments) {
+    (void)module;
+    save_request request;
+    int is_scattered = 0;
+    if (!PyArg_ParseTuple(arguments, "O&|p", parse_request, &request, &is_scattered)) {
+        return NULL;
+    }
+    request.options.is_scattered = is_scattered;
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
     optstate_status status = optstate_save_commit(request.path, &request.options, &error);
@@ -141,7 +160,8 @@ static PyObject *saver_start(PyObject *self, PyObject *arguments) {
     PyObject *state_handle;
     save_request request;
     int paused = 0;
-    if (!PyArg_ParseTuple(arguments, "OO&|p", &state_handle, parse_request, &request, &paused)) {
+    const char *local_path = "";
+    if (!PyArg_ParseTuple(arguments, "OO&|py", &state_handle, parse_request, &request, &paused, &local_path)) {
         return NULL;
     }
     if (handle->state) {
@@ -154,6 +174,7 @@ static PyObject *saver_start(PyObject *self, PyObject *arguments) {
     handle->state = state_handle;
     request.options.hold = request.options.part_only = true;
     request.options.paused = paused;
+    request.options.local_path = *local_path ? local_path : NULL;
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
     optstate_status status = optstate_saver_start(handle->saver, state, request.path, &request.options, &error);
@@ -176,6 +197,16 @@ static PyObject *saver_wait_copied(PyObject *self, PyObject *unused) {
     optstate_saver_wait_copied(((saver_handle *)self)->saver);
     PyEval_RestoreThread(thread);
     Py_RETURN_NONE;
+}
+
+static PyObject *saver_wait_local(PyObject *self, PyObject *unused) {
+    (void)unused;
+    bool goes_on = false;
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_saver_wait_local(((saver_handle *)self)->saver, &goes_on, &error);
+    PyEval_RestoreThread(thread);
+    return status != OPTSTATE_OK && goes_on ? ost_py_from_name(error.message) : ost_py_result(status, &error);
 }
 
 static PyObject *saver_release(PyObject *self, PyObject *arguments) {
@@ -207,6 +238,7 @@ static PyObject *saver_wait(PyObject *self, PyObject *unused) {
 static PyMethodDef saver_methods[] = {
     {"start", saver_start, METH_VARARGS, NULL},
     {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
+    {"wait_local", saver_wait_local, METH_NOARGS, NULL},
     {"release", saver_release, METH_VARARGS, NULL},
     {"cancel", saver_cancel, METH_NOARGS, NULL},
     {"wait", saver_wait, METH_NOARGS, NULL},
@@ -216,7 +248,8 @@ static PyMethodDef saver_methods[] = {
 
 static PyMethodDef functions[] = {
     {"save_part", save_part, METH_VARARGS, NULL},
-    {"save_commit", save_commit, METH_O, NULL},
+    {"save_commit", save_commit, METH_VARARGS, NULL},
+    {"save_examine", save_examine, METH_O, NULL},
     {"save_discard", save_discard, METH_O, NULL},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
     {"create_saver", create_saver, METH_NOARGS, NULL},

@@ -80,6 +80,17 @@ static void state_dealloc(PyObject *self) {
     Py_DECREF(type);
 }
 
+static PyObject *state_report_reads(PyObject *self, PyObject *unused) {
+    (void)unused;
+    optstate_state *state = ost_py_state(self);
+    const optstate_value *bytes = NULL;
+    optstate_error error;
+    if (state && optstate_state_report_reads(state, &bytes, &error) != OPTSTATE_OK) {
+        return ost_py_raise(&error);
+    }
+    return state ? ost_py_from_value(bytes) : NULL;
+}
+
 static PyObject *state_facts(PyObject *self, PyObject *unused) {
     (void)unused;
     const optstate_state *state = ost_py_state(self);
@@ -228,16 +239,19 @@ const char *const *ost_py_borrow_strings(PyObject *tuple, const char ***next) {
 static PyObject *open_state(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *path, *names_file, *plan_file, *model, *optimizer, *model_layout, *hf_config_file;
-    PyObject *include, *exclude, *set;
+    PyObject *include, *exclude, *set, *copies;
     int as_stored = 0;
-    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzzzyp", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
+    if (!PyArg_ParseTuple(arguments, "yO!O!O!yyzzzypO!", &path, &PyTuple_Type, &include, &PyTuple_Type, &exclude,
                           &PyTuple_Type, &set, &names_file, &plan_file, &model, &optimizer, &model_layout,
-                          &hf_config_file, &as_stored)) {
+                          &hf_config_file, &as_stored, &PyTuple_Type, &copies)) {
         return NULL;
     }
     const char **strings =
         PyMem_Calloc((size_t)(PyTuple_Size(include) + PyTuple_Size(exclude) + PyTuple_Size(set)) + 3, sizeof *strings);
-    if (!strings) {
+    optstate_copy *listed = PyMem_Calloc((size_t)PyTuple_Size(copies) + 1, sizeof *listed);
+    if (!strings || !listed) {
+        PyMem_Free(strings);
+        PyMem_Free(listed);
         return PyErr_NoMemory();
     }
     const char **next = strings;
@@ -251,6 +265,10 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
     options.include = ost_py_borrow_strings(include, &next);
     options.exclude = ost_py_borrow_strings(exclude, &next);
     options.set = ost_py_borrow_strings(set, &next);
+    options.copies = listed;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(copies) && !PyErr_Occurred(); i++) {
+        options.copy_count += PyArg_ParseTuple(PyTuple_GetItem(copies, i), "ys", &listed[i].path, &listed[i].place) != 0;
+    }
     PyObject *handle = NULL;
     if (!PyErr_Occurred()) {
         optstate_state *state;
@@ -261,12 +279,14 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
         handle = status == OPTSTATE_OK ? ost_py_state_wrap(state) : ost_py_raise(&error);
     }
     PyMem_Free(strings);
+    PyMem_Free(listed);
     return handle;
 }
 
 static PyMethodDef handle_methods[] = {
     {"close", state_close, METH_NOARGS, NULL},
     {"facts", state_facts, METH_NOARGS, NULL},
+    {"report_reads", state_report_reads, METH_NOARGS, NULL},
     {"tree", state_tree, METH_NOARGS, NULL},
     {"tree_with_classes", state_tree_with_classes, METH_NOARGS, NULL},
     {"leaves", state_leaves, METH_NOARGS, NULL},

@@ -35,13 +35,14 @@ def open_state(
     model_layout: str | None = None,
     hf_config: Path | None = None,
     as_stored: bool = False,
+    copies: tuple[tuple[bytes, str], ...] = (),
 ) -> _native.State:
     if isinstance(set, Mapping):
         set = [f"{glob}={json.dumps(value)}" for glob, value in set.items()]
     globs = _strings(include), _strings(exclude), _strings(set)
     names_file, plan_file, config_file = (os.fsencode(file or "") for file in (names, plan, hf_config))
     return _native.open_state(
-        os.fsencode(path), *globs, names_file, plan_file, model, optimizer, model_layout, config_file, as_stored
+        os.fsencode(path), *globs, names_file, plan_file, model, optimizer, model_layout, config_file, as_stored, copies
     )
 
 

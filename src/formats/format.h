@@ -20,6 +20,8 @@ typedef struct ost_input {
     const ost_value *settings;  /* --set: a map from glob to value, or NULL. Applied after the reader has run */
     const ost_value *hf_config; /* --hf-config: the parsed file, or NULL */
     const char *model;          /* --model, or NULL */
+    const optstate_copy *copies;
+    size_t copy_count;
 } ost_input;
 
 /* The best bid wins. A second checkpoint in the folder is an error, unless it is wrapped or is a copy of the weights.

@@ -30,7 +30,9 @@ optstate_status ost_input_look(ost_arena *arena, const char *path, ost_input *in
                          .model = input->model,
                          .plan = input->plan,
                          .settings = input->settings,
-                         .hf_config = input->hf_config};
+                         .hf_config = input->hf_config,
+                         .copies = input->copies,
+                         .copy_count = input->copy_count};
     ost_file_info info;
     OST_TRY(ost_path_info(path, &info, error));
     if (!info.exists) {

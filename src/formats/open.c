@@ -276,7 +276,7 @@ static void add_diagnosis(ost_state *state, optstate_status status, optstate_err
 }
 
 static optstate_status fill_state(ost_state *state, const optstate_open_options *options, optstate_error *error) {
-    ost_input input = {.model = options->model};
+    ost_input input = {.model = options->model, .copies = options->copies, .copy_count = options->copy_count};
     OST_TRY(load_options(&state->arena, options, &input, error));
     const optstate_status status = read_input(state, options, &input, error);
     if (status != OPTSTATE_OK) {

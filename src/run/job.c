@@ -2,6 +2,8 @@
  *
  * The save that was begun last has a token in its folder, and whoever begins the next takes it away. So a job that
  * still finds its token knows the run's folder without reading it again. */
+#include "run/job.h"
+
 #include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
@@ -11,22 +13,9 @@
 #include "base/checked.h"
 #include "io/folder.h"
 #include "run/retention.h"
-#include "run/turn.h"
 
 #define LOCK_NAME ".optstate-run.lock"
 #define LARGEST_TOKEN_BYTES 64
-
-struct optstate_job {
-    ost_arena arena;
-    const char *folder;
-    ost_steps steps;
-    ost_turn turn;
-    int64_t base_step;    /* that the job loaded or saved last, or -1 */
-    ost_save_record base; /* of that step; one without a record has only `line` */
-    int64_t begun_step;
-    ost_save_record begun; /* the job's last save; its order is 0 before the first */
-    bool has_ended;        /* that save, so `steps` is as the job left the folder */
-};
 
 optstate_status optstate_job_open(const char *folder, optstate_job **job, optstate_error *error) {
     OST_REQUIRE(folder && *folder && job, "the path of a run's folder, and a job to fill in", error);
@@ -54,8 +43,23 @@ void optstate_job_close(optstate_job *job) {
     }
 }
 
+/* Copies, since reading the folder again releases the originals. */
+static optstate_status take_base(optstate_job *job, ost_save_record base, int64_t step, optstate_error *error) {
+    OST_NEED(
+        base.line.segments = ost_arena_copy(&job->arena, base.line.segments, base.line.count * sizeof(ost_segment)),
+        error);
+    OST_NEED(!base.metrics || (base.metrics = ost_value_copy(&job->arena, base.metrics)), error);
+    job->base = base;
+    job->base_step = step;
+    return OPTSTATE_OK;
+}
+
 optstate_status optstate_job_continue(optstate_job *job, const char *name, optstate_error *error) {
     OST_REQUIRE(job && name, "a job and the name of a step", error);
+    optstate_local_step local;
+    if (optstate_job_takes_local(job, name, &local)) {
+        return take_base(job, (ost_save_record){local.order, .line = job->steps.line}, local.step, error);
+    }
     const ost_step *step = ost_steps_find(&job->steps, name);
     if (!step) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
@@ -68,14 +72,7 @@ optstate_status optstate_job_continue(optstate_job *job, const char *name, optst
         const bool is_abandoned = step->branch == OST_BRANCH_UNRECORDED && !ost_step_is_on(step, job->steps.line);
         base.line = is_abandoned ? (ost_line){&unrecorded, 1} : job->steps.line;
     }
-    /* Copies, since reading the folder again releases the originals. */
-    OST_NEED(
-        base.line.segments = ost_arena_copy(&job->arena, base.line.segments, base.line.count * sizeof(ost_segment)),
-        error);
-    OST_NEED(!base.metrics || (base.metrics = ost_value_copy(&job->arena, base.metrics)), error);
-    job->base = base;
-    job->base_step = step->id.step;
-    return OPTSTATE_OK;
+    return take_base(job, base, step->id.step, error);
 }
 
 static optstate_status locate(ost_arena *arena, const char *folder, int64_t step, ost_step_paths *paths,
@@ -84,7 +81,7 @@ static optstate_status locate(ost_arena *arena, const char *folder, int64_t step
     return ost_step_locate(arena, folder, &id, paths, error);
 }
 
-static optstate_status lock_run(const optstate_job *job, ost_arena *scratch, ost_file *lock, optstate_error *error) {
+optstate_status ost_job_lock(const optstate_job *job, ost_arena *scratch, ost_file *lock, optstate_error *error) {
     const char *path = ost_path_join(scratch, job->folder, LOCK_NAME);
     OST_NEED(path, error);
     return ost_lock_acquire(path, lock, error);
@@ -158,26 +155,32 @@ static optstate_status look_again(optstate_job *job, optstate_error *error) {
 }
 
 static optstate_status refuse_to_overtake(const optstate_job *job, int64_t number, optstate_error *error) {
-    for (size_t i = 0; i < job->steps.count && job->steps.items[i].id.step >= number; i++) {
+    int64_t reached = job->steps.local.order ? job->steps.local.step : -1;
+    for (size_t i = 0; i < job->steps.count && job->steps.items[i].id.step > reached; i++) {
         const ost_step *step = &job->steps.items[i];
         if ((step->was_committed && !ost_step_is_export(step, job->steps.line)) ||
             (step->is_unreachable && step->has_own_name)) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                            "%s holds a run that has reached step %" PRId64
-                            ", and this job has loaded nothing from it, so it may not save step %" PRId64
-                            ". Call resume first, give this job a folder of its own, or move those steps away",
-                            job->folder, step->id.step, number);
+            reached = step->id.step;
         }
     }
-    return OPTSTATE_OK;
+    if (reached < number) {
+        return OPTSTATE_OK;
+    }
+    return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                    "%s holds a run that has reached step %" PRId64
+                    ", and this job has loaded nothing from it, so it may not save step %" PRId64
+                    ". Call resume first, give this job a folder of its own, or move those steps%s away",
+                    job->folder, reached, number, job->steps.local.order ? " and " OST_LOCAL_RECORD_NAME : "");
 }
 
-/* A branch goes on only if no save can have gone on from the base before. */
-static optstate_status choose_line(optstate_job *job, int64_t number, ost_save_record *record, optstate_error *error) {
+/* A branch goes on only if no save can have gone on from the base before. A local save that was killed leaves no trace
+ * here, so a run's first has a branch of its own, and after that so has each job. */
+static optstate_status choose_line(optstate_job *job, int64_t number, bool is_only_local, ost_save_record *record, optstate_error *error) {
     const ost_steps *steps = &job->steps;
-    const bool is_own = job->base.order && job->base.order == job->begun.order;
-    const bool is_highest = !steps->count || steps->items[0].id.step <= job->base_step;
-    if (job->base.order && job->base.order == steps->last_order && (is_own || is_highest) && number >= job->base_step) {
+    const bool has_local = steps->local.order || steps->has_bad_local;
+    const bool is_own = job->base.order == job->begun.order || job->base.order == job->begun_local.order;
+    const bool is_highest = !has_local && (!steps->count || steps->items[0].id.step <= job->base_step);
+    if (job->base.order && job->base.order == steps->last_order && (is_own || is_highest) && number >= job->base_step && (has_local || !is_only_local)) {
         record->line = job->base.line;
         return OPTSTATE_OK;
     }
@@ -192,8 +195,10 @@ static optstate_status make_record(optstate_job *job, int64_t number, const opts
     /* The clock keeps an order from being used twice after steps were deleted. Nothing needs it to be right. */
     *record = (ost_save_record){
         .order = OST_MAX(job->steps.last_order + 1, (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000),
+        .step = number,
         .continues = job->base_step,
         .last_unrecorded = -1,
+        .replaces = "",
         .time = (double)now.tv_sec + (double)now.tv_nsec * 1e-9,
     };
     for (size_t i = 0; i < job->steps.count && record->last_unrecorded < 0; i++) {
@@ -207,7 +212,7 @@ static optstate_status make_record(optstate_job *job, int64_t number, const opts
         ost_value *value = ost_value_float(&job->arena, metrics[i].value);
         OST_NEED(ost_map_set(&job->arena, record->metrics, metrics[i].name, value), error);
     }
-    return choose_line(job, number, record, error);
+    return OPTSTATE_OK;
 }
 
 static optstate_status take_token(const optstate_job *job, ost_arena *scratch, optstate_error *error) {
@@ -220,25 +225,32 @@ static optstate_status take_token(const optstate_job *job, ost_arena *scratch, o
     return OPTSTATE_OK;
 }
 
-static optstate_status begin_locked(optstate_job *job, ost_arena *scratch, int64_t number,
-                                    const optstate_metric *metrics, size_t count, optstate_error *error) {
+optstate_status ost_job_take_turn(optstate_job *job, ost_arena *scratch, int64_t number, const optstate_metric *metrics, size_t count, bool is_only_local, ost_save_record *record, optstate_error *error) {
     bool holds_token = false;
+    OST_TRY(ost_job_refuse_other_local(job, scratch, error));
     OST_IGNORE(job->has_ended ? find_token(job, scratch, &holds_token, NULL) : OPTSTATE_OK); /* a look tells too */
     OST_TRY(holds_token ? OPTSTATE_OK : look_again(job, error));
     OST_TRY(job->base_step < 0 ? refuse_to_overtake(job, number, error) : OPTSTATE_OK);
-    const optstate_run_step id = optstate_run_step_of(number);
-    ost_save_record record;
-    ost_step_paths paths;
-    OST_TRY(make_record(job, number, metrics, count, &record, error));
-    OST_TRY(ost_step_locate(scratch, job->folder, &id, &paths, error));
-    OST_TRY(ost_step_commit(&job->arena, &paths, &record.replaces, error));
-    OST_TRY(ost_turn_take(job->folder, &job->turn, record.order, &holds_token, error));
+    OST_TRY(make_record(job, number, metrics, count, record, error));
+    OST_TRY(choose_line(job, number, is_only_local, record, error));
+    OST_TRY(ost_turn_take(job->folder, &job->turn, record->order, &holds_token, error));
     if (!holds_token) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "%s: another job has begun to save there since this one looked, so this save is refused. Stop "
                         "one of the two, or give each a folder of its own; ost.save can put this state elsewhere",
                         job->folder);
     }
+    return OPTSTATE_OK;
+}
+
+static optstate_status begin_locked(optstate_job *job, ost_arena *scratch, int64_t number,
+                                    const optstate_metric *metrics, size_t count, optstate_error *error) {
+    const optstate_run_step id = optstate_run_step_of(number);
+    ost_save_record record;
+    ost_step_paths paths;
+    OST_TRY(ost_job_take_turn(job, scratch, number, metrics, count, false, &record, error));
+    OST_TRY(ost_step_locate(scratch, job->folder, &id, &paths, error));
+    OST_TRY(ost_step_commit(&job->arena, &paths, &record.replaces, error));
     OST_TRY(take_token(job, scratch, error));
 
     job->has_ended = false;
@@ -261,7 +273,7 @@ optstate_status optstate_job_begin_save(optstate_job *job, int64_t step, const o
     ost_arena scratch = {0};
     ost_file lock = {0};
     OST_TRY_CLEANUP(ost_folder_create(job->folder, error));
-    OST_TRY_CLEANUP(lock_run(job, &scratch, &lock, error));
+    OST_TRY_CLEANUP(ost_job_lock(job, &scratch, &lock, error));
     status = begin_locked(job, &scratch, step, metrics, metric_count, error);
 cleanup:
     ost_lock_release(&lock);
@@ -311,7 +323,7 @@ optstate_status optstate_job_end_save(optstate_job *job, const optstate_prune_op
     OST_REQUIRE(job && job->begun.order && !job->has_ended, "a job that has begun a save", error);
     ost_arena scratch = {0};
     ost_file lock = {0};
-    optstate_status status = lock_run(job, &scratch, &lock, error);
+    optstate_status status = ost_job_lock(job, &scratch, &lock, error);
     status = status == OPTSTATE_OK ? end_locked(job, &scratch, options, error) : status;
     ost_lock_release(&lock);
     ost_arena_release(&scratch);

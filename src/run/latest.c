@@ -113,6 +113,9 @@ static optstate_status find_latest(search *run, const char *folder, optstate_run
     const ost_steps *steps = &run->steps;
     OST_TRY(ost_steps_read(folder, &run->steps, error));
     OST_TRY(refuse_hidden_head(&run->steps, error));
+    if (steps->has_bad_local && !before) {
+        OST_TRY(warn(run, ost_arena_printf(&run->steps.arena, "%s/%s is damaged, so later steps on the hosts' own disks are not used", folder, OST_LOCAL_RECORD_NAME), error));
+    }
     for (size_t i = 0; i < steps->count; i++) {
         bool is_usable = false;
         if (!before || ost_steps_order(before, &steps->items[i].id) < 0) {
@@ -122,6 +125,12 @@ static optstate_status find_latest(search *run, const char *folder, optstate_run
             *latest = steps->items[i].id;
             return OPTSTATE_OK;
         }
+    }
+    if (!run->first_cause && !before && (steps->local.order || steps->has_bad_local)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT,
+                        "the run in %s has saved only to its hosts' own disks, and no step is within reach here; resume "
+                        "with `local=` on those hosts, or remove %s from it to start afresh",
+                        folder, OST_LOCAL_RECORD_NAME);
     }
     if (run->first_cause || before || steps->has_held_a_step) {
         return refuse_to_start_afresh(run, error);

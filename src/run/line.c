@@ -49,6 +49,7 @@ optstate_status ost_save_record_read(ost_arena *arena, const char *path, ost_sav
     OST_NEED(segments, error);
     const ost_save_record found = {
         .order = ost_value_int_or(ost_map_get(root, "order"), 0),
+        .step = ost_value_int_or(ost_map_get(root, "step"), -1),
         .continues = ost_value_int_or(ost_map_get(root, "continues"), -1),
         .last_unrecorded = ost_value_int_or(ost_map_get(root, "last_unrecorded"), -1),
         .line = {segments, ost_value_count(pairs)},
@@ -68,6 +69,7 @@ static ost_value *record_value(ost_arena *arena, const ost_save_record *record) 
     ost_value *root = ost_value_new(arena, OPTSTATE_MAP);
     ost_value *pairs = ost_value_new(arena, OPTSTATE_LIST);
     bool fits = ost_map_set(arena, root, "order", ost_value_int(arena, record->order)) &&
+                ost_map_set(arena, root, "step", ost_value_int(arena, record->step)) &&
                 ost_map_set(arena, root, "continues", ost_value_int(arena, record->continues)) &&
                 ost_map_set(arena, root, "line", pairs) &&
                 ost_map_set(arena, root, "last_unrecorded", ost_value_int(arena, record->last_unrecorded)) &&

@@ -31,6 +31,7 @@ OST_FALLIBLE ost_line_fork(ost_arena *arena, ost_line base, int64_t first_step, 
 
 typedef struct ost_save_record {
     int64_t order;           /* above that of every save begun before it in the folder; 0 where there is no record */
+    int64_t step;            /* -1 in a record of a release before 0.5.0 */
     int64_t continues;       /* the step that its job loaded or saved last, or -1 */
     int64_t last_unrecorded; /* the highest step without a record at the time, or -1 */
     ost_line line;

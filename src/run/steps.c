@@ -211,11 +211,16 @@ static optstate_status presume_commits(ost_steps *steps, optstate_error *error) 
 }
 
 static optstate_status find_last_line(ost_steps *steps, optstate_error *error) {
-    const ost_step *head = NULL;
+    const ost_save_record *head = steps->local.order ? &steps->local : NULL;
+    int64_t head_step = steps->local.step;
     bool has_own = false;
+    steps->head_order = steps->last_order = steps->local.order;
     for (size_t i = 0; i < steps->count; i++) {
         const ost_step *step = &steps->items[i];
-        head = step->record.order > steps->head_order ? step : head;
+        if (step->record.order > steps->head_order) {
+            head = &step->record;
+            head_step = step->id.step;
+        }
         steps->head_order = OST_MAX(steps->head_order, step->record.order);
         steps->last_order = OST_MAX(steps->last_order, step->last_order);
         steps->has_held_a_step |= step->was_committed;
@@ -226,8 +231,8 @@ static optstate_status find_last_line(ost_steps *steps, optstate_error *error) {
         return ost_line_fork(&steps->arena, (ost_line){0}, 0, branch, &steps->line, error);
     }
     /* A step without a record that is higher than all that the head knew of was saved after it. */
-    const int64_t known = OST_MIN(OST_MAX(head->id.step, head->record.last_unrecorded), INT64_MAX - 1);
-    return ost_line_fork(&steps->arena, head->record.line, known + 1, OST_BRANCH_UNRECORDED, &steps->line, error);
+    const int64_t known = OST_MIN(OST_MAX(head_step, head->last_unrecorded), INT64_MAX - 1);
+    return ost_line_fork(&steps->arena, head->line, known + 1, OST_BRANCH_UNRECORDED, &steps->line, error);
 }
 
 /* A folder that is missing behind a link is on a disk that is not mounted, and no new run. */
@@ -325,6 +330,18 @@ static optstate_status list_names(ost_steps *steps, ost_arena *scratch, optstate
     return OPTSTATE_OK;
 }
 
+optstate_status ost_steps_read_local(ost_arena *arena, const char *folder, ost_save_record *record, bool *is_damaged,
+                                     optstate_error *error) {
+    const char *path = ost_path_join(arena, folder, OST_LOCAL_RECORD_NAME);
+    ost_file_info info;
+    optstate_error cause;
+    *record = (ost_save_record){0};
+    OST_TRY(ost_file_stat(path, &info, error));
+    const optstate_status status = info.exists ? ost_save_record_read(arena, path, record, &cause) : OPTSTATE_OK;
+    *is_damaged = status != OPTSTATE_OK;
+    return unless_damage(status, &cause, error);
+}
+
 /* In a bucket each step takes two requests, so those of many are made together. Returns where they end. */
 static size_t expect_steps(const ost_steps *steps, ost_arena *scratch, size_t first) {
     const size_t end = OST_MIN(first + STEPS_AT_ONCE, steps->count);
@@ -351,6 +368,9 @@ optstate_status ost_steps_read(const char *folder, ost_steps *steps, optstate_er
     ost_arena scratch = {0};
     ost_listings_keep();
     optstate_status status = list_names(steps, &scratch, error);
+    if (status == OPTSTATE_OK) {
+        status = ost_steps_read_local(&steps->arena, folder, &steps->local, &steps->has_bad_local, error);
+    }
     bool has_commit = false;
     for (size_t i = 0, expected = 0; i < steps->count && status == OPTSTATE_OK; i++) {
         ost_arena_release(&scratch);

@@ -5,6 +5,9 @@
 #include "optstate/run.h"
 #include "run/line.h"
 
+/* It is not hidden, so that it goes when the user empties the folder to start afresh. */
+#define OST_LOCAL_RECORD_NAME "local-save.json"
+
 /* The files that a run adds to a step's folder. Two repeat its name, so a copy under another name is not marked. */
 typedef struct ost_step_paths {
     const char *folder;
@@ -52,10 +55,15 @@ typedef struct ost_steps {
     int64_t last_order;   /* of all saves that were begun */
     int64_t head_order;   /* of all that were committed */
     bool has_held_a_step; /* a checkpoint was committed here, or a save continued one */
+    ost_save_record local; /* of the last save that was committed on the hosts' own disks */
+    bool has_bad_local;    /* record */
 } ost_steps;
 
 /* Reads every entry whose name is that of a step. A missing folder has none. */
 OST_FALLIBLE ost_steps_read(const char *folder, ost_steps *steps, optstate_error *error);
+/* Its order is 0 if there is none, or if it `is_damaged`. */
+OST_FALLIBLE ost_steps_read_local(ost_arena *arena, const char *folder, ost_save_record *record, bool *is_damaged,
+                                  optstate_error *error);
 /* Negative if `a` comes before `b` in the list. */
 int ost_steps_order(const optstate_run_step *a, const optstate_run_step *b);
 /* The step where a save was begun last, which has the token; NULL if no save has a record. */

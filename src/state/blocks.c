@@ -4,15 +4,15 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "state/copies.h"
 
 /* Small enough that the bytes are still in the core's cache when they are hashed. */
 #define READ_BYTES (256 * OST_KIB)
 #define DIGESTS_AT_ONCE 256
 
 /* `offset` starts a block, and the range ends with one. */
-static optstate_status read_whole_blocks(ost_source_reader *reader, const ost_piece *piece, uint64_t offset, char *data,
+static optstate_status read_checked(ost_source_reader *reader, const ost_source *source, const ost_piece *piece, uint64_t offset, char *data,
                                          uint64_t size, optstate_error *error) {
-    const ost_source *source = piece->source;
     const uint64_t block_bytes = source->block_bytes;
     const uint64_t first_block = (offset - piece->blocks.data_offset) / block_bytes;
     const uint64_t count = OST_DIV_UP(size, block_bytes);
@@ -39,6 +39,33 @@ static optstate_status read_whole_blocks(ost_source_reader *reader, const ost_pi
         }
     }
     return OPTSTATE_OK;
+}
+
+/* From the first copy that has them undamaged. */
+static optstate_status read_whole_blocks(ost_source_reader *reader, const ost_piece *piece, uint64_t offset, char *data,
+                                         uint64_t size, optstate_error *error) {
+    ost_copy *copy = piece->source->copy;
+    optstate_status status = read_checked(reader, piece->source, piece, offset, data, size, error);
+    while (status != OPTSTATE_OK && copy && copy->is_one_of_many && ost_copy_has_failed(copy, status) && copy->next) {
+        copy = copy->next;
+        status = read_checked(reader, copy->source, piece, offset, data, size, error);
+    }
+    if (status == OPTSTATE_OK && copy) {
+        atomic_fetch_add_explicit(&copy->read_bytes, size, memory_order_relaxed);
+    }
+    if (status == OPTSTATE_OK || !copy || !copy->is_one_of_many || !ost_copy_has_failed(copy, status)) {
+        return status;
+    }
+    /* Each may be damaged in other blocks. */
+    const uint64_t half = OST_DIV_UP(size, piece->source->block_bytes) / 2 * piece->source->block_bytes;
+    if (half && piece->source->copy->next) {
+        OST_TRY(read_whole_blocks(reader, piece, offset, data, half, error));
+        return read_whole_blocks(reader, piece, offset + half, data + half, size - half, error);
+    }
+    if (error) {
+        error->status = OPTSTATE_CORRUPT;
+    }
+    return OPTSTATE_CORRUPT;
 }
 
 static ost_cached_block *entry_for(ost_block_cache *cache, const ost_source *source) {

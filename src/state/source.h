@@ -40,6 +40,7 @@ typedef struct ost_source {
     struct ost_read_log *log; /* if set, is told of every read of the file */
     const ost_read_guard *guard;
     const optstate_store *store; /* of a file at a URL, which is always `seen` */
+    struct ost_copy *copy;       /* of a file with checksums; state/copies.h */
 } ost_source;
 
 static inline ost_file ost_source_url(const ost_source *source) {

@@ -60,6 +60,8 @@ typedef struct optstate_state {
     optstate_health health;
     const char *not_finite; /* the tensor that `health` blames, or NULL */
     ost_check *checks;
+    struct ost_copy *copies; /* of a native checkpoint's shards; state/copies.h */
+    size_t copy_count;
     struct ost_crc_watch *crc_watch;
     struct ost_training *training; /* the tables of a finished state, once they have been asked for */
     bool keeps_model_order;        /* its maps are in the order in which the saving program had them */

@@ -148,7 +148,7 @@ class Bucket:
                 if Failure.of(error).status != 416:
                     raise
                 return False
-            if _stamp(answer.meta) != stamp:
+            if stamp and _stamp(answer.meta) != stamp:
                 return False
             done = 0
             for chunk in answer.stream(min_chunk_size=CHUNK_BYTES):

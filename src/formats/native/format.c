@@ -7,8 +7,10 @@
 #include "base/pool.h"
 #include "formats/native/files.h"
 #include "formats/native/manifest.h"
+#include "formats/native/scattered.h"
 #include "io/listings.h"
 #include "io/open_log.h"
+#include "state/copies.h"
 #include "state/metadata.h"
 #include "state/view.h"
 
@@ -93,7 +95,7 @@ static optstate_status check_header(void *manifest, size_t index, int worker, op
     (void)worker;
     const ost_source *source = &((const ost_manifest *)manifest)->shards[index].source;
     const ost_file file = ost_source_url(source);
-    return check_shard(source, &file, error);
+    return source->check_opened ? check_shard(source, &file, error) : OPTSTATE_OK;
 }
 
 /* Reading the tensors checks every other byte. */
@@ -120,7 +122,8 @@ static optstate_status verify_manifest(const void *context, ost_progress *progre
 static optstate_status attach_shards(ost_state *state, const ost_manifest *manifest, const ost_value *entries,
                                      optstate_error *error) {
     shard_context *contexts = OST_NEW(&state->arena, shard_context, manifest->shard_count);
-    OST_NEED(contexts, error);
+    OST_NEED(contexts && (state->copies = OST_NEW(&state->arena, ost_copy, manifest->shard_count)), error);
+    state->copy_count = manifest->shard_count;
     ost_address folder;
     OST_TRY(ost_address_of(manifest->path, &folder, error));
     /* There, one listing has the sizes of all. */
@@ -130,6 +133,8 @@ static optstate_status attach_shards(ost_state *state, const ost_manifest *manif
         contexts[i] = (shard_context){manifest, shard};
         OST_TRY(ost_path_absolute(&state->arena, shard->source.path, &shard->source.location, error));
         ost_open_log_note(shard->source.path);
+        shard->source.copy = &state->copies[i];
+        shard->source.copy->place = "dir";
         shard->source.context = &contexts[i];
         shard->source.check_opened = check_shard;
         shard->source.store = is_url ? folder.store : NULL;
@@ -201,7 +206,8 @@ static optstate_status read_native(ost_state *state, const ost_input *input, opt
     }
     ost_manifest *manifest;
     OST_TRY(ost_manifest_read(arena, path, &manifest, error));
-    OST_TRY(attach_shards(state, manifest, input->entries, error));
+    OST_TRY(input->copy_count ? ost_attach_copies(state, manifest, input->copies, input->copy_count, error)
+                              : attach_shards(state, manifest, input->entries, error));
     OST_TRY(attach_pieces(arena, manifest, error));
     for (size_t i = 0; i < ost_value_count(manifest->warnings); i++) {
         const char *text = ost_value_as_string(manifest->warnings->items[i]);

@@ -219,12 +219,12 @@ optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *fold
     return plan_shards(part, manifest, false, error);
 }
 
-optstate_status ost_part_write_shards(const ost_part *part, const ost_output *shards, optstate_error *error) {
-    OST_TRY(ost_folder_create(part->folder, error));
-    return shards->first ? ost_output_write(shards, part->folder, &part->options.work, error) : OPTSTATE_OK;
+optstate_status ost_part_write_shards(const ost_part *part, const ost_output *shards, const char *folder, optstate_error *error) {
+    OST_TRY(ost_folder_create(folder, error));
+    return shards->first ? ost_output_write(shards, folder, &part->options.work, error) : OPTSTATE_OK;
 }
 
-optstate_status ost_part_publish(ost_part *part, optstate_error *error) {
+optstate_status ost_part_publish(ost_part *part, const char *folder, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena *arena = &part->arena;
     share_walk walk = {part};
@@ -232,7 +232,7 @@ optstate_status ost_part_publish(ost_part *part, optstate_error *error) {
     OST_TRY_CLEANUP(note_health(part, error));
     OST_TRY_CLEANUP(ost_manifest_encode(arena, &part->manifest, &part->tree, records_of, &walk, &record, error));
     const char *name = ost_part_name(arena, &part->options.id, part->options.rank);
-    status = ost_publish_file(arena, part->folder, &part->options, name, &record, error);
+    status = ost_publish_file(arena, folder, &part->options, name, &record, error);
 cleanup:
     ost_buffer_release(&record);
     ost_free(walk.records.numbers);

@@ -1,4 +1,5 @@
 /* Saving in the background, from a snapshot. */
+#include <string.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -31,8 +32,11 @@ struct optstate_saver {
     bool resumed;
     bool copied;
     bool released;
+    bool local_is_over;
+    bool is_past_local; /* whatever became of the local part, nothing else had failed by then */
     bool done;
     optstate_error refusal;
+    optstate_error local_failure;
     optstate_status status;
     optstate_error error;
 };
@@ -123,19 +127,57 @@ static optstate_status copy(const optstate_saver *saver, size_t begin, size_t en
     return optstate_tensors_read(saver->copies + begin, end - begin, &quietly, error);
 }
 
-static optstate_status write_part(optstate_saver *saver, optstate_error *error) {
-    ost_part *part = &saver->part;
-    await_flag(saver, &saver->resumed);
-    OST_TRY(copy(saver, saver->eager_count, saver->copy_count, part->options.work.threads, error));
-    OST_TRY(ost_part_check_folder(part, error));
-    OST_TRY(part->unstable.first ? ost_part_write_shards(part, &part->unstable, error) : OPTSTATE_OK);
-    raise_flag(saver, &saver->copied);
-    OST_TRY(ost_part_write_shards(part, &part->stable, error));
+static optstate_status await_release(optstate_saver *saver, optstate_error *error) {
     await_flag(saver, &saver->released);
     if (saver->refusal.status != OPTSTATE_OK) {
-        return OST_FAIL(error, OPTSTATE_CANCELLED, "%s: %s", part->folder, saver->refusal.message);
+        return OST_FAIL(error, OPTSTATE_CANCELLED, "%s: %s", saver->part.folder, saver->refusal.message);
     }
-    return ost_part_publish(part, error);
+    return OPTSTATE_OK;
+}
+
+/* Writes the shards, or with NULL the part. What a failed disk has taken is freed at once. */
+static optstate_status write_locally(optstate_saver *saver, const ost_output *shards, optstate_error *error) {
+    ost_part *part = &saver->part;
+    const char *folder = part->options.local_path;
+    if (!folder || saver->local_failure.status != OPTSTATE_OK) {
+        return OPTSTATE_OK;
+    }
+    optstate_error cause;
+    const optstate_status status = ost_folder_create(folder, &cause) != OPTSTATE_OK ? OPTSTATE_IO
+        : shards ? ost_part_write_shards(part, shards, folder, &cause) : ost_part_publish(part, folder, &cause);
+    if (status == OPTSTATE_OK) {
+        return OPTSTATE_OK;
+    }
+    ost_save_withdraw(folder, &part->options);
+    ost_error_set(status == OPTSTATE_IO ? &saver->local_failure : error, status, "%s", cause.message);
+    return status == OPTSTATE_IO ? OPTSTATE_OK : status;
+}
+
+static optstate_status write_part(optstate_saver *saver, optstate_error *error) {
+    ost_part *part = &saver->part;
+    const char *local = part->options.local_path, *folder = part->folder;
+    const bool is_only_local = local && strcmp(local, folder) == 0;
+    await_flag(saver, &saver->resumed);
+    OST_TRY(copy(saver, saver->eager_count, saver->copy_count, part->options.work.threads, error));
+    OST_TRY(is_only_local ? OPTSTATE_OK : ost_part_check_folder(part, error));
+    if (part->unstable.first) {
+        OST_TRY(write_locally(saver, &part->unstable, error));
+        OST_TRY(is_only_local ? OPTSTATE_OK : ost_part_write_shards(part, &part->unstable, folder, error));
+    }
+    raise_flag(saver, &saver->copied);
+    if (local) {
+        OST_TRY(write_locally(saver, &part->stable, error));
+        OST_TRY(await_release(saver, error));
+        OST_TRY(write_locally(saver, NULL, error));
+        saver->is_past_local = true;
+        raise_flag(saver, &saver->local_is_over);
+    }
+    if (is_only_local) {
+        return OPTSTATE_OK;
+    }
+    OST_TRY(ost_part_write_shards(part, &part->stable, folder, error));
+    OST_TRY(await_release(saver, error));
+    return ost_part_publish(part, folder, error);
 }
 
 static optstate_status conclude(const char *folder, const optstate_save_options *options, optstate_status status,
@@ -160,19 +202,24 @@ static void *save_in_background(void *handle) {
     const optstate_status written = write_part(saver, &saver->error);
     raise_flag(saver, &saver->copied);
     saver->status = conclude(saver->part.folder, &saver->part.options, written, &saver->error);
+    raise_flag(saver, &saver->local_is_over);
     raise_flag(saver, &saver->done);
     return NULL;
 }
 
 static optstate_status begin(optstate_saver *saver, ost_state *state, const char *path, optstate_error *error) {
     OST_TRY(ost_path_absolute(&saver->part.arena, path, &path, error)); /* the caller goes on, and may change folder */
+    const char **local = &saver->part.options.local_path;
+    OST_REQUIRE(!*local || saver->part.options.part_only, "`part_only` with a `local_path`", error);
+    OST_TRY(*local ? ost_path_absolute(&saver->part.arena, *local, local, error) : OPTSTATE_OK);
+    OST_NEED(!*local || (*local = ost_arena_strdup(&saver->part.arena, *local)), error);
     OST_TRY(ost_part_plan(&saver->part, state, path, error));
     OST_TRY(plan_copies(saver, error));
     OST_TRY(copy(saver, 0, saver->eager_count, saver->callers_work.threads, error));
-    saver->copied = saver->done = false;
+    saver->copied = saver->done = saver->local_is_over = saver->is_past_local = false;
     saver->resumed = !saver->part.options.paused;
     saver->released = !saver->part.options.hold;
-    saver->refusal.status = OPTSTATE_OK;
+    saver->refusal.status = saver->local_failure.status = OPTSTATE_OK;
     saver->owner = getpid();
     const int code = ost_thread_start(&saver->thread, save_in_background, saver);
     saver->started = code == 0;
@@ -218,6 +265,15 @@ void optstate_saver_wait_copied(optstate_saver *saver) {
     if (runs_here(saver)) {
         await_flag(saver, &saver->copied);
     }
+}
+
+optstate_status optstate_saver_wait_local(optstate_saver *saver, bool *goes_on, optstate_error *error) {
+    OST_REQUIRE(runs_here(saver) && saver->part.options.local_path && goes_on, "a running save with a `local_path`", error);
+    await_flag(saver, &saver->local_is_over);
+    *goes_on = saver->is_past_local;
+    const optstate_status status = *goes_on ? saver->local_failure.status : saver->status;
+    const optstate_error *cause = *goes_on ? &saver->local_failure : &saver->error;
+    return status == OPTSTATE_OK ? OPTSTATE_OK : OST_FAIL(error, status, "%s", cause->message);
 }
 
 void optstate_saver_release(optstate_saver *saver, const char *refusal) {

@@ -75,7 +75,7 @@ static optstate_status read_range(UNUSED void *context, const char *path, uint64
     pthread_mutex_lock(&lock);
     const stored *file = find(path);
     const optstate_status status = !file                       ? report(OPTSTATE_CORRUPT, path, "it is missing", error)
-                                   : file->info.stamp != stamp ? report(OPTSTATE_IO, path, "it has changed", error)
+                                   : stamp && file->info.stamp != stamp ? report(OPTSTATE_IO, path, "it has changed", error)
                                                                : fate(path, error);
     if (file && status == OPTSTATE_OK) {
         memcpy(data, file->data + offset, size);

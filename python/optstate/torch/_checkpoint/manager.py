@@ -16,9 +16,11 @@ from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, CorruptError, Error
 from optstate._paths import Location, folder_to_write
 from optstate.torch._checkpoint import origins
-from optstate.torch._checkpoint.load.api import run_load
 from optstate.torch._checkpoint.load.reading import LoadReport
+from optstate.torch._checkpoint.local import hosts
+from optstate.torch._checkpoint.local.saving import LocalSave
 from optstate.torch._checkpoint.objects import PerRank, as_state
+from optstate.torch._checkpoint.resuming import Search
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT, Snapshot, start_save
 from optstate.torch._checkpoint.save.background import PendingSave
@@ -98,6 +100,9 @@ class CheckpointManager:
 
     The `keep` newest stay (all by default). So do each multiple of `keep_every`, the best by `keep_best`, and the last
     one that is finite. Every rank of `group` makes the same calls.
+
+    With `local`, a folder on each host's own disk, every save also goes there and to one other host. At the multiples
+    of `local_every` between, `step` saves only there.
     """
 
     def __init__(
@@ -108,6 +113,8 @@ class CheckpointManager:
         *,
         keep_best: KeepBest = None,
         save_every: int | None = None,
+        local: str | os.PathLike[str] | None = None,
+        local_every: int | None = None,
         snapshot: Snapshot = "eager",
         timeout: float = DEFAULT_TIMEOUT,
         rng: bool = True,
@@ -117,6 +124,10 @@ class CheckpointManager:
         self._retention = (_count("keep", keep), _count("keep_every", keep_every), *_best(keep_best))
         self._save_every = _count("save_every", save_every)
         self.dir = folder_to_write(dir)
+        self._local_every = _count("local_every", local_every)
+        self.local = None if local is None else hosts.folder_beside(local, self.dir)
+        if local_every and local is None:
+            raise ArgumentError("local_every needs `local`, a folder on each host's own disk")
         self.report: LoadReport | None = None  # of the last resume
         self._snapshot = snapshot
         self._timeout = timeout
@@ -133,17 +144,11 @@ class CheckpointManager:
         """Where the checkpoint of `step` is saved."""
         return self.dir / _native.run_step_name(step)
 
-    def _find(self, before: tuple[int, str] | None) -> tuple[int, str]:
-        step, name, passed_over = Ranks(self._group).on_first(lambda: _native.run_latest(os.fsencode(self.dir), before))
-        for text in passed_over:
-            warnings.warn(text, CheckpointWarning, stacklevel=3)
-        return step, name
-
     def latest(self) -> Location | None:
-        """The checkpoint that `resume` would try first; None if the run has none."""
+        """The checkpoint that `resume` would try first; None if the run has none. Of a local step, this host's part."""
         background.wait_for_pending()
-        step, name = self._find(None)
-        return None if step < 0 else self.dir / name
+        found = next(Search(self.dir, self.local, Ranks(self._group)).newest_first(), None)
+        return found and found.path
 
     def resume(
         self, state: MutableMapping[Any, Any], *, step: int | None = None, strict: bool = True, **options: Any
@@ -154,25 +159,23 @@ class CheckpointManager:
         that one or raises, and the next save abandons the steps after it. `options` are those of ost.load.
         """
         background.wait_for_pending()
-        ranks, folder = Ranks(self._group), os.fsencode(self.dir)
-        jobs: list[_native.Job] = []  # opened first, so that what another job saves from now on is noticed
-        ranks.on_first(lambda: jobs.append(_native.job_open(folder)))
-        found = self._find(None) if step is None else ranks.on_first(lambda: _native.run_find(folder, step))
-        while found[0] >= 0:
+        ranks = Ranks(self._group)
+        search, loaded = Search(self.dir, self.local, ranks), None
+        job = search.job  # opened first, so that what another job saves from now on is noticed
+        for found in search.newest_first() if step is None else search.numbered(step):
             try:
-                self.report = run_load(state, self.dir / found[1], ranks, strict, options, self._extras)
+                self.report = found.load(state, ranks, strict, options, self._extras, self._timeout)
+                loaded = found
                 break
             except CorruptError as error:
-                if step is not None:
+                if step is not None and found.is_durable:
                     raise
-                warnings.warn(f"{found[1]} is damaged and is passed over: {error}", CheckpointWarning, stacklevel=2)
-                found = self._find(found)
-        if found[0] >= 0:
-            ranks.on_first(lambda: _native.job_continue(jobs[0], os.fsencode(found[1])))
+                search.pass_over(found, error)
+        if loaded:
+            search.settle_on(loaded, is_chosen=step is not None)
             origins.forget_loads(self.dir)
-        self._job, self._has_origin = jobs[0] if jobs else None, found[0] >= 0
-        self._has_saved = False
-        return max(found[0], 0)
+        self._job, self._has_origin, self._has_saved = job, loaded is not None, False
+        return loaded.step if loaded else 0
 
     def save(self, state: Mapping[Any, Any], step: int, *, metrics: Metrics = None) -> PendingSave:
         """Starts saving `state` as the checkpoint of `step`, then acts on a SIGTERM as `step` does.
@@ -185,13 +188,14 @@ class CheckpointManager:
         return pending
 
     def step(self, state: Mapping[Any, Any], step: int, *, metrics: Metrics = None) -> PendingSave | None:
-        """Call it after each optimizer step. It saves if `step` is a multiple of `save_every`.
+        """Call it after each optimizer step. It saves if `step` is a multiple of `save_every` or `local_every`.
 
         If any rank has had SIGTERM, all save at one of their next calls, wait for the commit and raise SystemExit(143).
         """
         if self._told_to_stop():
             self._stop(self._start(state, step, metrics))
-        return self._start(state, step, metrics) if self._save_every and step % self._save_every == 0 else None
+        is_durable, is_local = (every and step % every == 0 for every in (self._save_every, self._local_every))
+        return self._start(state, step, metrics, bool(is_durable)) if is_durable or is_local else None
 
     def _told_to_stop(self) -> bool:
         if self._watch is None:
@@ -212,18 +216,22 @@ class CheckpointManager:
             self._watch.is_signalled = False
         raise SystemExit(128 + signal.SIGTERM)
 
-    def _begin(self, step: int, metrics: dict[str, float]) -> None:
+    def _begin(self, step: int, metrics: dict[str, float], is_durable: bool, local: LocalSave | None) -> None:
         self._job = self._job or _native.job_open(os.fsencode(self.dir))
-        _native.job_begin_save(self._job, step, tuple(metrics.items()))
+        if is_durable:
+            _native.job_begin_save(self._job, step, tuple(metrics.items()))
+        if local:
+            local.begin(self._job, step)
         self._has_origin = True
-        if metrics and self._unseen_metric is not None:
+        if is_durable and metrics and self._unseen_metric is not None:
             if self._unseen_metric not in metrics:
                 text = f"keep_best goes by {self._unseen_metric!r}, but step {step} has only {sorted(metrics)}"
                 warnings.warn(text, CheckpointWarning, stacklevel=1)
             self._unseen_metric = None
 
-    def _start(self, state: Mapping[Any, Any], step: int, metrics: Metrics) -> PendingSave:
+    def _start(self, state: Mapping[Any, Any], step: int, metrics: Metrics, is_durable: bool = True) -> PendingSave:
         ranks = Ranks(self._group)
+        local = LocalSave(self.local, is_durable) if self.local else None
         numbers: list[_Numbers] = []
 
         def at_call() -> None:
@@ -233,11 +241,11 @@ class CheckpointManager:
 
         def begin() -> None:
             if ranks.rank == 0:
-                self._begin(step, numbers[0].read())
+                self._begin(step, numbers[0].read(), is_durable, local)
 
         def end() -> None:
             try:
-                if self._job:
+                if self._job and is_durable:
                     _native.job_end_save(self._job, *self._retention)
             except Error as error:
                 warnings.warn(f"old checkpoints were not removed: {error}", CheckpointWarning, stacklevel=1)
@@ -253,6 +261,7 @@ class CheckpointManager:
             at_call=at_call,
             begin=begin,
             may_defer=self._has_saved,
+            local=local,
         )
         self._has_saved = True
         return pending

@@ -35,7 +35,13 @@ def _refuse_leftovers(by_rank: list[Keys]) -> None:
 
 @rare_collections()
 def run_load(
-    state: Any, path: Path, ranks: Ranks, strict: bool, options: Mapping[str, Any], optional: Mapping[str, Any]
+    state: Any,
+    path: Path,
+    ranks: Ranks,
+    strict: bool,
+    options: Mapping[str, Any],
+    optional: Mapping[str, Any],
+    shard_copies: tuple[tuple[bytes, str], ...] = (),
 ) -> LoadReport:
     """ost.load, which also loads the entries of `optional` that the checkpoint has."""
     handles: list[_native.State] = []
@@ -49,7 +55,8 @@ def run_load(
     def plan() -> tuple[Copy, bool, set[int], bool]:
         background.wait_for_pending()
         live = as_state(state)
-        handles.append(open_state(path, **options, as_stored=names_as_stored(options) and is_shaped_as_stored(live)))
+        as_stored = names_as_stored(options) and is_shaped_as_stored(live)
+        handles.append(open_state(path, **options, as_stored=as_stored, copies=shard_copies))
         handles[0].watch_crcs()
         loads.append(load := TreeLoad(handles[0], live, ranks, strict, options))
         load.plan(live, optional)
@@ -87,6 +94,7 @@ def run_load(
             leftovers = ranks.agree(assign)
             if strict:
                 _refuse_leftovers(leftovers)
+        reading.note_sources()
     finally:
         for subtree in staged:
             subtree._settle_subtree(False)

@@ -47,6 +47,8 @@ class LoadReport:
     unexpected: list[str] = field(default_factory=list)  # in the checkpoint, and not asked for
     per_rank: list[str] = field(default_factory=list)  # saved by another number of ranks: left as they were
     warnings: list[str] = field(default_factory=list)
+    # The bytes of a native checkpoint that this rank read: from "dir", its host's "local" folder, or a "peer".
+    sources: dict[str, int] = field(default_factory=dict, compare=False)
 
 
 @functools.cache
@@ -135,6 +137,11 @@ class Reading:
     def warn(self, text: str) -> None:
         if (text := escaped_lines(text)) not in self.report.warnings:
             self.report.warnings.append(text)
+
+    def note_sources(self) -> None:
+        self.report.sources = self.handle.report_reads()
+        for text in self.handle.facts()["warnings"]:
+            self.warn(text)
 
     def issue_warnings(self) -> None:
         for text in self.report.warnings:

@@ -8,6 +8,7 @@ from typing import Literal
 from optstate import _native
 from optstate._errors import ArgumentError
 from optstate._paths import folder_to_write
+from optstate.torch._checkpoint.local.saving import LocalSave
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.background import PendingSave
 from optstate.torch._checkpoint.save.job import Job, State
@@ -66,6 +67,7 @@ def start_save(
     at_call: Callable[[], None] = _nothing,
     begin: Callable[[], None] = _nothing,
     may_defer: bool = False,
+    local: LocalSave | None = None,
 ) -> PendingSave:
     """async_save, with work of the caller's. A failure of `at_call` or `begin` on one rank is the save's on all.
 
@@ -73,7 +75,9 @@ def start_save(
     thread after the commit. Without `may_defer`, even a lazy save returns only once all ranks have accepted it.
     """
     must_block = ranks.count > 1 and ranks.store is None  # they can meet only in collectives, on this thread
-    job = Job(folder_to_write(path), ranks, None if must_block else snapshot, timeout)
+    if must_block and local:
+        raise ArgumentError("`local` needs a group with a store, which MPI's lack; pass one of gloo or NCCL as `group`")
+    job = Job(folder_to_write(path), ranks, None if must_block else snapshot, timeout, local)
 
     def take() -> None:
         if snapshot not in ("eager", "lazy"):

@@ -17,9 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from optstate import _native
 from optstate._errors import ArgumentError, CheckpointWarning, Error, UnsupportedError
 from optstate._paths import Location
+from optstate.torch._checkpoint.local.saving import LocalSave
 from optstate.torch._checkpoint.save.job import Job
 from optstate.torch._checkpoint.save.joining import join_save
-from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, StoreRendezvous, roll_call
+from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, Rendezvous, StoreRendezvous, roll_call
 from optstate.torch._core.protocols import borrowers, wait_until_copied
 from optstate.torch._core.ranks import attempt
 
@@ -162,19 +163,40 @@ class _Run:
             self._open_store(job.id)
 
     def start_saver(self) -> None:
-        self._saver.start(self._job.handle, self._job.options, self._job.has_downloads)
+        job = self._job
+        self._saver.start(job.handle, job.options, job.has_downloads, os.fsencode(job.local.path if job.local else ""))
+
+    def _release_then(self, wait: Callable[[], object]) -> None:
+        with contextlib.ExitStack() as afterwards:  # in reverse order
+            afterwards.callback(wait)
+            if self._job.lazy:
+                afterwards.callback(self._job.lazy.give_back)
+            _release_once_copied(self._saver, self._job)
+
+    def _conclude_in_tiers(self, rendezvous: Rendezvous, local: LocalSave) -> None:
+        """The saver goes on to the run's folder while the hosts exchange their copies."""
+        job, saver = self._job, self._saver
+        with job.discarded_on_failure():
+            try:
+                job.compare(rendezvous, lambda: self._release_then(lambda: local.note_disk(saver.wait_local())))
+                local.conclude(rendezvous, job.ranks, job.options)
+            except BaseException:
+                saver.cancel()
+                attempt(saver.wait)
+                raise
+            if local.is_also_durable:
+                rendezvous.decide(saver.wait, lambda _: None)
+                job.commit(rendezvous)
+            else:
+                saver.wait()
 
     def conclude(self) -> None:
         job = self._job
-
-        def write() -> None:
-            with contextlib.ExitStack() as afterwards:  # in reverse order
-                afterwards.callback(self._saver.wait)
-                if job.lazy:
-                    afterwards.callback(job.lazy.give_back)
-                _release_once_copied(self._saver, job)
-
-        job.conclude(self._in_store or CollectiveRendezvous(job.ranks), write)
+        rendezvous = self._in_store or CollectiveRendezvous(job.ranks)
+        if job.local:
+            self._conclude_in_tiers(rendezvous, job.local)
+        else:
+            job.conclude(rendezvous, lambda: self._release_then(self._saver.wait))
 
     def close(self, failure: BaseException | None) -> None:
         if self._in_store and failure:
@@ -221,11 +243,12 @@ def start(job: Job, take: Callable[[], None], begin: Callable[[], None], then: C
                 run.conclude()
             run.close(None)
             then()
+            path = job.local.outcome(job.path) if job.local else job.path
         except BaseException as error:
             pending._was_refused = job.is_deferred and isinstance(error, (ArgumentError, UnsupportedError))
             pending.set_exception(error)
         else:
-            pending.set_result(job.path)
+            pending.set_result(path)
 
     failure = attempt(take) if job.snapshot == "lazy" else None
     if not job.is_deferred:

@@ -1,7 +1,8 @@
 """One rank's save: it takes the state, agrees with the other ranks on who writes what, and builds its part in C."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from optstate import _native
 from optstate._errors import ArgumentError, Error
 from optstate._paths import Location
+from optstate.torch._checkpoint.local.saving import LocalSave
 from optstate.torch._checkpoint.objects import as_state
 from optstate.torch._checkpoint.save import replicas
 from optstate.torch._checkpoint.save.buffers import Differing, keep_for_each_rank
@@ -44,18 +46,26 @@ def _check_partitions(offers: list[dict[str, Any]]) -> None:
 def _agree(offers: list[dict[str, Any]]) -> dict[str, Any]:
     if len(folders := {offer["folder"] for offer in offers}) > 1:
         raise ArgumentError(f"the ranks name different folders or steps ({sorted(folders)}); all must pass the same")
+    if len({offer["tiers"] for offer in offers}) > 1:
+        raise ArgumentError("the ranks' managers differ in `local`, `local_every` or `save_every`; all must agree")
     _check_partitions(offers)
     flags = {flag: any(offer[flag] for offer in offers) for flag in _FLAGS}
-    return flags | {"id": offers[0]["id"], "plan": replicas.find_plan([offer["claims"] for offer in offers])}
+    return flags | {
+        "id": offers[0]["id"],
+        "local": offers[0]["local"],
+        "plan": replicas.find_plan([offer["claims"] for offer in offers]),
+    }
 
 
 class Job:
     """`take` runs on the caller's thread. So does `prepare`, unless the job `is_deferred`."""
 
-    def __init__(self, path: Location, ranks: Ranks, snapshot: str | None, timeout: float) -> None:
+    def __init__(
+        self, path: Location, ranks: Ranks, snapshot: str | None, timeout: float, local: LocalSave | None = None
+    ) -> None:
         """`snapshot` is None for a save that blocks."""
         self.path, self.ranks, self.snapshot, self.timeout = path, ranks, snapshot, timeout
-        self.id = b""
+        self.id, self.local = b"", local
         self.is_deferred = False
         self.lazy: LazyTensors | None = None
         self.handle = _native.create_state()
@@ -64,7 +74,8 @@ class Job:
 
     @property
     def options(self) -> "_native.SaveOptions":
-        return os.fsencode(self.path), self.id, self.ranks.rank, self.ranks.count, self.timeout
+        path = self.local.path if self.local and not self.local.is_also_durable else self.path
+        return os.fsencode(path), self.id, self.ranks.rank, self.ranks.count, self.timeout
 
     @property
     def has_downloads(self) -> bool:
@@ -107,10 +118,13 @@ class Job:
             self._description = Description(self._walk, self._layout.entries, self._locals, self.snapshot)
             self._claims = self._description.claims() if self.ranks.count > 1 else []
             own = {"id": os.urandom(16).hex(), "folder": self.path.name, "waits": not self.is_deferred}
+            own |= {"local": self.local and self.local.name, "tiers": self.local and self.local.is_also_durable}
             return vars(self._walk.facts) | own | {"claims": replicas.summary_of(self._claims, self.ranks)}
 
         agreed = rendezvous.decide(offer, _agree)
         self.id = bytes.fromhex(agreed["id"])
+        if self.local:
+            self.local.name = agreed["local"]
         self.handle.describe(
             ranks=self.ranks.count,
             dp=-1 if agreed["sharded_tensors"] else self.ranks.count,
@@ -177,19 +191,30 @@ class Job:
             self._replicas.mark_eager()
             self._replicas.mark_lazy()
 
-    def conclude(self, rendezvous: Rendezvous, write: Callable[[], None]) -> None:
-        """Commits once `write` has returned on every rank and the replicas have proved equal, or removes the files."""
+    def compare(self, rendezvous: Rendezvous, write: Callable[[], None]) -> None:
+        """Returns once `write` has on every rank, and the replicas have proved equal."""
+        if self._replicas:
+            self._replicas.compare(rendezvous, write)
+        else:
+            write()
+
+    def commit(self, rendezvous: Rendezvous) -> None:
+        rendezvous.commit(lambda: _native.save_commit(self.options))
+
+    @contextlib.contextmanager
+    def discarded_on_failure(self) -> Iterator[None]:
         try:
-            if self._replicas:
-                self._replicas.compare(rendezvous, write)
-            else:
-                write()
-            rendezvous.commit(lambda: _native.save_commit(self.options))
+            yield
         except LostContactError:
             raise  # rank 0 may be committing these very files
         except Exception:
             _native.save_discard(self.options)
             raise
+
+    def conclude(self, rendezvous: Rendezvous, write: Callable[[], None]) -> None:
+        with self.discarded_on_failure():
+            self.compare(rendezvous, write)
+            self.commit(rendezvous)
 
     def close(self) -> None:
         self.handle.close()

@@ -101,11 +101,11 @@ def has_met(ranks: Ranks) -> bool:
 
 def _keep_beating(ranks: Ranks) -> None:
     """So that a later save can tell a rank that is late from one that has died before its call."""
-    group = weakref.ref(ranks.group)
+    group, rank = weakref.ref(ranks.group), ranks.rank
 
     def beat() -> bool:
         if (alive := group()) is not None:
-            rendezvous.beat(Ranks(alive))
+            rendezvous.beat(Ranks(alive).store, rank)
         return alive is not None
 
     _met[ranks.group] = ""
@@ -132,10 +132,10 @@ def _give_up(ranks: Ranks, folder: str, failure: Exception) -> None:
 
 def _wait_for_all(call: Call, ranks: Ranks, folder: str, timeout: float) -> Exception | None:
     """Returns what this rank has found wrong, and raises what another has."""
-    start, silence, watched = time.monotonic(), rendezvous.Silence(ranks), (ranks.rank + 1) % ranks.count
+    start, silence, watched = time.monotonic(), rendezvous.Silence(ranks.store), (ranks.rank + 1) % ranks.count
     while not rendezvous.poll(call.is_complete, rendezvous.BEAT_SECONDS, ranks.count, since=start):
         waited = time.monotonic() - start
-        rendezvous.beat(ranks)
+        rendezvous.beat(ranks.store, ranks.rank)
         if has_met(ranks) and (notice := _notice_of(ranks, folder)):
             raise notice
         if has_met(ranks) and (dead := silence.of(watched)):

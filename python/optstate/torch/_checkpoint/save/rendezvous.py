@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from optstate._errors import ArgumentError, StorageError
 from optstate.torch._core.ranks import LostContactError, Ranks, as_reported, attempt, report_of
+from optstate.torch._core.timed_store import TimedStore
 
 ALONE_SECONDS = 25.0  # for which rank 0 waits for any other rank to make the call
 SILENCE_SECONDS = 15.0  # without a heartbeat, after which a rank counts as dead
@@ -44,19 +45,20 @@ def store_in_reach() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise LostContactError(
-            f"the save lost torch.distributed's store, so rank 0 or its host has died; restart the job: {error}"
+            f"the save lost torch.distributed's store, so rank 0 or its host has died or is cut off; restart the job: "
+            f"{error}"
         ) from error
 
 
-def beat(ranks: Ranks) -> None:
-    ranks.store.add(f"optstate/beat/{ranks.rank}", 1)
+def beat(store: Any, rank: int) -> None:
+    store.add(f"optstate/beat/{rank}", 1)
 
 
 class Silence:
     """It is counted in this rank's own beats, so that a pause of the whole job kills nobody."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._store = ranks.store
+    def __init__(self, store: Any) -> None:
+        self._store = store
         self._heard: tuple[int, int] | None = None
         self._silent_beats = 0
 
@@ -109,6 +111,9 @@ class Rendezvous(Protocol):
     def decide(self, offer: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
         """Runs `offer` on every rank and `judge` on rank 0, with all offers. Returns its verdict. Both are JSON."""
 
+    def deal(self, offer: Callable[[], Any], judge: Callable[[list[Any]], list[Any]]) -> Any:
+        """As `decide`, with a verdict for each rank, so that what rank 0 sends grows no faster than their number."""
+
     def commit(self, work: Callable[[], None]) -> None:
         """Runs `work` on rank 0, unless a rank has given up."""
 
@@ -121,6 +126,10 @@ class CollectiveRendezvous:
 
     def decide(self, offer: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
         return judge(self._ranks.agree(offer))
+
+    def deal(self, offer: Callable[[], Any], judge: Callable[[list[Any]], list[Any]]) -> Any:
+        offers = self._ranks.agree(offer)
+        return self._ranks.on_first(lambda: judge(offers))[self._ranks.rank]
 
     def commit(self, work: Callable[[], None]) -> None:
         self._ranks.on_first(work)
@@ -135,7 +144,7 @@ class StoreRendezvous:
 
     def __init__(self, ranks: Ranks, save_id: bytes, timeout: float, on_failure: Callable[[], None]) -> None:
         self._ranks = ranks
-        self._store: Any = ranks.store
+        self._store: Any = TimedStore(ranks.store, timeout)
         self._prefix = f"optstate/{save_id.hex()}/"
         self._timeout = timeout
         self._on_failure = on_failure
@@ -170,9 +179,9 @@ class StoreRendezvous:
             self._closing.wait(BEAT_SECONDS)
 
     def _listen(self) -> Exception | None:
-        silence = Silence(self._ranks)
+        silence = Silence(self._store)
         while not self._closing.wait(BEAT_SECONDS):
-            beat(self._ranks)
+            beat(self._store, self._ranks.rank)
             outcome = self._peek("outcome")
             if outcome not in (None, _COMMITTING):
                 return as_reported(tuple(json.loads(outcome)), None)
@@ -213,6 +222,17 @@ class StoreRendezvous:
             self._wait(lambda: store.check([f"{branch}verdict"]), "other ranks to write their parts")
             return json.loads(store.get(f"{branch}verdict"))
 
+    def deal(self, offer: Callable[[], Any], judge: Callable[[list[Any]], list[Any]]) -> Any:
+        branch = f"{self._prefix}{self._rounds}/"
+
+        def answer_each(offers: list[Any]) -> None:
+            for rank, verdict in enumerate(judge(offers)):
+                self._store.set(f"{branch}{rank}", json.dumps(verdict))
+
+        self.decide(offer, answer_each)
+        with store_in_reach():
+            return json.loads(self._store.get(f"{branch}{self._ranks.rank}"))
+
     def commit(self, work: Callable[[], None]) -> None:
         own = None
         if self._ranks.rank == 0:
@@ -249,3 +269,4 @@ class StoreRendezvous:
                 keys = [f"{i}/{key}" for i in range(self._rounds) for key in ("count", "verdict", *range(ranks.count))]
                 for key in (*keys, "outcome", "committed", "left", "answers"):
                     store.delete_key(self._prefix + key)
+        store.close()

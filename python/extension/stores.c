@@ -1,4 +1,4 @@
-/* The stores s3, gs and az, whose functions are those of the module optstate._buckets.store. */
+/* Stores whose functions are those of a Python module, which is their context. optstate._buckets.store shows them. */
 #include "binding.h"
 
 #include <pthread.h>
@@ -24,6 +24,7 @@ typedef struct call {
     bool is_refused;
     optstate_status status;
     optstate_error *error;
+    const char *module;
 } call;
 
 static _Thread_local bool is_filling;
@@ -47,7 +48,7 @@ static void take_exception(call *work, PyObject *module) {
     if (report && PyArg_ParseTuple(report, "py", &is_missing, &message)) {
         fail(work, is_missing ? OPTSTATE_CORRUPT : OPTSTATE_IO, "%s", message);
     } else {
-        fail(work, OPTSTATE_IO, "%s: Python could not run the bucket client", work->path);
+        fail(work, OPTSTATE_IO, "%s: Python could not run the store's client", work->path);
     }
     PyErr_Clear();
     Py_XDECREF(report);
@@ -59,7 +60,7 @@ static void take_exception(call *work, PyObject *module) {
 static void *call_here(void *context) {
     call *work = context;
     const PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *module = PyImport_ImportModule("optstate._buckets.store");
+    PyObject *module = PyImport_ImportModule(work->module);
     if ((!module || !work->make(work, module)) && work->status == OPTSTATE_OK) {
         take_exception(work, module);
     }
@@ -89,7 +90,8 @@ static void call_on_new_thread(call *work) {
 
 /* On the main thread Python would run signal handlers inside the call, and what they raise would be lost. And the
  * client cannot be entered again by a thread that is feeding one of its uploads. */
-static optstate_status run(call *work, optstate_error *error) {
+static optstate_status run(call *work, const char *module, optstate_error *error) {
+    work->module = module;
     work->error = error;
     if (is_filling || gettid() == getpid()) {
         call_on_new_thread(work);
@@ -126,9 +128,8 @@ static bool make_stat(call *work, PyObject *module) {
 }
 
 static optstate_status stat_file(void *context, const char *path, optstate_file_info *info, optstate_error *error) {
-    (void)context;
     *info = (optstate_file_info){0};
-    return run(&(call){make_stat, path, .info = info}, error);
+    return run(&(call){make_stat, path, .info = info}, context, error);
 }
 
 typedef struct listed {
@@ -152,9 +153,8 @@ static bool make_list(call *work, PyObject *module) {
 /* The entries are visited on the caller's thread, whose memory they go into. */
 static optstate_status list_folder(void *context, const char *folder, optstate_entry_fn visit, void *listing,
                                    optstate_error *error) {
-    (void)context;
     call work = {make_list, folder};
-    optstate_status status = run(&work, error);
+    optstate_status status = run(&work, context, error);
     listed *found = work.data;
     for (size_t i = 0; i < work.size; i++) {
         status = status == OPTSTATE_OK ? visit(listing, found[i].name, &found[i].info, error) : status;
@@ -172,8 +172,7 @@ static bool make_read(call *work, PyObject *module) {
 
 static optstate_status read_range(void *context, const char *path, uint64_t stamp, uint64_t offset, void *data,
                                   size_t size, optstate_error *error) {
-    (void)context;
-    return run(&(call){make_read, path, .numbers = {stamp, offset}, data, size}, error);
+    return run(&(call){make_read, path, .numbers = {stamp, offset}, data, size}, context, error);
 }
 
 /* fill(offset, address, size), which says whether it could. */
@@ -203,8 +202,7 @@ static bool make_write(call *work, PyObject *module) {
 
 static optstate_status write_file(void *context, const char *path, uint64_t size, uint64_t memory_bytes,
                                   optstate_fill_fn fill, void *writer, optstate_error *error) {
-    (void)context;
-    return run(&(call){make_write, path, .numbers = {size, memory_bytes}, .fill = fill, writer}, error);
+    return run(&(call){make_write, path, .numbers = {size, memory_bytes}, .fill = fill, writer}, context, error);
 }
 
 static bool make_put(call *work, PyObject *module) {
@@ -217,9 +215,8 @@ static bool make_put(call *work, PyObject *module) {
 
 static optstate_status put_file(void *context, const char *path, const void *data, size_t size,
                                 const optstate_file_info *expected, bool *is_refused, optstate_error *error) {
-    (void)context;
     call work = {make_put, path, .data = (void *)data, size, .expected = expected};
-    const optstate_status status = run(&work, error);
+    const optstate_status status = run(&work, context, error);
     *is_refused = work.is_refused;
     return status;
 }
@@ -236,8 +233,7 @@ static bool make_remove(call *work, PyObject *module) {
 }
 
 static optstate_status remove_files(void *context, const char *const *paths, size_t count, optstate_error *error) {
-    (void)context;
-    return run(&(call){make_remove, paths[0], paths, .size = count}, error);
+    return run(&(call){make_remove, paths[0], paths, .size = count}, context, error);
 }
 
 static bool make_copy(call *work, PyObject *module) {
@@ -247,9 +243,8 @@ static bool make_copy(call *work, PyObject *module) {
 
 static optstate_status copy_file(void *context, const char *from, const char *to, uint64_t size,
                                  optstate_error *error) {
-    (void)context;
     call work = {make_copy, from, &to, .size = size};
-    const optstate_status status = run(&work, error);
+    const optstate_status status = run(&work, context, error);
     return work.is_refused ? OPTSTATE_UNSUPPORTED : status;
 }
 
@@ -263,14 +258,26 @@ static PyObject *check_path(PyObject *module, PyObject *path) {
     return PyBool_FromLong(optstate_path_is_url(text));
 }
 
-int ost_py_add_buckets(PyObject *module) {
+/* It fails only where the module is imported a second time, and then the store is there. */
+static void add_store(const char *scheme, const char *module) {
+    const optstate_store store = {(void *)module, 0,        stat_file,    list_folder, read_range,
+                                  write_file,     put_file, remove_files, copy_file};
+    (void)!optstate_store_register(scheme, &store, NULL);
+}
+
+static PyObject *add_peers(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    add_store("peer", "optstate.torch._checkpoint.local.peers");
+    Py_RETURN_NONE;
+}
+
+int ost_py_add_stores(PyObject *module) {
     static const char *const schemes[] = {"s3", "gs", "az"};
-    static const optstate_store store = {NULL,       0,        stat_file,    list_folder, read_range,
-                                         write_file, put_file, remove_files, copy_file};
-    static PyMethodDef functions[] = {{"is_url", check_path, METH_O, NULL}, {NULL}};
+    static PyMethodDef functions[] = {
+        {"is_url", check_path, METH_O, NULL}, {"add_peer_store", add_peers, METH_NOARGS, NULL}, {NULL}};
     for (size_t i = 0; i < sizeof schemes / sizeof *schemes; i++) {
-        /* It fails only where the module is imported a second time, and then they are there. */
-        (void)!optstate_store_register(schemes[i], &store, NULL);
+        add_store(schemes[i], "optstate._buckets.store");
     }
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,0 +1,171 @@
+"""What follows once each rank's part is on its host's disk: the copies, the commit, and removing old steps.
+
+Every host ends with a native checkpoint's folder that has the manifest, its own ranks' shards and those of one other
+host. A failure of a disk or of a link is passed on as data, so that it ends this tier's save and no other.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from optstate import _native
+from optstate._errors import CheckpointWarning, StorageError, escaped
+from optstate._paths import Location
+from optstate.torch._checkpoint.local import hosts
+from optstate.torch._checkpoint.local.link import Link, LinkError, link_seconds
+from optstate.torch._checkpoint.local.streams import Stream
+from optstate.torch._checkpoint.save.rendezvous import Rendezvous
+from optstate.torch._core.ranks import Ranks, attempt
+from optstate.torch._core.timed_store import TimedStore
+
+KEPT_STEPS = 2
+Trouble = tuple[bool, str]  # whether a link has failed or else a disk, and how
+
+
+def _together(works: Sequence[Callable[[], None]]) -> None:
+    """Not on an executor, which takes no work once the main thread has ended."""
+    results: list[object] = []
+    threads = [threading.Thread(target=lambda work=work: results.append(attempt(work))) for work in works]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures := [result for result in results if isinstance(result, Exception)]:
+        raise failures[0]
+
+
+class LocalSave:
+    def __init__(self, folder: Path, is_also_durable: bool) -> None:
+        self.is_also_durable = is_also_durable
+        self.name = ""  # of the step's folder, which rank 0 chooses
+        self._folder = folder
+        self._trouble: Trouble | None = None
+        self._role = hosts.Role(None, [], None, [])
+
+    @property
+    def path(self) -> Path:
+        return self._folder / self.name
+
+    def note_disk(self, failure: object) -> None:
+        self._trouble = self._trouble or ((False, str(failure)) if failure else None)
+
+    # On rank 0
+
+    def begin(self, job: "_native.Job", step: int) -> None:
+        self._job = job
+        self.name = _native.job_begin_local_save(job, step, self.is_also_durable)
+
+    def _judge(self, offers: list[Any], work: Callable[[], None], is_last: bool) -> list[Any]:
+        """Tells all of the first trouble, and each leader what to remove."""
+        trouble = next(
+            ((bool(each[1][0]), f"on rank {rank}: {each[1][1]}") for rank, each in enumerate(offers) if each[1]), None
+        )
+        if not trouble:
+            try:
+                work()
+            except StorageError as error:
+                trouble = is_last, str(error)  # the last work is in the run's folder, which the user must hear of
+        keep = 1 if trouble and not trouble[0] else KEPT_STEPS  # a disk that has no room for three steps may for two
+        verdicts: list[Any] = [(trouble, [])] * len(offers)
+        for leader, *_ in hosts.group([host for host, _, _ in offers]):
+            names = tuple(name for name in offers[leader][2] if name != self.name or (is_last and not trouble))
+            unfinished = [self.name] if trouble and not (is_last and trouble[0]) else []
+            verdicts[leader] = trouble, _native.job_surplus(self._job, names, keep) + unfinished
+        return verdicts
+
+    def _cast(self, offers: list[Any]) -> list[Any]:
+        roles = hosts.roles_of(hosts.group([host for host, _, _ in offers]))
+        return [(*verdict, role) for verdict, role in zip(self._judge(offers, lambda: None, False), roles, strict=True)]
+
+    # On all ranks
+
+    def _through(self, other: int, topic: str, work: Callable[[Stream], None]) -> None:
+        rank = self._ranks.rank
+        prefix = f"optstate/{self._id.hex()}/{topic}/{min(rank, other)} {max(rank, other)}/"
+        try:
+            with contextlib.closing(Link(self._store, prefix, rank > other, f"rank {other}", self._seconds)) as link:
+                work(stream := Stream(link))
+            self.note_disk(stream.disk_failure)
+        except LinkError as error:
+            self._trouble = self._trouble or (True, str(error))
+
+    def _send(self, other: int, topic: str, glob: str) -> None:
+        self._through(other, topic, lambda stream: stream.send_files(sorted(self.path.glob(glob))))
+
+    def _receive(self, other: int, topic: str) -> None:
+        self._through(other, topic, lambda stream: stream.receive_files(self.path))
+
+    def _gather_parts(self) -> None:
+        _together([functools.partial(self._receive, child, "parts") for child in self._role.children])
+        if self._role.parent is not None:
+            self._send(self._role.parent, "parts", "*.part")
+
+    def _exchange(self) -> None:
+        rank, role = self._ranks.rank, self._role
+        works = [functools.partial(self._receive, sender, f"shards of {sender}") for sender in role.senders]
+        if role.receiver is not None:
+            own = f"*-rank{rank:05}-*.safetensors"
+            _together([*works, lambda: self._send(role.receiver or 0, f"shards of {rank}", own), self._gather_parts])
+
+    def _spread_manifest(self) -> None:
+        if self._role.parent is not None:
+            self._receive(self._role.parent, "manifest")
+            with contextlib.suppress(OSError):
+                for part in self.path.glob("*.part"):
+                    part.unlink()
+        _together([functools.partial(self._send, each, "manifest", "*.manifest") for each in self._role.children])
+
+    def _meet(self, rendezvous: Rendezvous, work: Callable[[], None], judge: Callable[[list[Any]], list[Any]]) -> bool:
+        """Whether the save goes on."""
+
+        def offer() -> tuple[str, Trouble | None, list[str]]:
+            work()
+            return self._host, self._trouble, hosts.steps_in(self._folder)
+
+        self._trouble, surplus, *role = rendezvous.deal(offer, judge)
+        self._role = hosts.Role(*role[0]) if role else self._role
+        for name in surplus:
+            shutil.rmtree(self._folder / name, ignore_errors=True)
+        return not self._trouble
+
+    def _find_host(self) -> None:
+        self._host = f"rank {self._ranks.rank}"
+        try:
+            self._host = hosts.identity_of(self._folder)
+        except OSError as error:
+            self.note_disk(error)
+
+    def conclude(self, rendezvous: Rendezvous, ranks: Ranks, options: "_native.SaveOptions") -> None:
+        """Collective."""
+        _, self._id, _, _, timeout = options
+        self._ranks, self._seconds = ranks, link_seconds(timeout)
+
+        def unite() -> None:
+            _native.save_commit((os.fsencode(self.path), *options[1:]), True)
+
+        def commit() -> None:
+            _native.job_commit_local_save(self._job)
+
+        with contextlib.closing(TimedStore(ranks.store, self._seconds)) as self._store:
+            if self._meet(rendezvous, self._find_host, self._cast) and self._meet(
+                rendezvous, self._exchange, lambda offers: self._judge(offers, unite, False)
+            ):
+                self._meet(rendezvous, self._spread_manifest, lambda offers: self._judge(offers, commit, True))
+
+    def outcome(self, durable: Location) -> Any:
+        """The path for the caller, or None. It raises if no disk is to blame and the step was saved nowhere."""
+        if self._trouble:
+            is_of_link, cause = self._trouble
+            text = (
+                f"{durable.name} was not saved to the hosts' own disks, where the earlier step stays: {escaped(cause)}"
+            )
+            if is_of_link and not self.is_also_durable:
+                raise StorageError(text)
+            warnings.warn(text, CheckpointWarning, stacklevel=1)
+        return durable if self.is_also_durable else None if self._trouble else self.path

@@ -1,0 +1,89 @@
+"""Files on their way through a link. A disk's failure is kept until the end, so that both sides stay in step."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link
+
+CHUNKS_IN_FLIGHT = 2
+
+
+class Stream:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.disk_failure: OSError | None = None
+        self._buffers = torch.empty((CHUNKS_IN_FLIGHT, CHUNK_BYTES), dtype=torch.uint8, device="cpu")
+
+    @contextlib.contextmanager
+    def _on_disk(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.disk_failure = self.disk_failure or OSError(error.errno, error.strerror, str(path))
+
+    def _chunks(self, size: int) -> Iterator[torch.Tensor]:
+        for number, at in enumerate(range(0, size, CHUNK_BYTES)):
+            yield self._buffers[number % CHUNKS_IN_FLIGHT, : size - at]
+
+    def send_range(self, path: Path, offset: int, size: int) -> None:
+        """The next chunk is read while one is on its way."""
+        works: collections.deque[Any] = collections.deque()
+        with contextlib.ExitStack() as files:
+            with self._on_disk(path):
+                file = files.enter_context(path.open("rb"))
+                file.seek(offset)
+            for chunk in self._chunks(size):
+                if len(works) == CHUNKS_IN_FLIGHT:
+                    self.link.finish([works.popleft()])
+                with self._on_disk(path):
+                    if not self.disk_failure and file.readinto(chunk.numpy().data) < len(chunk):
+                        raise OSError(0, "The file is cut short")
+                works.append(self.link.start_sending(chunk))
+            self.link.finish(works)
+
+    def _receive_file(self, path: Path, size: int) -> None:
+        chunks = self._chunks(size)
+        due = collections.deque(
+            (each, self.link.start_receiving(each)) for _, each in zip(self._buffers, chunks, strict=False)
+        )
+        with self._on_disk(path), contextlib.ExitStack() as files:
+            with self._on_disk(path):
+                file = files.enter_context(path.open("wb"))
+            while due:
+                chunk, work = due.popleft()
+                self.link.finish([work])
+                with self._on_disk(path):
+                    if not self.disk_failure:
+                        file.write(chunk.numpy().data)
+                if (later := next(chunks, None)) is not None:
+                    due.append((later, self.link.start_receiving(later)))
+            if not self.disk_failure:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def send_files(self, files: Sequence[Path]) -> None:
+        sizes = {}
+        for file in files:
+            with self._on_disk(file):
+                sizes[file] = file.stat().st_size
+        self.link.tell([(file.name, size) for file, size in sizes.items()])
+        for file, size in sizes.items():
+            self.send_range(file, 0, size)
+        self.link.hear()  # a link that closed now could lose what is still on its way
+
+    def receive_files(self, folder: Path) -> None:
+        for name, size in self.link.hear():
+            self._receive_file(folder / Path(name).name, size)
+        with self._on_disk(folder):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        self.link.tell(None)
