@@ -13,7 +13,7 @@ QUICK_TESTS := casts cli cli_check cli_inspect config dcp_format deepspeed_write
 	safetensors_format save_load table_training torch_format
 MOVES := live_names megatron trainer_moves verl
 
-.PHONY: all venv demo check test test-buckets test-frameworks test-gpu test-install test-moves lint format bench fuzz soak wheel clean
+.PHONY: all venv demo check test test-buckets test-hosts test-frameworks test-gpu test-install test-moves lint format bench fuzz soak wheel clean
 .PHONY: programs sanitized frameworks packaging servers
 .NOTPARALLEL:
 
@@ -90,6 +90,10 @@ servers: frameworks
 test-buckets: servers
 	$(IN_VENV) OPTSTATE_TEST_SERVER=$(SERVER) scripts/offline pytest -n 2 --dist worksteal tests/buckets
 
+test-hosts: programs
+	@scripts/install-packages servers
+	$(IN_VENV) scripts/offline pytest tests/hosts
+
 # The moves between trainers and layouts that are too slow for CI.
 test-moves: frameworks
 	$(IN_VENV) OPTSTATE_TEST_FULL=1 pytest -n 2 --dist loadfile $(MOVES:%=tests/frameworks/test_%.py)
@@ -128,7 +132,7 @@ fuzz: all
 
 soak: frameworks
 	$(IN_VENV) python tests/soak/run.py $(RESTARTS)
-	$(IN_VENV) OPTSTATE_TEST_FULL=1 $(PYTEST) -q tests/python/test_manager_model.py
+	$(IN_VENV) OPTSTATE_TEST_FULL=1 $(PYTEST) -q tests/python/test_manager_model.py tests/python/test_local_hosts.py
 	$(IN_VENV) python scripts/make_architectures.py .venv-transformers4 | diff - src/formats/hf/architecture_table.c
 
 clean:

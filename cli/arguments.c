@@ -7,6 +7,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "part.h"
 #include "print.h"
 
 #define MAX_RANKS 1000000
@@ -28,6 +29,8 @@ typedef enum option_id {
     IGNORE_CRCS,
     IGNORE_CHECKS,
     TRUST_OBJECTS,
+    JOB,
+    PART,
     ATOL,
     RTOL,
     JSON,
@@ -80,6 +83,8 @@ static const struct {
                      "take zip entries that fail their CRC, as they are"},
     [IGNORE_CHECKS] = {"ignore-checks", NULL, TAKES_CONVERT, "convert what verify calls mixed or empty, as it is"},
     [TRUST_OBJECTS] = {"trust-objects", NULL, TAKES_CONVERT, "for torch and dcp: keep pickled objects of any class"},
+    [JOB] = {"job", "ID", TAKES_CONVERT, "share the conversion among the processes that give this name"},
+    [PART] = {"part", "I/N", TAKES_CONVERT, "this one's part of the job, from 0/N (default: torchrun's, MPI's or Slurm's rank)"},
     [ATOL] = {"atol", "X", TAKES_DIFF, "floats agree where |a - b| <= atol + rtol * |b|"},
     [RTOL] = {"rtol", "X", TAKES_DIFF, "see --atol; with neither, the comparison is bit for bit"},
     [JSON] = {"json", NULL, TAKES_JSON, "print JSON, for scripts"},
@@ -162,6 +167,7 @@ static bool apply_option(option_id id, const char *text, size_t list_length, arg
                                         [NAMES] = &given->open.names_file,
                                         [PLAN] = &given->open.plan_file,
                                         [LIKE] = &given->like_path,
+[JOB] = &convert->job,
                                         [ASSETS] = &convert->assets_folder,
                                         [MODEL_LAYOUT] = &given->open.model_layout,
                                         [HF_CONFIG] = &given->open.hf_config_file};
@@ -192,6 +198,8 @@ static bool apply_option(option_id id, const char *text, size_t list_length, arg
         return parse_count(id, text, MAX_RANKS, "a number of ranks, 1 or more", id == DP ? &convert->dp : &convert->tp);
     case PP:
         return parse_count(id, text, MAX_RANKS, "a number of stages, 1 or more", &convert->pp);
+    case PART:
+        return parse_part(text, convert) || refuse(id, "a part and the number of parts, from 0/8 to 7/8", text);
     case STAGE:
         return parse_count(id, text, 3, "1, 2 or 3", &convert->stage);
     case DTYPE:
@@ -266,7 +274,7 @@ bool arguments_parse(const command *of, int argc, char **argv, arguments *given)
             return false;
         }
     }
-    return given->help || take_operands(of, argc - optind, argv + optind, given);
+    return given->help || (take_operands(of, argc - optind, argv + optind, given) && settle_part(&given->convert));
 }
 
 void arguments_release(arguments *given) {

@@ -51,11 +51,17 @@ int run_convert(const arguments *given) {
         return print_failure(&error);
     }
     options.work = progress_start("converting", given->memory_bytes);
+    int parts_left = 0;
+    options.parts_left = &parts_left;
     const optstate_value *files = NULL;
     const optstate_status status = optstate_convert(state, given->paths[1], &options, &files, &error);
     progress_clear();
     print_warnings(optstate_state_warnings(state));
-    if (status == OPTSTATE_OK) {
+    if (status == OPTSTATE_OK && parts_left) {
+        printf("wrote part %d/%d in %.1f s; ", options.part, options.parts, progress_seconds());
+        print_padded(given->paths[1], 0);
+        printf(" appears once %d more %s ended\n", parts_left, parts_left == 1 ? "has" : "have");
+    } else if (status == OPTSTATE_OK) {
         report(state, given, files);
     }
     optstate_state_close(state);

@@ -23,10 +23,17 @@ typedef struct optstate_convert_options {
     /* An open checkpoint of the target trainer, for what the source cannot know. Close it after the converted state. */
     optstate_state *like;
     const char *assets_folder; /* for hf and trainer: where the model's config and tokenizer are */
+    /* With a `job`, `parts` processes that see the same storage share the conversion, in any order. Each makes the same
+     * call but for `part`, which counts from 0. The last to end publishes the result. */
+    const char *job;
+    int part;
+    int parts;
+    int *parts_left; /* if not NULL, gets how many have still to end: 0 once the result is there */
 } optstate_convert_options;
 
 /* Writes `state` to `destination`. It may change the state's tree, and adds to its warnings what the target cannot
- * hold. `files`, if not NULL, gets a map from each file's name to its size, which belongs to the state. */
+ * hold. `files`, if not NULL, gets a map from each file's name to its size, which belongs to the state. A part
+ * that does not publish lists what it may have a share in. */
 OPTSTATE_FALLIBLE optstate_convert(optstate_state *state, const char *destination,
                                    const optstate_convert_options *options, const optstate_value **files,
                                    optstate_error *error);

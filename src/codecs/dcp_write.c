@@ -34,6 +34,7 @@ typedef struct chunk_table {
     size_t capacity;
     size_t described; /* where the file that was described last ended, or failed */
     const char *folder;
+    uint64_t file_bytes;
 } chunk_table;
 
 typedef struct writer {
@@ -137,7 +138,7 @@ static optstate_status describe_file(void *context, size_t first, ost_output *ou
     ost_output_file *file = NULL;
     OST_TRY(add_file(table->folder, name, output, &file, error));
     const size_t end = OST_MIN(table->count, first + FILE_CHUNKS);
-    for (table->described = first; table->described < end && file->size < FILE_BYTES; table->described++) {
+    for (table->described = first; table->described < end && file->size < table->file_bytes; table->described++) {
         chunk *part = &table->chunks[table->described];
         part->file = number;
         part->offset = file->size;
@@ -359,6 +360,7 @@ optstate_status ost_dcp_write_files(ost_output *output, const ost_dcp_contents *
                 {.protocol = 4, .keeps_object = is_harmless, .put_tensor = refuse_tensor}};
     OST_NEED_CLEANUP(w.table && w.first_chunks && ost_arena_defer(output->arena, free_chunks, w.table), error);
     w.table->folder = contents->folder;
+    w.table->file_bytes = output->liked_file_bytes ? OST_MIN(output->liked_file_bytes, FILE_BYTES) : FILE_BYTES;
     OST_TRY_CLEANUP(list_chunks(&w, &scratch, error));
     ost_arena_release(&scratch);
     OST_TRY_CLEANUP(add_data_files(&w, output, error));

@@ -16,7 +16,7 @@ static bool writes_in_place(const ost_claimed_folder *folder) {
 }
 
 static optstate_status remove_beside(const ost_claimed_folder *folder, const char *name, optstate_error *error) {
-    return is_beside(name)
+    return is_beside(name) && !(folder->written && strcmp(name, folder->written) == 0)
                ? ost_path_remove_tree(ost_path_join(folder->arena, folder->destination->parent, name), error)
                : OPTSTATE_OK;
 }
@@ -73,9 +73,11 @@ static optstate_status make_claim(ost_claimed_folder *folder, ost_claim *claim, 
                  ost_list_append(arena, formats, ost_value_string(arena, folder->target->name)),
              error);
     OST_TRY(ost_destination_name_unfinished(arena, destination, &name, error));
+    const char *id = strrchr(name, '-') + 1;
+    name = folder->written ? folder->written : name;
     folder->whole_before = before->info.exists ? before->whole : old ? "." : "";
     /* A save refuses a folder that is claimed. */
-    const bool is_in_place = !*folder->whole_before && !folder->target->commit_file;
+    const bool is_in_place = !*folder->whole_before && !folder->target->commit_file && !folder->written;
     if (!is_in_place && strcmp(destination->parent, destination->path) == 0) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
                         "%s is the top of a bucket, which cannot be replaced; write to a folder inside it",
@@ -83,7 +85,7 @@ static optstate_status make_claim(ost_claimed_folder *folder, ost_claim *claim, 
     }
     OST_NEED(folder->path = is_in_place ? destination->path : ost_path_join(arena, destination->parent, name), error);
     *claim =
-        (ost_claim){before->info, strrchr(name, '-') + 1, 0, folder->whole_before, is_in_place ? "" : name, formats};
+        (ost_claim){before->info, id, 0, folder->whole_before, is_in_place ? "" : name, formats};
     return OPTSTATE_OK;
 }
 
@@ -92,11 +94,12 @@ static optstate_status release(ost_claimed_folder *folder, optstate_error *error
     return ost_path_remove(ost_path_join(folder->arena, folder->destination->path, OST_CLAIM_NAME), error);
 }
 
-optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination *destination, const ost_format *target,
+optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination *destination, const ost_format *target, const char *written,
                                          ost_claimed_folder *folder, optstate_error *error) {
     const ost_claim *before = &destination->claim;
     ost_claim claim;
     *folder = (ost_claimed_folder){arena, destination, target};
+    OST_NEED(!written || (folder->written = ost_path_name(arena, written)), error);
     OST_TRY(make_claim(folder, &claim, error));
     OST_TRY(ost_lease_take(&folder->lease, destination->path, destination->given, &claim, error));
     if (!before->info.exists) {
@@ -106,26 +109,6 @@ optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination
     }
     OST_TRY(strcmp(before->writing, before->whole) != 0 ? remove_beside(folder, before->writing, error) : OPTSTATE_OK);
     return *before->whole ? OPTSTATE_OK : clear(folder, NULL, error);
-}
-
-optstate_status ost_claimed_file_begin(ost_arena *arena, const ost_destination *destination, ost_lease *lease,
-                                       optstate_error *error) {
-    const char *name = NULL;
-    ost_claim before;
-    OST_TRY(ost_destination_name_unfinished(arena, destination, &name, error));
-    const char *id = strrchr(name, '-') + 1;
-    const char *folder = ost_arena_printf(arena, "%s/%.*sclaim", destination->parent, (int)(id - name), name);
-    const ost_value *formats = ost_value_new(arena, OPTSTATE_LIST);
-    OST_NEED(folder && formats, error);
-    OST_TRY(ost_claim_read(arena, folder, &before, error));
-    return ost_lease_take(lease, folder, destination->given, &(ost_claim){before.info, id, 0, "", "", formats}, error);
-}
-
-void ost_claimed_file_end(ost_arena *arena, ost_lease *lease) {
-    const bool is_held = lease->is_renewing && ost_lease_renew(lease, NULL, NULL) == OPTSTATE_OK;
-    ost_lease_end(lease);
-    /* One that stays costs the next conversion a few seconds. */
-    OST_IGNORE(is_held ? ost_path_remove(ost_path_join(arena, lease->folder, OST_CLAIM_NAME), NULL) : OPTSTATE_OK);
 }
 
 typedef struct copying {
@@ -198,7 +181,7 @@ void ost_claimed_folder_abandon(ost_claimed_folder *folder, const ost_output *ou
         OST_IGNORE(undo(folder, output));
     } else if (folder->is_switched && !folder->lease.is_lost) {
         ost_error_append(error,
-                         "\nThe new files are written, and nothing is lost. To finish, convert again with --force");
+                         "\nThe new files are written, and nothing is lost. To finish, %s", folder->written ? "run this part again" : "convert again with --force");
     }
     ost_lease_end(&folder->lease);
 }

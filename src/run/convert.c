@@ -10,9 +10,8 @@
 #include "io/listings.h"
 #include "optstate/formats.h"
 #include "optstate/save.h"
-#include "run/claimed_folder.h"
+#include "run/convert_part.h"
 #include "run/left_out.h"
-#include "run/namesakes.h"
 #include "run/verify.h"
 #include "state/metadata.h"
 #include "training/attributes.h"
@@ -97,39 +96,10 @@ static const ost_format *choose_writer(const ost_state *state, const ost_state *
     return to;
 }
 
-typedef struct conversion {
-    ost_state *state;
-    const optstate_convert_options *options;
-    const ost_format *writer;
-    ost_destination destination;
-    ost_namesakes namesakes; /* empty unless the destination is one of several files */
-    ost_output output;       /* empty for a format that commits in place */
-    ost_value *files;
-    ost_claimed_folder claimed; /* of a folder at a URL */
-} conversion;
-
-static optstate_status list_file(conversion *job, const char *name, uint64_t size, optstate_error *error) {
-    ost_arena *arena = &job->state->arena;
-    OST_NEED(ost_map_set(arena, job->files, name, ost_value_int(arena, (int64_t)size)), error);
-    return OPTSTATE_OK;
-}
-
-/* Syncing can take long, so the caller gets one more chance to cancel before the result counts. */
-static optstate_status publish(conversion *job, uint64_t bytes, optstate_error *error) {
-    const optstate_work_options *work = &job->options->work;
-    if (work->progress && !work->progress(work->progress_context, bytes, bytes)) {
-        return OST_FAIL(error, OPTSTATE_CANCELLED, "cancelled");
-    }
-    return job->claimed.path ? ost_claimed_folder_publish(&job->claimed, &job->output, error)
-           : job->namesakes.count
-               ? ost_namesakes_publish(job->state, &job->namesakes, job->destination.temporary, error)
-               : ost_destination_publish(job->state, &job->destination, error);
-}
-
 /* Gives the folder or file to write to. */
-static optstate_status prepare(conversion *job, const ost_format *format, const char **path, optstate_error *error) {
+static optstate_status prepare(ost_conversion *job, const ost_format *format, const char **path, optstate_error *error) {
     const bool claims = optstate_path_is_url(job->destination.path) && !job->namesakes.count;
-    OST_TRY(claims ? ost_claimed_folder_begin(&job->state->arena, &job->destination, format, &job->claimed, error)
+    OST_TRY(claims ? ost_claimed_folder_begin(&job->state->arena, &job->destination, format, NULL, &job->claimed, error)
                    : ost_destination_prepare(job->state, &job->destination, error));
     *path = claims ? job->claimed.path : job->destination.temporary;
     return OPTSTATE_OK;
@@ -137,52 +107,41 @@ static optstate_status prepare(conversion *job, const ost_format *format, const 
 
 /* Whoever has taken the folder over must not find this conversion's files arriving in it. */
 static optstate_status confirm_claim(void *context, optstate_error *error) {
-    conversion *job = context;
+    ost_conversion *job = context;
     return job->claimed.lease.is_lost ? ost_lease_renew(&job->claimed.lease, NULL, error) : OPTSTATE_OK;
 }
 
-/* Damage in the source must not be copied under fresh checksums. */
-static optstate_status watch_source(const conversion *job, optstate_error *error) {
-    return job->options->ignore_crcs ? OPTSTATE_OK : optstate_state_watch_crcs(job->state, error);
-}
-
-static optstate_status check_source(const conversion *job, optstate_error *error) {
-    const optstate_status status =
-        job->options->ignore_crcs ? OPTSTATE_OK : optstate_state_check_crcs(job->state, &job->options->work, error);
-    if (status == OPTSTATE_CORRUPT) {
-        ost_error_append(error, "\nNothing was written. To convert the damaged data as it is, pass --ignore-crcs");
-    }
-    return status;
-}
-
-/* A flipped bit makes a weight disagree with its master too, and then the CRC names the true cause. */
-static optstate_status verify_source(const conversion *job, optstate_error *error) {
-    if (job->options->ignore_checks || !job->state->path) {
+/* A flipped bit makes a weight disagree with its master too, and then the CRC names the true cause. Of a job's parts
+ * one looks, since nothing is published without it. */
+static optstate_status verify_source(const ost_conversion *job, optstate_error *error) {
+    if (job->options->ignore_checks || !job->state->path || job->options->part > 0) {
         return OPTSTATE_OK;
     }
-    OST_TRY(watch_source(job, error));
+    OST_TRY(ost_conversion_watch_source(job, error));
     const optstate_status status = ost_verify_source(job->state, job->options, error);
-    OST_TRY(status == OPTSTATE_CORRUPT ? check_source(job, error) : OPTSTATE_OK);
+    OST_TRY(status == OPTSTATE_CORRUPT ? ost_conversion_check_source(job, error) : OPTSTATE_OK);
     ost_state_unwatch_crcs(job->state);
     return status;
 }
 
 static optstate_status confirm_file(void *job, optstate_error *error) {
-    OST_TRY(check_source(job, error));
+    OST_TRY(ost_conversion_check_source(job, error));
     OST_TRY(confirm_claim(job, error));
-    return ost_destination_check_still_free(&((const conversion *)job)->destination, error);
+    return ost_destination_check_still_free(&((const ost_conversion *)job)->destination, error);
 }
 
-static optstate_status write_file_at_url(conversion *job, optstate_error *error) {
+static optstate_status write_file_at_url(ost_conversion *job, optstate_error *error) {
     job->output.confirm = confirm_file;
-    OST_TRY(watch_source(job, error));
-    OST_TRY(ost_claimed_file_begin(&job->state->arena, &job->destination, &job->claimed.lease, error));
+    OST_TRY(ost_conversion_watch_source(job, error));
+    /* A file appears whole by itself. Its claim lies beside it, and only keeps other conversions out. */
+    const char *lock = ost_destination_beside(&job->state->arena, &job->destination, "claim");
+    OST_TRY(ost_lease_lock(&job->state->arena, &job->claimed.lease, lock, job->destination.given, error));
     const optstate_status status = ost_output_write(&job->output, job->destination.path, &job->options->work, error);
-    ost_claimed_file_end(&job->state->arena, &job->claimed.lease);
+    ost_lease_unlock(&job->state->arena, &job->claimed.lease);
     return status;
 }
 
-static optstate_status write_output(conversion *job, bool is_one_file, optstate_error *error) {
+static optstate_status write_output(ost_conversion *job, bool is_one_file, optstate_error *error) {
     const optstate_work_options *work = &job->options->work;
     job->output.confirm_context = job;
     if (is_one_file && optstate_path_is_url(job->destination.path)) {
@@ -191,38 +150,10 @@ static optstate_status write_output(conversion *job, bool is_one_file, optstate_
     const char *path = NULL;
     job->output.confirm = confirm_claim;
     OST_TRY(prepare(job, job->writer, &path, error));
-    OST_TRY(watch_source(job, error));
+    OST_TRY(ost_conversion_watch_source(job, error));
     OST_TRY(ost_output_write(&job->output, path, work, error));
-    OST_TRY(check_source(job, error));
-    return publish(job, ost_output_size(&job->output), error);
-}
-
-static optstate_status write_beside(conversion *job, const ost_format *to, optstate_error *error) {
-    ost_state *state = job->state;
-    const ost_format *format = job->writer;
-    ost_carried carried = {{&state->arena, state->path}, job->files, format};
-    ost_open_log *outer = ost_open_log_swap(state->files_read ? &carried.opened : NULL);
-    ost_listings_keep();
-    const optstate_status status = (job->namesakes.count ? to->write_namesakes
-                                    : format == to       ? format->write
-                                                         : format->write_as)(state, job->options, &job->output, error);
-    ost_listings_release();
-    ost_open_log_swap(outer);
-    OST_TRY(status);
-    for (const ost_output_file *file = job->output.first; file; file = file->next) {
-        const char *name = job->namesakes.count ? ost_namesakes_note(&job->namesakes, file->name)
-                           : *file->name        ? file->name
-                                                : job->destination.name;
-        OST_TRY(list_file(job, name, file->size, error));
-    }
-    OST_TRY(ost_namesakes_check(&job->namesakes, error));
-    OST_TRY(ost_warn_of_left_out_files(state, &carried, LEFT_OUT, error));
-    const bool is_one_file = job->output.first && !*job->output.first->name;
-    OST_TRY(job->namesakes.count ? OPTSTATE_OK
-                                 : ost_destination_check_replaceable(&state->arena, &job->destination, format,
-                                                                     job->files, is_one_file, error));
-    OST_TRY(ost_destination_check_room(&state->arena, &job->destination, ost_output_size(&job->output), error));
-    return job->options->dry_run ? OPTSTATE_OK : write_output(job, is_one_file, error);
+    OST_TRY(ost_conversion_check_source(job, error));
+    return ost_conversion_publish(job, ost_output_size(&job->output), error);
 }
 
 static uint64_t tensor_bytes(const ost_value *leaves) {
@@ -236,55 +167,75 @@ static uint64_t tensor_bytes(const ost_value *leaves) {
     return total;
 }
 
-static optstate_status list_saved_files(conversion *job, const char *folder, optstate_error *error) {
-    ost_value *names = NULL;
-    OST_TRY(ost_folder_list(&job->state->arena, folder, &names, error));
-    for (size_t i = 0; i < names->count; i++) {
-        const char *path = ost_path_join(&job->state->arena, folder, names->keys[i]->text);
-        ost_file_info info;
-        OST_NEED(path, error);
-        OST_TRY(ost_path_info(path, &info, error));
-        OST_TRY(info.is_regular && info.size ? list_file(job, names->keys[i]->text, info.size, error) : OPTSTATE_OK);
+static optstate_status write_beside(ost_conversion *job, const ost_format *to, optstate_error *error) {
+    ost_state *state = job->state;
+    const ost_format *format = job->writer;
+    ost_carried carried = {{&state->arena, state->path}, job->files, format};
+    job->output.liked_file_bytes = job->options->job ? ost_part_file_bytes(job->options, tensor_bytes(state->leaves)) : 0;
+    ost_open_log *outer = ost_open_log_swap(state->files_read ? &carried.opened : NULL);
+    ost_listings_keep();
+    const optstate_status status = (job->namesakes.count ? to->write_namesakes
+                                    : format == to       ? format->write
+                                                         : format->write_as)(state, job->options, &job->output, error);
+    ost_listings_release();
+    ost_open_log_swap(outer);
+    OST_TRY(status);
+    for (const ost_output_file *file = job->output.first; file; file = file->next) {
+        const char *name = job->namesakes.count ? ost_namesakes_note(&job->namesakes, file->name)
+                           : *file->name        ? file->name
+                                                : job->destination.name;
+        OST_TRY(ost_conversion_list_file(job, name, file->size, error));
     }
-    return OPTSTATE_OK;
+    OST_TRY(ost_namesakes_check(&job->namesakes, error));
+    OST_TRY(ost_warn_of_left_out_files(state, &carried, LEFT_OUT, error));
+    const bool is_one_file = job->output.first && !*job->output.first->name;
+    OST_TRY(job->namesakes.count ? OPTSTATE_OK
+                                 : ost_destination_check_replaceable(&state->arena, &job->destination, format,
+                                                                     job->files, is_one_file, error));
+    if (job->options->job) {
+        return ost_convert_part(job, 0, error);
+    }
+    OST_TRY(ost_destination_check_room(&state->arena, &job->destination, ost_output_size(&job->output), error));
+    return job->options->dry_run ? OPTSTATE_OK : write_output(job, is_one_file, error);
 }
 
 /* A save replaces the checkpoint that was there when it began, which may be later than the look at the destination. */
-static optstate_status refuse_newcomer(const conversion *job, optstate_error *error) {
+static optstate_status refuse_newcomer(const ost_conversion *job, optstate_error *error) {
     ost_destination commit = job->destination;
     OST_NEED(commit.path = ost_path_join(&job->state->arena, commit.path, job->writer->commit_file), error);
     return ost_destination_check_still_free(&commit, error);
 }
 
-static optstate_status save_checked(conversion *job, const char *folder, optstate_error *error) {
+static optstate_status save_checked(ost_conversion *job, const char *folder, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     optstate_save_options save = {.work = job->options->work};
     OST_TRY(optstate_save_id_create(&save.id, error));
-    OST_TRY(watch_source(job, error));
+    OST_TRY(ost_conversion_watch_source(job, error));
     OST_TRY(optstate_save_part(job->state, folder, &save, error));
-    OST_TRY_CLEANUP(check_source(job, error));
+    OST_TRY_CLEANUP(ost_conversion_check_source(job, error));
     OST_TRY_CLEANUP(folder == job->destination.path ? refuse_newcomer(job, error) : OPTSTATE_OK);
     OST_TRY_CLEANUP(optstate_save_commit(folder, &save, error));
-    ost_listings_keep();
-    status = list_saved_files(job, folder, error);
-    ost_listings_release();
-    return status;
+    return ost_conversion_list_saved_files(job, folder, error);
 cleanup:
     optstate_save_discard(folder, &save);
     return status;
 }
 
-static optstate_status write_in_place(conversion *job, const ost_format *format, optstate_error *error) {
+static optstate_status write_in_place(ost_conversion *job, const ost_format *format, optstate_error *error) {
     ost_state *state = job->state;
     ost_destination *destination = &job->destination;
     const uint64_t bytes = tensor_bytes(state->leaves);
     OST_TRY(ost_warn_of_left_out_files(state, NULL, LEFT_OUT, error));
+    destination->is_in_place &= !job->options->job;
     OST_TRY(destination->is_in_place
                 ? ost_format_refuse_sharing(format, destination->path, error)
                 : ost_destination_check_replaceable(&state->arena, destination, format, NULL, false, error));
+    if (job->options->job) {
+        return ost_convert_part(job, bytes, error);
+    }
     OST_TRY(ost_destination_check_room(&state->arena, destination, bytes, error));
     if (job->options->dry_run) {
-        return list_file(job, format->data_files, bytes, error);
+        return ost_conversion_list_file(job, format->data_files, bytes, error);
     }
     if (destination->is_in_place || (!destination->found.exists && optstate_path_is_url(destination->path))) {
         return save_checked(job, destination->path, error);
@@ -292,10 +243,10 @@ static optstate_status write_in_place(conversion *job, const ost_format *format,
     const char *path = NULL;
     OST_TRY(prepare(job, format, &path, error));
     OST_TRY(save_checked(job, path, error));
-    return publish(job, bytes, error);
+    return ost_conversion_publish(job, bytes, error);
 }
 
-static optstate_status edit_if_lightning(const conversion *job, const ost_format *to, optstate_error *error) {
+static optstate_status edit_if_lightning(const ost_conversion *job, const ost_format *to, optstate_error *error) {
     ost_state *state = job->state;
     if (to->holds == OST_HOLDS_TREE && !to->loads_by_name) {
         return ost_ends_with(job->destination.name, OST_LIGHTNING_ENDING) ? ost_lightning_arrange(state, error)
@@ -305,7 +256,7 @@ static optstate_status edit_if_lightning(const conversion *job, const ost_format
     return to->has_hf_names ? ost_lightning_unwrap(state, error) : OPTSTATE_OK;
 }
 
-static optstate_status edit_names(const conversion *job, const ost_format *to, optstate_error *error) {
+static optstate_status edit_names(const ost_conversion *job, const ost_format *to, optstate_error *error) {
     ost_state *state = job->state, *like = job->options->like;
     if (to->holds != OST_HOLDS_TRAINING) {
         return OPTSTATE_OK;
@@ -323,7 +274,7 @@ static optstate_status edit_names(const conversion *job, const ost_format *to, o
     return ost_edit_for_live_model(state, to->has_hf_names, error);
 }
 
-static optstate_status edit_for_target(const conversion *job, const ost_format *to, optstate_error *error) {
+static optstate_status edit_for_target(const ost_conversion *job, const ost_format *to, optstate_error *error) {
     ost_state *state = job->state;
     const optstate_convert_options *options = job->options;
     OST_TRY(edit_if_lightning(job, to, error));
@@ -348,7 +299,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     OST_TRY(optstate_path_check(destination, error));
     const optstate_convert_options defaults = {0};
     options = options ? options : &defaults;
-    conversion job = {state, options, .output.arena = &state->arena,
+    ost_conversion job = {state, options, .output.arena = &state->arena,
                       .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(job.files, error);
     const ost_format *to = NULL;
@@ -358,7 +309,9 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
     OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL, error));
     OST_TRY(to->place ? to->place(state, &destination, error) : OPTSTATE_OK);
-    OST_TRY(ost_destination_look(state, destination, options->force, &job.destination, error));
+    bool may_replace = options->force;
+    OST_TRY(ost_part_check_options(state, destination, options, &may_replace, error));
+    OST_TRY(ost_destination_look(state, destination, may_replace, &job.destination, error));
     OST_TRY(ost_namesakes_look(state, to, destination, options->force, &job.namesakes, error));
     OST_TRY(verify_source(&job, error));
     OST_TRY(to->keeps_metadata ? OPTSTATE_OK : ost_metadata_warn_of_loss(state, error));

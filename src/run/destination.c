@@ -70,13 +70,18 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
     return found->exists ? check_source_files(state, destination, error) : OPTSTATE_OK;
 }
 
+optstate_status ost_destination_name(ost_arena *arena, const char *path, ost_destination *destination, optstate_error *error) {
+    *destination = (ost_destination){.given = path};
+    OST_TRY(ost_path_resolve(arena, path, &destination->path, error));
+    destination->name = ost_path_name(arena, destination->path);
+    destination->parent = ost_path_parent(arena, destination->path);
+    OST_NEED(destination->name && destination->parent, error);
+    return OPTSTATE_OK;
+}
+
 static optstate_status look(ost_state *state, const char *path, bool force, ost_destination *destination,
                             optstate_error *error) {
-    *destination = (ost_destination){.given = path};
-    OST_TRY(ost_path_resolve(&state->arena, path, &destination->path, error));
-    destination->name = ost_path_name(&state->arena, destination->path);
-    destination->parent = ost_path_parent(&state->arena, destination->path);
-    OST_NEED(destination->name && destination->parent, error);
+    OST_TRY(ost_destination_name(&state->arena, path, destination, error));
     OST_TRY(ost_path_info(destination->path, &destination->found, error));
     OST_TRY(state->path ? check_source(state, destination, error) : OPTSTATE_OK);
     if (!destination->found.exists) {
@@ -199,6 +204,11 @@ static const char *unfinished_prefix(ost_arena *arena, const ost_destination *de
         size--;
     }
     return ost_arena_printf(arena, ".%.*s.unfinished-", size, destination->name);
+}
+
+const char *ost_destination_beside(ost_arena *arena, const ost_destination *destination, const char *ending) {
+    const char *prefix = ending ? unfinished_prefix(arena, destination) : NULL;
+    return prefix ? ost_path_join(arena, destination->parent, ost_arena_printf(arena, "%s%s", prefix, ending)) : NULL;
 }
 
 optstate_status ost_destination_name_unfinished(ost_arena *arena, const ost_destination *destination, const char **name,

@@ -19,6 +19,8 @@ typedef struct ost_destination {
     const ost_value *files; /* as ost_url_list_files gives them */
 } ost_destination;
 
+/* Sets only the four names. */
+OST_FALLIBLE ost_destination_name(ost_arena *arena, const char *path, ost_destination *destination, optstate_error *error);
 /* Refuses a path that overlaps the state's source, or that exists where `force` is not given. */
 OST_FALLIBLE ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
                                   optstate_error *error);
@@ -28,6 +30,8 @@ OST_FALLIBLE ost_destination_check_replaceable(ost_arena *arena, ost_destination
 /* That the folder may be written, and has `bytes` free. */
 OST_FALLIBLE ost_destination_check_room(ost_arena *arena, const ost_destination *destination, uint64_t bytes,
                                         optstate_error *error);
+/* The hidden path beside it that ends in `ending`. NULL when memory runs out, or when given a NULL. */
+const char *ost_destination_beside(ost_arena *arena, const ost_destination *destination, const char *ending);
 /* A fresh hidden name for a folder beside it. */
 OST_FALLIBLE ost_destination_name_unfinished(ost_arena *arena, const ost_destination *destination, const char **name,
                                              optstate_error *error);

@@ -1,11 +1,14 @@
 #include "run/lease.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <time.h>
 
+#include "base/hash.h"
 #include "base/pool.h"
 #include "io/folder.h"
 #include "io/listings.h"
+#include "optstate/save.h"
 
 /* Some stores take one write a second to a name. */
 #define RENEWAL_SECONDS 2
@@ -106,4 +109,23 @@ void ost_lease_end(ost_lease *lease) {
         pthread_mutex_unlock(&lease->lock);
         pthread_join(lease->thread, NULL);
     }
+}
+
+optstate_status ost_lease_lock(ost_arena *arena, ost_lease *lease, const char *folder, const char *subject,
+                               optstate_error *error) {
+    ost_claim before;
+    optstate_save_id random;
+    OST_TRY(optstate_save_id_create(&random, error));
+    const char *id = ost_arena_printf(arena, "%016" PRIx64, ost_hash(&random, sizeof random, 0));
+    const ost_value *formats = ost_value_new(arena, OPTSTATE_LIST);
+    OST_NEED(folder && id && formats, error);
+    OST_TRY(ost_claim_read(arena, folder, &before, error));
+    return ost_lease_take(lease, folder, subject, &(ost_claim){before.info, id, 0, "", "", formats}, error);
+}
+
+void ost_lease_unlock(ost_arena *arena, ost_lease *lease) {
+    const bool is_held = lease->is_renewing && ost_lease_renew(lease, NULL, NULL) == OPTSTATE_OK;
+    ost_lease_end(lease);
+    /* One that stays costs the next conversion a few seconds. */
+    OST_IGNORE(is_held ? ost_path_remove(ost_path_join(arena, lease->folder, OST_CLAIM_NAME), NULL) : OPTSTATE_OK);
 }

@@ -29,4 +29,9 @@ OST_FALLIBLE ost_lease_renew(ost_lease *lease, const char *whole, optstate_error
 /* Stops renewing. The file stays. */
 void ost_lease_end(ost_lease *lease);
 
+/* A claim that says nothing, in a folder of its own. It fails with OPTSTATE_BAD_ARGUMENT while another has it. */
+OST_FALLIBLE ost_lease_lock(ost_arena *arena, ost_lease *lease, const char *folder, const char *subject,
+                            optstate_error *error);
+void ost_lease_unlock(ost_arena *arena, ost_lease *lease);
+
 #endif

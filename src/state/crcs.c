@@ -4,6 +4,7 @@
 
 #include "base/alloc.h"
 #include "base/checked.h"
+#include "base/cursor.h"
 #include "base/hash.h"
 #include "base/pool.h"
 #include "state/look_ahead.h"
@@ -150,6 +151,27 @@ optstate_status optstate_state_check_crcs(optstate_state *state, const optstate_
     }
     ost_state_unwatch_crcs(state);
     return status;
+}
+
+void ost_state_encode_reads(const ost_state *state, ost_buffer *out) {
+    const struct ost_crc_watch *watch = state->crc_watch;
+    for (size_t i = 0; watch && i < watch->count; i++) {
+        const ost_read_log *log = watch->groups[i].group->source->log;
+        if (i == 0 || log != watch->groups[i - 1].group->source->log) {
+            ost_read_log_encode(log, i, out);
+        }
+    }
+}
+
+void ost_state_adopt_reads(ost_state *state, const void *data, size_t size) {
+    const struct ost_crc_watch *watch = state->crc_watch;
+    for (ost_cursor in = ost_cursor_over(data, size); watch && !in.failed && ost_cursor_left(&in) > 0;) {
+        const uint64_t group = ost_cursor_varint(&in), begin = ost_cursor_varint(&in), end = ost_cursor_varint(&in);
+        const uint32_t crc32 = (uint32_t)ost_cursor_varint(&in);
+        if (!in.failed && group < watch->count) {
+            ost_read_log_adopt(watch->groups[group].group->source->log, (ost_read_run){begin, end, crc32});
+        }
+    }
 }
 
 void ost_state_unwatch_crcs(ost_state *state) {

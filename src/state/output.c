@@ -134,7 +134,7 @@ optstate_status ost_output_crc32_at(ost_output_file *file, ost_extent *extent, u
 uint64_t ost_output_size(const ost_output *output) {
     uint64_t size = 0;
     for (const ost_output_file *file = output->first; file; file = file->next) {
-        size = OST_CHECKED_ADD(size, file->size, &size) ? size : UINT64_MAX;
+        size = OST_CHECKED_ADD(size, file->is_left_out ? 0 : file->size, &size) ? size : UINT64_MAX;
     }
     return size;
 }

@@ -14,6 +14,7 @@ typedef struct ost_output_file {
     const char *name; /* relative to the destination; "" when the destination is this one file */
     uint64_t size;    /* so far, which is where the next append goes */
     bool is_marker;   /* it says "whole" (`latest`, `.metadata`, `done`), so it is written once the rest is synced */
+    bool is_left_out; /* another process writes it */
     /* If set, its bytes are replaced by the digests of the other extents' blocks; see ost_block_digest. */
     const ost_extent *digests;
     uint64_t block_bytes;
@@ -30,6 +31,7 @@ typedef struct ost_output {
     ost_output_file *first;
     ost_output_file *last;
     size_t kept_bytes; /* of memory, in the groups that were kept */
+    uint64_t liked_file_bytes; /* if not 0: for a writer that may cut its data into files as it likes */
     /* At a URL a file counts once its last byte is sent. If set, this is asked just before that. */
     optstate_status (*confirm)(void *context, optstate_error *error);
     void *confirm_context;
@@ -89,6 +91,7 @@ OST_FALLIBLE ost_output_copy(ost_output_file *file, const char *path, optstate_e
  * They come after the extent, since a file at a URL is written in order. */
 OST_FALLIBLE ost_output_crc32_at(ost_output_file *file, ost_extent *extent, uint64_t offset, optstate_error *error);
 
+/* Without the files that are left out. */
 uint64_t ost_output_size(const ost_output *output);
 /* Creates, writes and syncs every file under `path`, and the folders. After a failure the caller removes them. */
 OST_FALLIBLE ost_output_write(const ost_output *output, const char *path, const optstate_work_options *options,

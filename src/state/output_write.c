@@ -112,6 +112,7 @@ static optstate_status write_extent(writing *work, write_worker *worker, write_t
     }
     ost_agenda *agenda = work->window_bytes ? &worker->agenda : NULL;
     uint32_t *crc32 = extent->offset < task->begin ? &task->head_crc32 : &extent->crc32;
+    *crc32 = 0; /* an output may be written twice */
     for (uint64_t size; at < end; at += size) {
         size = OST_MIN(end - at, step_bytes);
         char *room = worker->turned;
@@ -282,7 +283,7 @@ static optstate_status add_group(writing *work, const ost_output_file **listed, 
             return OST_FAIL(error, OPTSTATE_IO, "%s: its source changed during the conversion; convert it again",
                             file->name);
         }
-        OST_TRY(plan->is_marker == markers ? add_file(work, plan, error) : OPTSTATE_OK);
+        OST_TRY(plan->is_marker == markers && !file->is_left_out ? add_file(work, plan, error) : OPTSTATE_OK);
         *listed = file;
     }
     return OPTSTATE_OK;
@@ -292,7 +293,7 @@ static optstate_status add_group(writing *work, const ost_output_file **listed, 
 static optstate_status write_files(writing *work, const ost_output *output, bool markers, optstate_error *error) {
     OST_NEED(work->folders = ost_value_new(&work->arena, OPTSTATE_MAP), error);
     for (const ost_output_file *plan = output->first; plan; plan = plan->next) {
-        if (plan->is_marker == markers) {
+        if (plan->is_marker == markers && !plan->is_left_out) {
             OST_TRY(plan->group ? add_group(work, &plan, markers, error) : add_file(work, plan, error));
         }
     }

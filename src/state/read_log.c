@@ -76,6 +76,24 @@ void ost_read_log_add(ost_read_log *log, uint64_t offset, const void *data, size
     }
 }
 
+void ost_read_log_adopt(ost_read_log *log, ost_read_run run) {
+    if (run.begin < run.end) {
+        keep(log, run);
+    } else {
+        log->incomplete = true;
+    }
+}
+
+void ost_read_log_encode(const ost_read_log *log, uint64_t tag, ost_buffer *out) {
+    for (size_t i = 0; i < log->count + log->incomplete; i++) {
+        const ost_read_run run = i < log->count ? log->runs[i] : (ost_read_run){0};
+        const uint64_t numbers[] = {tag, run.begin, run.end, run.crc32};
+        for (size_t j = 0; j < OST_COUNT_OF(numbers); j++) {
+            ost_buffer_varint(out, numbers[j]);
+        }
+    }
+}
+
 /* Of runs that begin together, the longest comes first. */
 static int compare_runs(const void *left, const void *right) {
     const ost_read_run *a = left;

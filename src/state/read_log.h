@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "base/arena.h"
+#include "base/buffer.h"
 
 #define OST_ALL_READ 16
 
@@ -22,6 +23,10 @@ typedef struct ost_read_run {
 ost_read_log *ost_read_log_create(ost_arena *arena, atomic_long *runs_left);
 /* From any thread. */
 void ost_read_log_add(ost_read_log *log, uint64_t offset, const void *data, size_t size);
+/* What another process has read. A run that is empty stands for some that it did not keep. */
+void ost_read_log_adopt(ost_read_log *log, ost_read_run run);
+/* Each run as three varints, and then such an empty one if it is due. `tag` goes before each. */
+void ost_read_log_encode(const ost_read_log *log, uint64_t tag, ost_buffer *out);
 /* Ends the logging, and allows the look-ups. */
 void ost_read_log_close(ost_read_log *log);
 

@@ -85,6 +85,10 @@ OST_FALLIBLE ost_state_add_check(ost_state *state, const ost_check *check, optst
 /* From here on a check uses the CRCs of what was read. `watch` may be NULL. */
 void ost_crc_watch_close_logs(const struct ost_crc_watch *watch);
 void ost_state_unwatch_crcs(ost_state *state);
+/* Passes what has been read under a watch to another process, which then need not read it again for its check. Without
+ * a watch both do nothing. */
+void ost_state_encode_reads(const ost_state *state, ost_buffer *out);
+void ost_state_adopt_reads(ost_state *state, const void *data, size_t size);
 
 /* Lists the leaves, seals the tensors and refuses gaps. Call it again after changing the tree. */
 OST_FALLIBLE ost_state_finish(ost_state *state, optstate_error *error);

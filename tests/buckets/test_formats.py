@@ -14,35 +14,16 @@ import optstate.torch as ost
 from support.buckets import Folder, command
 from support.cli import TOOL, optstate
 from support.paths import CORPUS, case_facts, case_names, case_path
+from support.shared_jobs import CONVERSIONS, ZERO, contents
 from support.tensors import assert_holds_case, read_safetensors
 from support.training import assert_same_state, flip_a_bit, fresh, trained, whole_state
 
-ZERO = "deepspeed-zero2-bf16-dp3"
-TARGETS = [
-    (ZERO, "out.safetensors", []),
-    (ZERO, "out.pt", []),
-    (ZERO, "out", ["--to", "dcp"]),
-    (ZERO, "out", ["--to", "deepspeed", "--dp", 5, "--stage", 3]),
-    ("hf-sharded", "out", ["--to", "hf", "--max-shard-size", "20KB"]),
-    ("accelerate-zero2-dp2", "out", ["--to", "deepspeed", "--dp", 3]),
-    ("megatron-tp2-dp2", "out", ["--to", "megatron", "--tp", 1]),
-    ("megatron-tp2-dp2", "out", ["--to", "hf", "--hf-config", CORPUS / "megatron-tp2-dp2/hf-config.json"]),
-    ("verl-fsdp2-dp3", "out", ["--to", "verl", "--dp", 2]),
-    ("torchtitan-llama-dp3", "out", ["--to", "torchtitan"]),
-    ("neuron-tp2-pp1-xser", "out", ["--to", "neuron", "--tp", 1]),
-    ("paddle-tp2", "out", ["--to", "paddle"]),
-    ("paddle-pdparams-adamw", "out.pdparams", []),
-    ("paddleformers-unified-bf16", "out", ["--to", "paddle"]),
-]
+TARGETS = [(ZERO, "out.safetensors", []), (ZERO, "out.pt", []), *CONVERSIONS[1:]]
 
 
 def uploaded(bucket, case):
     (bucket / "in").upload(CORPUS / case)
     return bucket / "in" / case_facts(case)["path"]
-
-
-def contents(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 @pytest.mark.parametrize("case", case_names())

@@ -250,6 +250,6 @@ class Bucket:
 
     def copy(self, source: str, target: str, size: int) -> bool:
         if size >= self._cloud.largest_copy_bytes:
-            return False
+            return self._cloud.copy_in_parts(source, target, size)
         self._send(lambda store: obstore.copy(store, source, target))
         return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ class Cloud:
 
     def find_region(self) -> bool:
         """After an answer that the bucket is elsewhere. Whether the next connection goes there."""
+        return False
+
+    def copy_in_parts(self, source: str, target: str, size: int) -> bool:
+        """For a file of `largest_copy_bytes` or more. Whether it could."""
         return False
 
     def abort_uploads(self, key: str) -> None:
@@ -99,6 +104,27 @@ class S3(Cloud):
         self._region = answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
         return self._region not in (None, self._place["region_name"])
 
+    def copy_in_parts(self, source: str, target: str, size: int) -> bool:
+        part_bytes = max(self.largest_copy_bytes // 10, -(-size // 10_000))
+
+        def copy(at: int) -> dict[str, Any]:
+            number = {"PartNumber": at // part_bytes + 1}
+            origin = {"Bucket": self._bucket, "Key": source}
+            span = f"bytes={at}-{min(at + part_bytes, size) - 1}"
+            answer = client.upload_part_copy(**upload, **number, CopySource=origin, CopySourceRange=span)
+            return {**number, "ETag": answer["CopyPartResult"]["ETag"]}
+
+        try:
+            client, upload = self._client(), {"Bucket": self._bucket, "Key": target}
+            upload["UploadId"] = client.create_multipart_upload(**upload)["UploadId"]
+            with ThreadPoolExecutor(8) as pool:
+                parts = list(pool.map(copy, range(0, size, part_bytes)))
+            client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+        except Exception:  # some stores cannot. The library then reads and writes it, and reports what fails there
+            self.abort_uploads(target)
+            return False
+        return True
+
     def abort_uploads(self, key: str) -> None:
         with contextlib.suppress(Exception):  # the failure that led here is the one to report
             client = self._client()
@@ -109,6 +135,8 @@ class S3(Cloud):
 
 class Google(Cloud):
     """The client finds application default credentials by itself."""
+
+    largest_copy_bytes = 1 << 63
 
     def connect(self, retries: Any) -> GCSStore:
         settings: Any = {}
