@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import optstate
 import optstate.torch as ost
+from support import tiers
 from support.buckets import command, on_ranks
 from support.runs import manage, marked, resumed, saved, statuses
 from support.training import Net, assert_same_state, fresh, train, trained, two_groups, whole_state
@@ -108,6 +109,21 @@ def test_a_run_resumes_on_other_ranks(bucket):
     found, _ = on_ranks(3, run_sharded, bucket.url, 4)[0]
     assert_same_state(found, left)
     assert steps_in(bucket) == [4]
+
+
+def go_on_in_tiers(folder, url, hosts, last):
+    manager = tiers.manager_on(folder, hosts, dir=url)
+    step, _, _ = tiers.resume(manager)
+    tiers.go_through(manager, range(step + 1, last + 1))
+    return step, manager.report and set(manager.report.sources)
+
+
+def test_the_local_tier_goes_with_a_bucket(bucket, relay, tmp_path):
+    on_ranks(2, go_on_in_tiers, tmp_path, bucket.url, "ab", 8)
+    relay.reset()
+    assert on_ranks(2, go_on_in_tiers, tmp_path, bucket.url, "cb", 10) == [(8, {"peer"}), (8, {"local"})]
+    assert not [request for request in relay.requests if request.path.endswith(".safetensors")]
+    assert go_on_in_tiers(tmp_path, bucket.url, "d", 0) == (6, {"dir"})
 
 
 def load_replicas(url):

@@ -1,19 +1,23 @@
 """The local tier on several ranks, which take folders for hosts. tests/hosts has real ones."""
 
 import collections
+import json
 import os
 import random
 import resource
 import shutil
 import signal
+import tracemalloc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 import optstate
 from optstate.torch._checkpoint.local import hosts
+from optstate.torch._checkpoint.save import replicas
 from support.ranks import run_ranks
 from support.runs import steps_in
 from support.tiers import flip, go_through, local_steps, manager_on, on_first, resume, state_at
@@ -185,3 +189,17 @@ def test_each_rank_has_a_receiver_on_another_host_and_each_leader_a_way_to_rank_
         assert all(roles[child].parent == leader for child in roles[leader].children)
         reached += roles[leader].children
     assert sorted(reached) == [host[0] for host in members]
+
+
+def test_finding_replicas_among_many_ranks_takes_memory_in_proportion_and_short_answers():
+    peaks = []
+    for ranks in 1024, 4096:
+        offers = [replicas._packed(np.array([0, 2 + 2 * (rank % 8), 100 + 2 * rank])) for rank in range(ranks)]
+        tracemalloc.start()
+        verdict = replicas._find_teams(offers)[13]
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        teams = sorted(replicas._ranks_in(packed) for _, packed in verdict["ranks"])
+        assert teams == [list(range(ranks)), list(range(5, ranks, 8))]
+        assert len(json.dumps(verdict)) < 500
+    assert peaks[1] < 5 * peaks[0]

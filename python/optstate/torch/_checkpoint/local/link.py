@@ -13,7 +13,7 @@ from optstate._errors import StorageError
 from optstate.torch._checkpoint.save.rendezvous import poll
 
 LONGEST_SECONDS = 60.0  # for one message
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 4 << 20
 
 
 class LinkError(StorageError):

@@ -128,8 +128,7 @@ class CollectiveRendezvous:
         return judge(self._ranks.agree(offer))
 
     def deal(self, offer: Callable[[], Any], judge: Callable[[list[Any]], list[Any]]) -> Any:
-        offers = self._ranks.agree(offer)
-        return self._ranks.on_first(lambda: judge(offers))[self._ranks.rank]
+        return self.decide(offer, judge)[self._ranks.rank]
 
     def commit(self, work: Callable[[], None]) -> None:
         self._ranks.on_first(work)

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -95,38 +95,56 @@ def find_plan(summaries: list[tuple[str, list[str]]]) -> tuple[str, bool]:
     return signature, all(f"{signature} {rank}" in kept for rank, (_, kept) in enumerate(summaries))
 
 
-def _find_teams(offers: list[str]) -> dict[str, Any]:
-    """Takes each rank's hashes. Gives those that several have, with the team of each, and the teams' ranks."""
+class _Team(NamedTuple):
+    """An earlier team and more ranks. Copying the list for each that joins would take the square of their number."""
+
+    earlier: "_Team | None"
+    joined: list[int]
+    size: int
+
+    def packed(self) -> str:
+        """The steps between its ranks repeat, so this is short."""
+        ranks, team = [], cast("_Team | None", self)
+        while team:
+            ranks += team.joined
+            team = team.earlier
+        return base64.b64encode(zlib.compress(np.diff(sorted(ranks), prepend=0).astype(np.int64).tobytes())).decode()
+
+
+def _ranks_in(packed: str) -> list[int]:
+    return cast(list[int], np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.int64).cumsum().tolist())
+
+
+def _find_teams(offers: list[str]) -> list[dict[str, Any]]:
+    """Takes each rank's hashes. Tells each which of them others have too, the team of each, and those teams' ranks."""
     alike: dict[str, list[int]] = {}
     for rank, offer in enumerate(offers):
         alike.setdefault(offer, []).append(rank)
     offered = [_unpacked(offer) for offer in alike]
-    keys = np.unique(np.concatenate(offered) >> np.uint64(1))
+    keys, indices = np.unique(np.concatenate(offered) >> np.uint64(1), return_inverse=True)
+    positions = np.split(indices, np.cumsum([len(hashes) for hashes in offered])[:-1])
     team, places = np.zeros(len(keys), np.int64), np.zeros(len(keys), np.uint64)
-    teams: list[list[int]] = [[]]
-    for hashes, ranks in zip(offered, alike.values(), strict=True):
-        at = np.searchsorted(keys, hashes >> np.uint64(1))
+    teams = [_Team(None, [], 0)]
+    for hashes, at, ranks in zip(offered, positions, alike.values(), strict=True):
         places[at] |= np.uint64(1) << (hashes & np.uint64(1))
         joined, numbers = np.unique(team[at], return_inverse=True)
         team[at] = len(teams) + numbers
-        teams += [teams[old] + ranks for old in joined.tolist()]
-    shared = np.array(list(map(len, teams)))[team] > 1
-    return {
-        "keys": _packed(keys[shared]),
-        "teams": _packed(team[shared]),
-        "mixed": _packed(np.flatnonzero(places[shared] == 3)),
-        "ranks": [(number, sorted(teams[number])) for number in np.unique(team[shared]).tolist()],
-    }
+        teams += [_Team(teams[old], ranks, teams[old].size + len(ranks)) for old in joined.tolist()]
+    shared = np.array([each.size for each in teams])[team] > 1
+    packed = {number: teams[number].packed() for number in np.unique(team[shared]).tolist()}
+    verdicts = {}
+    for offer, at in zip(alike, positions, strict=True):
+        own = at[numbers := np.flatnonzero(shared[at])]
+        columns = np.stack([numbers, team[own], places[own] == 3])
+        verdicts[offer] = {"shares": _packed(columns), "ranks": [(each, packed[each]) for each in set(team[own].tolist())]}
+    return [verdicts[offer] for offer in offers]
 
 
 def _find_shares(claims: list[Claim], rendezvous: Rendezvous, signature: str) -> _Plan:
-    hashes = _hashes(claims)
-    found = rendezvous.decide(lambda: _packed(hashes), _find_teams)
-    keys, own = _unpacked(found["keys"]), hashes >> np.uint64(1)
-    numbers = np.flatnonzero(np.isin(own, keys))
-    at = np.searchsorted(keys, own[numbers])
-    columns = numbers, _unpacked(found["teams"])[at], np.isin(at, _unpacked(found["mixed"]))
-    return _Plan(signature, list(map(_Share, *(column.tolist() for column in columns))), dict(found["ranks"]))
+    found = rendezvous.deal(lambda: _packed(_hashes(claims)), _find_teams)
+    numbers, teams, mixed = _unpacked(found["shares"]).reshape(3, -1).tolist()
+    shares = list(map(_Share, numbers, teams, map(bool, mixed)))
+    return _Plan(signature, shares, {team: _ranks_in(packed) for team, packed in found["ranks"]})
 
 
 def _differing_columns(offers: list[dict[str, list[str]]]) -> dict[str, list[int]]:
