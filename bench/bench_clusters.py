@@ -74,6 +74,8 @@ def rank_main(rank: int, folder: Path) -> None:
 
     tiered = manager(f"host{rank}")
     saves = {"local": lambda: tiered.step(state, next(steps)), "plain": lambda: ost.async_save(state, folder / "plain")}
+    untiered = ost.CheckpointManager(folder / "untiered", keep=1, sigterm=False)
+    saves["managed"] = lambda: untiered.save(state, next(steps))
     times = race(saves, lambda _: None)
     times["whole"] = min(timed(lambda: tiered.step(state, next(steps)).result())[0] for _ in range(REPEATS))
     times["whole plain"] = min(timed(lambda: saves["plain"]().result())[0] for _ in range(REPEATS))
@@ -92,7 +94,14 @@ def tiers(medium: str) -> Iterator[Result]:
     with scratch(medium) as folder:
         mp.spawn(rank_main, (folder,), HOSTS)
         times = json.loads((folder / "times.json").read_text())
-    yield Result(f"stall of a local save, {medium}", times["local"], "async_save", times["plain"], target=1 / 1.05)
+    yield Result(
+        f"stall of a local save, {medium}",
+        times["local"],
+        "the manager's other saves",
+        times["managed"],
+        target=1 / 1.05,
+    )
+    yield Result(f"stall of a local save, {medium}", times["local"], "async_save", times["plain"])
     yield Result(f"a local save with its copies, {medium}", times["whole"], "one save", times["whole plain"])
     job = f"resume after losing a host, {medium}"
     yield Result(job, times["loss"], "from dir at a tenth of the speed", times["dir"], target=5)
@@ -104,7 +113,10 @@ def parts(folder: Path, source: Path, name: str, flags: list[str]) -> Iterator[R
 
     def convert(count: int) -> None:
         shared = [["--job", "bench", "--part", f"{number}/{count}"] for number in range(count)]
-        words, quiet = [TOOL, "convert", source, out, *flags], {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        words, quiet = (
+            [TOOL, "convert", source, out, *flags],
+            {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL},
+        )
         processes = [subprocess.Popen([*words, *each], env={"OPTSTATE_THREADS": "1"}, **quiet) for each in shared]
         assert [process.wait() for process in processes] == [0] * count
 
@@ -140,7 +152,11 @@ def run() -> list[Result]:
     results = [result for medium in MEDIA for result in tiers(medium)]
     with scratch("tmpfs") as folder:
         source = make_checkpoint(folder)
-        for name, flags in {"native": [], "DCP": ["--to", "dcp"], "ZeRO-2 on 8": ["--to", "deepspeed", "--dp", "8"]}.items():
+        for name, flags in {
+            "native": [],
+            "DCP": ["--to", "dcp"],
+            "ZeRO-2 on 8": ["--to", "deepspeed", "--dp", "8"],
+        }.items():
             results += parts(folder, source, name, flags)
         return [*results, copies(folder, source)]
 

@@ -17,6 +17,7 @@ from optstate.torch._checkpoint.local import hosts
 from optstate.torch._checkpoint.local.saving import LocalSave
 from optstate.torch._checkpoint.local.survey import Holding, Survey
 from optstate.torch._checkpoint.save import replicas
+from optstate.torch._checkpoint.save.collector import rare_collections
 
 FEW, MANY = 1024, 16384
 RANKS_A_HOST = 8
@@ -34,6 +35,7 @@ def judging_a_save(ranks: int, folder: Path) -> Callable[[], object]:
     save.begin(_native.job_open(bytes(folder / f"run{ranks}")), 1)
     offers = [(f"host {rank // RANKS_A_HOST}", None, [save.name] * 3) for rank in range(ranks)]
 
+    @rare_collections()  # as in a save
     def work() -> None:
         later = [save._judge(offers, lambda: None, is_last) for is_last in (False, True)]
         for verdicts in replicas._find_teams(claims), save._cast(offers), *later:
@@ -60,7 +62,10 @@ def planning_a_resume(ranks: int, folder: Path) -> Callable[[], object]:
 def costs_of(ranks: int) -> Iterator[tuple[str, float, float]]:
     """Each stage's seconds and bytes."""
     with scratch("tmpfs") as folder:
-        for stage, make in {"rank 0 judges a save": judging_a_save, "a rank finds the copies": planning_a_resume}.items():
+        for stage, make in {
+            "rank 0 judges a save": judging_a_save,
+            "a rank finds the copies": planning_a_resume,
+        }.items():
             seconds = best_seconds(work := make(ranks, folder), 3)
             tracemalloc.start()
             work()

@@ -19,8 +19,8 @@ static int64_t writers = 1024, tensors = 1000;
 
 static optstate_status write_rank(const char *folder, const optstate_save_options *options, optstate_error *error) {
     static float rows[WRITERS_ROWS * COLUMNS];
-    const optstate_piece piece = {(int64_t[]){(int64_t)WRITERS_ROWS * options->rank, 0}, (int64_t[]){WRITERS_ROWS, COLUMNS},
-                                  .data = rows};
+    const optstate_piece piece = {(int64_t[]){(int64_t)WRITERS_ROWS * options->rank, 0},
+                                  (int64_t[]){WRITERS_ROWS, COLUMNS}, .data = rows};
     optstate_status status = OPTSTATE_OK;
     optstate_state *state;
     OST_TRY(optstate_state_create(&state, error));
@@ -28,7 +28,8 @@ static optstate_status write_rank(const char *folder, const optstate_save_option
         char name[64];
         optstate_tensor *tensor;
         snprintf(name, sizeof name, "model/layers.%d.mlp.up_proj.weight", i);
-        OST_TRY_CLEANUP(optstate_tensor_create(state, OPTSTATE_F32, 2, (int64_t[]){WRITERS_ROWS * writers, COLUMNS}, &tensor, error));
+        OST_TRY_CLEANUP(optstate_tensor_create(state, OPTSTATE_F32, 2, (int64_t[]){WRITERS_ROWS * writers, COLUMNS},
+                                               &tensor, error));
         OST_TRY_CLEANUP(optstate_tensor_add_piece(state, tensor, &piece, error));
         OST_TRY_CLEANUP(optstate_state_put(state, name, optstate_value_new_tensor(state, tensor), error));
     }

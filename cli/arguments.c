@@ -84,7 +84,8 @@ static const struct {
     [IGNORE_CHECKS] = {"ignore-checks", NULL, TAKES_CONVERT, "convert what verify calls mixed or empty, as it is"},
     [TRUST_OBJECTS] = {"trust-objects", NULL, TAKES_CONVERT, "for torch and dcp: keep pickled objects of any class"},
     [JOB] = {"job", "ID", TAKES_CONVERT, "share the conversion among the processes that give this name"},
-    [PART] = {"part", "I/N", TAKES_CONVERT, "this one's part of the job, from 0/N (default: torchrun's, MPI's or Slurm's rank)"},
+    [PART] = {"part", "I/N", TAKES_CONVERT,
+              "this one's part of the job, from 0/N (default: torchrun's, MPI's or Slurm's rank)"},
     [ATOL] = {"atol", "X", TAKES_DIFF, "floats agree where |a - b| <= atol + rtol * |b|"},
     [RTOL] = {"rtol", "X", TAKES_DIFF, "see --atol; with neither, the comparison is bit for bit"},
     [JSON] = {"json", NULL, TAKES_JSON, "print JSON, for scripts"},
@@ -167,7 +168,7 @@ static bool apply_option(option_id id, const char *text, size_t list_length, arg
                                         [NAMES] = &given->open.names_file,
                                         [PLAN] = &given->open.plan_file,
                                         [LIKE] = &given->like_path,
-[JOB] = &convert->job,
+                                        [JOB] = &convert->job,
                                         [ASSETS] = &convert->assets_folder,
                                         [MODEL_LAYOUT] = &given->open.model_layout,
                                         [HF_CONFIG] = &given->open.hf_config_file};

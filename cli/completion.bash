@@ -17,7 +17,7 @@ _optstate() {
         inspect) choices="--json --stats --layout $reading" ;;
         verify) choices=$reading ;;
         diff) choices="--atol --rtol --ignore-crcs $reading" ;;
-        convert) choices="--to --dp --tp --pp --stage --config --like --assets --dtype --weights --max-shard-size --force --dry-run --ignore-crcs --ignore-checks --trust-objects $reading" ;;
+        convert) choices="--to --dp --tp --pp --stage --config --like --assets --dtype --weights --max-shard-size --force --dry-run --ignore-crcs --ignore-checks --trust-objects --job --part $reading" ;;
         config) choices=--json ;;
         latest) choices="--quick --verify" ;;
         ls) choices="--json --verify" ;;

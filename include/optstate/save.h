@@ -24,8 +24,8 @@ typedef struct optstate_save_options {
     bool part_only;         /* a saver does what optstate_save_part does, and the caller meets the other ranks */
     bool paused;            /* a saver reads no lazy or stable piece before optstate_saver_resume */
     optstate_work_options work;
-    /* A saver with `part_only` first writes the part to this folder, on the host's own disk. A disk's failure there does
-     * not fail the save. Where it is the save's path too, the part is written once. */
+    /* A saver with `part_only` first writes the part to this folder, on the host's own disk. A disk's failure there
+     * does not fail the save. Where it is the save's path too, the part is written once. */
     const char *local_path;
     bool is_scattered; /* for a commit: the folder has all parts, but other hosts have most of the shards */
 } optstate_save_options;

@@ -52,7 +52,8 @@ OPTSTATE_API void optstate_state_close(optstate_state *state);
 
 /* `bytes` gets a map, which belongs to the state, from each place to how much of a native checkpoint's tensors has been
  * read from there. Without copies the place is "dir". Each copy that has failed is added to the warnings. */
-OPTSTATE_FALLIBLE optstate_state_report_reads(optstate_state *state, const optstate_value **bytes, optstate_error *error);
+OPTSTATE_FALLIBLE optstate_state_report_reads(optstate_state *state, const optstate_value **bytes,
+                                              optstate_error *error);
 
 OPTSTATE_API const char *optstate_state_format(const optstate_state *state);
 /* Equal for two opens that saw the same save. Ranks compare it before they load. */

@@ -40,8 +40,8 @@ typedef struct optstate_store {
     /* The files and folders directly inside, in any order. A missing folder has none. */
     optstate_status (*list)(void *context, const char *folder, optstate_entry_fn visit, void *listing,
                             optstate_error *error);
-    /* A range that lies inside the file. Unless `stamp` is 0, it fails if that has another by now: with OPTSTATE_CORRUPT if it is
-     * missing. The library joins ranges, and keeps many of these calls in flight. */
+    /* A range that lies inside the file. Unless `stamp` is 0, it fails if that has another by now: with
+     * OPTSTATE_CORRUPT if it is missing. The library joins ranges, and keeps many of these calls in flight. */
     optstate_status (*read)(void *context, const char *path, uint64_t stamp, uint64_t offset, void *data, size_t size,
                             optstate_error *error);
     /* Makes or replaces a file, through buffers of about `memory_bytes`. If `fill` fails, the file stays as it was,

@@ -236,14 +236,10 @@ static PyObject *saver_wait(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef saver_methods[] = {
-    {"start", saver_start, METH_VARARGS, NULL},
-    {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
-    {"wait_local", saver_wait_local, METH_NOARGS, NULL},
-    {"release", saver_release, METH_VARARGS, NULL},
-    {"cancel", saver_cancel, METH_NOARGS, NULL},
-    {"wait", saver_wait, METH_NOARGS, NULL},
-    {"resume", saver_resume, METH_NOARGS, NULL},
-    {NULL},
+    {"start", saver_start, METH_VARARGS, NULL},          {"wait_copied", saver_wait_copied, METH_NOARGS, NULL},
+    {"wait_local", saver_wait_local, METH_NOARGS, NULL}, {"release", saver_release, METH_VARARGS, NULL},
+    {"cancel", saver_cancel, METH_NOARGS, NULL},         {"wait", saver_wait, METH_NOARGS, NULL},
+    {"resume", saver_resume, METH_NOARGS, NULL},         {NULL},
 };
 
 static PyMethodDef functions[] = {

@@ -267,7 +267,8 @@ static PyObject *open_state(PyObject *module, PyObject *arguments) {
     options.set = ost_py_borrow_strings(set, &next);
     options.copies = listed;
     for (Py_ssize_t i = 0; i < PyTuple_Size(copies) && !PyErr_Occurred(); i++) {
-        options.copy_count += PyArg_ParseTuple(PyTuple_GetItem(copies, i), "ys", &listed[i].path, &listed[i].place) != 0;
+        options.copy_count +=
+            PyArg_ParseTuple(PyTuple_GetItem(copies, i), "ys", &listed[i].path, &listed[i].place) != 0;
     }
     PyObject *handle = NULL;
     if (!PyErr_Occurred()) {

@@ -84,8 +84,7 @@ static optstate_status make_claim(ost_claimed_folder *folder, ost_claim *claim, 
                         destination->given);
     }
     OST_NEED(folder->path = is_in_place ? destination->path : ost_path_join(arena, destination->parent, name), error);
-    *claim =
-        (ost_claim){before->info, id, 0, folder->whole_before, is_in_place ? "" : name, formats};
+    *claim = (ost_claim){before->info, id, 0, folder->whole_before, is_in_place ? "" : name, formats};
     return OPTSTATE_OK;
 }
 
@@ -94,8 +93,8 @@ static optstate_status release(ost_claimed_folder *folder, optstate_error *error
     return ost_path_remove(ost_path_join(folder->arena, folder->destination->path, OST_CLAIM_NAME), error);
 }
 
-optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination *destination, const ost_format *target, const char *written,
-                                         ost_claimed_folder *folder, optstate_error *error) {
+optstate_status ost_claimed_folder_begin(ost_arena *arena, const ost_destination *destination, const ost_format *target,
+                                         const char *written, ost_claimed_folder *folder, optstate_error *error) {
     const ost_claim *before = &destination->claim;
     ost_claim claim;
     *folder = (ost_claimed_folder){arena, destination, target};
@@ -180,8 +179,8 @@ void ost_claimed_folder_abandon(ost_claimed_folder *folder, const ost_output *ou
     if (folder->lease.is_renewing && !folder->is_switched) {
         OST_IGNORE(undo(folder, output));
     } else if (folder->is_switched && !folder->lease.is_lost) {
-        ost_error_append(error,
-                         "\nThe new files are written, and nothing is lost. To finish, %s", folder->written ? "run this part again" : "convert again with --force");
+        ost_error_append(error, "\nThe new files are written, and nothing is lost. To finish, %s",
+                         folder->written ? "run this part again" : "convert again with --force");
     }
     ost_lease_end(&folder->lease);
 }

@@ -22,8 +22,8 @@ typedef struct ost_claimed_folder {
 
 /* Claims the destination, and clears away what a killed conversion left. `written` is NULL, or a folder beside it that
  * has the new files already and is the caller's to remove. */
-OST_FALLIBLE ost_claimed_folder_begin(ost_arena *arena, const ost_destination *destination, const ost_format *target, const char *written,
-                                      ost_claimed_folder *folder, optstate_error *error);
+OST_FALLIBLE ost_claimed_folder_begin(ost_arena *arena, const ost_destination *destination, const ost_format *target,
+                                      const char *written, ost_claimed_folder *folder, optstate_error *error);
 /* Puts the written files in place. `output` has the markers, or no files for a format that commits in place. */
 OST_FALLIBLE ost_claimed_folder_publish(ost_claimed_folder *folder, const ost_output *output, optstate_error *error);
 /* After a failure: removes what was written, unless that is the whole checkpoint by now. */

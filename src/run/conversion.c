@@ -43,7 +43,8 @@ static optstate_status list_folder(ost_conversion *job, const char *folder, opts
         ost_file_info info;
         OST_NEED(path, error);
         OST_TRY(ost_path_info(path, &info, error));
-        OST_TRY(info.is_regular && info.size ? ost_conversion_list_file(job, names->keys[i]->text, info.size, error) : OPTSTATE_OK);
+        OST_TRY(info.is_regular && info.size ? ost_conversion_list_file(job, names->keys[i]->text, info.size, error)
+                                             : OPTSTATE_OK);
     }
     return OPTSTATE_OK;
 }

@@ -97,7 +97,8 @@ static const ost_format *choose_writer(const ost_state *state, const ost_state *
 }
 
 /* Gives the folder or file to write to. */
-static optstate_status prepare(ost_conversion *job, const ost_format *format, const char **path, optstate_error *error) {
+static optstate_status prepare(ost_conversion *job, const ost_format *format, const char **path,
+                               optstate_error *error) {
     const bool claims = optstate_path_is_url(job->destination.path) && !job->namesakes.count;
     OST_TRY(claims ? ost_claimed_folder_begin(&job->state->arena, &job->destination, format, NULL, &job->claimed, error)
                    : ost_destination_prepare(job->state, &job->destination, error));
@@ -171,7 +172,8 @@ static optstate_status write_beside(ost_conversion *job, const ost_format *to, o
     ost_state *state = job->state;
     const ost_format *format = job->writer;
     ost_carried carried = {{&state->arena, state->path}, job->files, format};
-    job->output.liked_file_bytes = job->options->job ? ost_part_file_bytes(job->options, tensor_bytes(state->leaves)) : 0;
+    job->output.liked_file_bytes =
+        job->options->job ? ost_part_file_bytes(job->options, tensor_bytes(state->leaves)) : 0;
     ost_open_log *outer = ost_open_log_swap(state->files_read ? &carried.opened : NULL);
     ost_listings_keep();
     const optstate_status status = (job->namesakes.count ? to->write_namesakes
@@ -300,7 +302,7 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     const optstate_convert_options defaults = {0};
     options = options ? options : &defaults;
     ost_conversion job = {state, options, .output.arena = &state->arena,
-                      .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
+                          .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(job.files, error);
     const ost_format *to = NULL;
     OST_TRY(choose_target(destination, options, &to, error));

@@ -43,20 +43,23 @@ optstate_status ost_part_check_options(ost_state *state, const char *destination
     }
     OST_REQUIRE(state->path, "a state that was opened from a checkpoint, if it is given a job", error);
     if (!*job || strlen(job) > LONGEST_JOB || job[strspn(job, JOB_LETTERS)]) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--job takes up to %d letters, digits, dots, dashes and underscores", LONGEST_JOB);
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "--job takes up to %d letters, digits, dots, dashes and underscores", LONGEST_JOB);
     }
     if (options->part < 0 || options->part >= options->parts || options->parts > MOST_PARTS) {
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "there is no part %d/%d; parts count from 0, and are at most %d",
                         options->part, options->parts, MOST_PARTS);
     }
     if (options->dry_run) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--dry-run shows the whole conversion; leave out --job and --part");
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
+                        "--dry-run shows the whole conversion; leave out --job and --part");
     }
     ost_destination named;
     ost_claim claim = {0};
     OST_TRY(ost_destination_name(&state->arena, destination, &named, error));
     if (strcmp(named.path, named.parent) == 0) {
-        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a job's parts meet beside %s, so write to a folder inside it", destination);
+        return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a job's parts meet beside %s, so write to a folder inside it",
+                        destination);
     }
     const char *prefix = ost_path_name(&state->arena, ost_part_records_prefix(&state->arena, &named, job));
     OST_NEED(prefix, error);
@@ -77,7 +80,8 @@ static uint64_t hash_text(const char *text, uint64_t hash) {
 static optstate_status hash_plan(const ost_conversion *job, uint64_t *plan, optstate_error *error) {
     const optstate_convert_options *options = job->options;
     const ost_value *leaves = job->state->leaves;
-    const int numbers[] = {options->parts, (int)options->dtype, options->weights_from_master, options->ignore_crcs, options->trust_objects};
+    const int numbers[] = {options->parts, (int)options->dtype, options->weights_from_master, options->ignore_crcs,
+                           options->trust_objects};
     uint64_t hash = ost_hash(numbers, sizeof numbers, hash_text(job->writer->name, hash_text(job->state->identity, 0)));
     hash = hash_text(options->like ? options->like->identity : NULL, hash_text(optstate_version(), hash));
     ost_buffer text = {0};
@@ -89,7 +93,8 @@ static optstate_status hash_plan(const ost_conversion *job, uint64_t *plan, opts
             ost_value_format(&text, value, SIZE_MAX);
         }
         hash = ost_hash(text.data, text.size, hash_text(leaves->keys[i]->text, hash));
-        hash = tensor ? ost_hash(tensor->shape, (size_t)tensor->ndim * sizeof *tensor->shape, hash + tensor->dtype) : hash;
+        hash =
+            tensor ? ost_hash(tensor->shape, (size_t)tensor->ndim * sizeof *tensor->shape, hash + tensor->dtype) : hash;
     }
     for (const ost_output_file *file = job->output.first; file; file = file->next) {
         hash = hash_text(file->name, hash + file->size);
@@ -105,7 +110,8 @@ static optstate_status hash_plan(const ost_conversion *job, uint64_t *plan, opts
 
 static int largest_first(const void *left, const void *right) {
     const dealt_file *a = left, *b = right;
-    return a->file->size != b->file->size ? (a->file->size < b->file->size ? 1 : -1) : (a->position > b->position) - (a->position < b->position);
+    return a->file->size != b->file->size ? (a->file->size < b->file->size ? 1 : -1)
+                                          : (a->position > b->position) - (a->position < b->position);
 }
 
 /* Each file goes to the part that has least so far. */
@@ -115,7 +121,10 @@ static optstate_status deal_files(sharing *work, optstate_error *error) {
     size_t capacity = 0;
     for (ost_output_file *file = work->job->output.first; file; file = file->next) {
         if (!*file->name) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s is one file, which one process writes; leave out --job, or convert to a format of several files", work->job->destination.given);
+            return OST_FAIL(
+                error, OPTSTATE_BAD_ARGUMENT,
+                "%s is one file, which one process writes; leave out --job, or convert to a format of several files",
+                work->job->destination.given);
         }
         OST_NEED(OST_GROW(arena, work->files, capacity, work->file_count + 1), error);
         work->files[work->file_count] = (dealt_file){file, work->file_count, NO_PART};
@@ -149,7 +158,8 @@ static optstate_status write_files(const sharing *work, int part, optstate_error
     for (size_t i = 0; i < work->file_count; i++) {
         ost_output_file *file = work->files[i].file;
         file->is_left_out = work->files[i].part != part;
-        OST_TRY(file->is_left_out || optstate_path_is_url(work->records.files) ? OPTSTATE_OK : remove_file(work, file->name, error));
+        OST_TRY(file->is_left_out || optstate_path_is_url(work->records.files) ? OPTSTATE_OK
+                                                                               : remove_file(work, file->name, error));
     }
     OST_TRY(ost_destination_check_room(&job->state->arena, &job->destination, ost_output_size(&job->output), error));
     return ost_output_write(&job->output, work->records.files, &job->options->work, error);
@@ -168,7 +178,8 @@ static optstate_status save_part(const sharing *work, int part, uint64_t saved_b
     const optstate_save_options save = save_options(work, part);
     OST_TRY(remove_file(work, job->writer->commit_file, error));
     optstate_save_discard(work->records.files, &save);
-    OST_TRY(ost_destination_check_room(&job->state->arena, &job->destination, saved_bytes / (uint64_t)save.ranks, error));
+    OST_TRY(
+        ost_destination_check_room(&job->state->arena, &job->destination, saved_bytes / (uint64_t)save.ranks, error));
     return optstate_save_part(job->state, work->records.files, &save, error);
 }
 
@@ -189,7 +200,9 @@ static optstate_status check_sizes(const sharing *work, optstate_error *error) {
         OST_TRY(find_size(work, file->name, &info, error));
         has_all = file->is_marker || (info.exists && info.size == file->size);
     }
-    return has_all ? OPTSTATE_OK : OST_FAIL(error, OPTSTATE_IO, "%s: something has removed files from it; run this part again", work->records.files);
+    return has_all ? OPTSTATE_OK
+                   : OST_FAIL(error, OPTSTATE_IO, "%s: something has removed files from it; run this part again",
+                              work->records.files);
 }
 
 /* Commits, unless a part that died has. */
@@ -203,7 +216,8 @@ static optstate_status commit(const sharing *work, optstate_error *error) {
     }
     OST_TRY(ost_health_check(work->records.files, NULL, NULL, &(optstate_latest_options){0}, &health, error));
     OST_TRY(optstate_save_sweep(work->records.files, 0, error));
-    return health.condition == OST_STEP_DAMAGED ? OST_FAIL(error, OPTSTATE_CORRUPT, "%s", health.cause.message) : OPTSTATE_OK;
+    return health.condition == OST_STEP_DAMAGED ? OST_FAIL(error, OPTSTATE_CORRUPT, "%s", health.cause.message)
+                                                : OPTSTATE_OK;
 }
 
 static optstate_status gather_shares(const sharing *work, optstate_error *error) {
@@ -275,7 +289,8 @@ static optstate_status run_part(sharing *work, uint64_t saved_bytes, optstate_er
         *job->options->parts_left = missing;
     }
     if (is_published) {
-        return job->writer->commit_file ? ost_conversion_list_saved_files(job, job->destination.path, error) : OPTSTATE_OK;
+        return job->writer->commit_file ? ost_conversion_list_saved_files(job, job->destination.path, error)
+                                        : OPTSTATE_OK;
     }
     OST_TRY(missing ? OPTSTATE_OK : complete(work, saved_bytes, error));
     return missing ? OPTSTATE_OK : publish(work, error);

@@ -70,7 +70,8 @@ static optstate_status check_source(ost_state *state, const ost_destination *des
     return found->exists ? check_source_files(state, destination, error) : OPTSTATE_OK;
 }
 
-optstate_status ost_destination_name(ost_arena *arena, const char *path, ost_destination *destination, optstate_error *error) {
+optstate_status ost_destination_name(ost_arena *arena, const char *path, ost_destination *destination,
+                                     optstate_error *error) {
     *destination = (ost_destination){.given = path};
     OST_TRY(ost_path_resolve(arena, path, &destination->path, error));
     destination->name = ost_path_name(arena, destination->path);

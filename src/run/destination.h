@@ -20,7 +20,8 @@ typedef struct ost_destination {
 } ost_destination;
 
 /* Sets only the four names. */
-OST_FALLIBLE ost_destination_name(ost_arena *arena, const char *path, ost_destination *destination, optstate_error *error);
+OST_FALLIBLE ost_destination_name(ost_arena *arena, const char *path, ost_destination *destination,
+                                  optstate_error *error);
 /* Refuses a path that overlaps the state's source, or that exists where `force` is not given. */
 OST_FALLIBLE ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
                                   optstate_error *error);

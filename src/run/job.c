@@ -175,12 +175,14 @@ static optstate_status refuse_to_overtake(const optstate_job *job, int64_t numbe
 
 /* A branch goes on only if no save can have gone on from the base before. A local save that was killed leaves no trace
  * here, so a run's first has a branch of its own, and after that so has each job. */
-static optstate_status choose_line(optstate_job *job, int64_t number, bool is_only_local, ost_save_record *record, optstate_error *error) {
+static optstate_status choose_line(optstate_job *job, int64_t number, bool is_only_local, ost_save_record *record,
+                                   optstate_error *error) {
     const ost_steps *steps = &job->steps;
     const bool has_local = steps->local.order || steps->has_bad_local;
     const bool is_own = job->base.order == job->begun.order || job->base.order == job->begun_local.order;
     const bool is_highest = !has_local && (!steps->count || steps->items[0].id.step <= job->base_step);
-    if (job->base.order && job->base.order == steps->last_order && (is_own || is_highest) && number >= job->base_step && (has_local || !is_only_local)) {
+    if (job->base.order && job->base.order == steps->last_order && (is_own || is_highest) && number >= job->base_step &&
+        (has_local || !is_only_local)) {
         record->line = job->base.line;
         return OPTSTATE_OK;
     }
@@ -225,7 +227,8 @@ static optstate_status take_token(const optstate_job *job, ost_arena *scratch, o
     return OPTSTATE_OK;
 }
 
-optstate_status ost_job_take_turn(optstate_job *job, ost_arena *scratch, int64_t number, const optstate_metric *metrics, size_t count, bool is_only_local, ost_save_record *record, optstate_error *error) {
+optstate_status ost_job_take_turn(optstate_job *job, ost_arena *scratch, int64_t number, const optstate_metric *metrics,
+                                  size_t count, bool is_only_local, ost_save_record *record, optstate_error *error) {
     bool holds_token = false;
     OST_TRY(ost_job_refuse_other_local(job, scratch, error));
     OST_IGNORE(job->has_ended ? find_token(job, scratch, &holds_token, NULL) : OPTSTATE_OK); /* a look tells too */

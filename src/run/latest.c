@@ -114,7 +114,11 @@ static optstate_status find_latest(search *run, const char *folder, optstate_run
     OST_TRY(ost_steps_read(folder, &run->steps, error));
     OST_TRY(refuse_hidden_head(&run->steps, error));
     if (steps->has_bad_local && !before) {
-        OST_TRY(warn(run, ost_arena_printf(&run->steps.arena, "%s/%s is damaged, so later steps on the hosts' own disks are not used", folder, OST_LOCAL_RECORD_NAME), error));
+        OST_TRY(warn(
+            run,
+            ost_arena_printf(&run->steps.arena, "%s/%s is damaged, so later steps on the hosts' own disks are not used",
+                             folder, OST_LOCAL_RECORD_NAME),
+            error));
     }
     for (size_t i = 0; i < steps->count; i++) {
         bool is_usable = false;
@@ -127,10 +131,11 @@ static optstate_status find_latest(search *run, const char *folder, optstate_run
         }
     }
     if (!run->first_cause && !before && (steps->local.order || steps->has_bad_local)) {
-        return OST_FAIL(error, OPTSTATE_CORRUPT,
-                        "the run in %s has saved only to its hosts' own disks, and no step is within reach here; resume "
-                        "with `local=` on those hosts, or remove %s from it to start afresh",
-                        folder, OST_LOCAL_RECORD_NAME);
+        return OST_FAIL(
+            error, OPTSTATE_CORRUPT,
+            "the run in %s has saved only to its hosts' own disks, and no step is within reach here; resume "
+            "with `local=` on those hosts, or remove %s from it to start afresh",
+            folder, OST_LOCAL_RECORD_NAME);
     }
     if (run->first_cause || before || steps->has_held_a_step) {
         return refuse_to_start_afresh(run, error);

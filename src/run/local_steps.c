@@ -93,7 +93,8 @@ optstate_status ost_job_refuse_other_local(const optstate_job *job, ost_arena *s
         return OPTSTATE_OK;
     }
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                    "%s: another job has saved step %" PRId64 " of this run to its hosts since this one looked, so this "
+                    "%s: another job has saved step %" PRId64
+                    " of this run to its hosts since this one looked, so this "
                     "save is refused. Stop one of the two, or give each a folder of its own",
                     job->folder, now.step);
 }

@@ -20,13 +20,15 @@ static const char *ending_of(const ost_part_records *records) {
 
 static const char *path_of(const ost_part_records *records, ost_arena *arena, const char *start, int part) {
     const char *ending = ending_of(records);
-    return ending ? ost_path_join(arena, records->folder, ost_arena_printf(arena, "%s%d%s", start, part, ending)) : NULL;
+    return ending ? ost_path_join(arena, records->folder, ost_arena_printf(arena, "%s%d%s", start, part, ending))
+                  : NULL;
 }
 
 /* A record is there only once it is whole. */
 static optstate_status count(const ost_part_records *records, int *found, bool *has_own, optstate_error *error) {
     ost_arena *arena = &records->state->arena;
-    const char *ending = ending_of(records), *own = ost_path_name(arena, path_of(records, arena, "", records->options->part));
+    const char *ending = ending_of(records),
+               *own = ost_path_name(arena, path_of(records, arena, "", records->options->part));
     ost_value *names = NULL;
     ost_file_info info;
     OST_NEED(ending && own, error);
@@ -39,11 +41,12 @@ static optstate_status count(const ost_part_records *records, int *found, bool *
     for (size_t i = 0; i < ost_value_count(names); i++) {
         const char *name = names->keys[i]->text;
         if (*name != '.' && !ost_ends_with(name, ending)) {
-            return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT,
-                            "the job %s for %s was begun with another source, other options or another number of parts. "
-                            "Give every part the same command; to begin anew, use another --job, and remove %s and the "
-                            "folders like it",
-                            records->options->job, records->destination->given, records->folder);
+            return OST_FAIL(
+                error, OPTSTATE_BAD_ARGUMENT,
+                "the job %s for %s was begun with another source, other options or another number of parts. "
+                "Give every part the same command; to begin anew, use another --job, and remove %s and the "
+                "folders like it",
+                records->options->job, records->destination->given, records->folder);
         }
         *found += *name != '.';
     }
@@ -91,7 +94,8 @@ static optstate_status lock_last(ost_part_records *records, optstate_error *erro
         return ost_lock_acquire(lock, &records->last_lock, error);
     }
     for (;;) {
-        const optstate_status status = ost_lease_lock(arena, &records->last_lease, lock, records->destination->given, error);
+        const optstate_status status =
+            ost_lease_lock(arena, &records->last_lease, lock, records->destination->given, error);
         if (status != OPTSTATE_BAD_ARGUMENT) {
             return status;
         }
@@ -113,7 +117,8 @@ optstate_status ost_part_records_claim_last(ost_part_records *records, int *miss
     return OPTSTATE_OK;
 }
 
-static optstate_status adopt_reads(const ost_part_records *records, ost_arena *scratch, int part, optstate_error *error) {
+static optstate_status adopt_reads(const ost_part_records *records, ost_arena *scratch, int part,
+                                   optstate_error *error) {
     const char *path = path_of(records, scratch, "", part), *data = NULL;
     size_t size = 0;
     uint64_t hash = 0;

@@ -25,7 +25,8 @@ OST_FALLIBLE ost_part_records_open(ost_part_records *records, bool *has_own, opt
 /* Says that this part's files are written, and what it has read under the state's watch of CRCs. */
 OST_FALLIBLE ost_part_records_add(const ost_part_records *records, optstate_error *error);
 /* Counts the parts without a record. If there is none, this one becomes the only one to publish, unless another has. */
-OST_FALLIBLE ost_part_records_claim_last(ost_part_records *records, int *missing, bool *is_published, optstate_error *error);
+OST_FALLIBLE ost_part_records_claim_last(ost_part_records *records, int *missing, bool *is_published,
+                                         optstate_error *error);
 /* Tells the state's watch what all parts have read. */
 OST_FALLIBLE ost_part_records_adopt_reads(const ost_part_records *records, optstate_error *error);
 OST_FALLIBLE ost_part_records_remove(const ost_part_records *records, optstate_error *error);

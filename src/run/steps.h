@@ -51,10 +51,10 @@ typedef struct ost_steps {
     ost_step *items; /* highest first */
     size_t count;
     size_t capacity;
-    ost_line line;        /* the one that was saved last */
-    int64_t last_order;   /* of all saves that were begun */
-    int64_t head_order;   /* of all that were committed */
-    bool has_held_a_step; /* a checkpoint was committed here, or a save continued one */
+    ost_line line;         /* the one that was saved last */
+    int64_t last_order;    /* of all saves that were begun */
+    int64_t head_order;    /* of all that were committed */
+    bool has_held_a_step;  /* a checkpoint was committed here, or a save continued one */
     ost_save_record local; /* of the last save that was committed on the hosts' own disks */
     bool has_bad_local;    /* record */
 } ost_steps;

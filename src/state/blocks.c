@@ -11,8 +11,8 @@
 #define DIGESTS_AT_ONCE 256
 
 /* `offset` starts a block, and the range ends with one. */
-static optstate_status read_checked(ost_source_reader *reader, const ost_source *source, const ost_piece *piece, uint64_t offset, char *data,
-                                         uint64_t size, optstate_error *error) {
+static optstate_status read_checked(ost_source_reader *reader, const ost_source *source, const ost_piece *piece,
+                                    uint64_t offset, char *data, uint64_t size, optstate_error *error) {
     const uint64_t block_bytes = source->block_bytes;
     const uint64_t first_block = (offset - piece->blocks.data_offset) / block_bytes;
     const uint64_t count = OST_DIV_UP(size, block_bytes);

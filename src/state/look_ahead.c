@@ -221,9 +221,9 @@ uint64_t ost_request_memory(const optstate_work_options *options) {
     return options && options->memory_bytes ? options->memory_bytes : DEFAULT_MEMORY_BYTES;
 }
 
-/* They mostly wait, so the number of cores is no limit. */
+/* They mostly wait, so the number of cores is no limit. Headers and gaps may add an eighth to a window. */
 int ost_request_threads(const optstate_work_options *options, uint64_t window_bytes) {
-    return (int)OST_MAX(OST_MIN(ost_request_memory(options) / window_bytes, MOST_THREADS), 1);
+    return (int)OST_MAX(OST_MIN(ost_request_memory(options) / (window_bytes + window_bytes / 8), MOST_THREADS), 1);
 }
 
 typedef struct batches {

@@ -30,7 +30,7 @@ typedef struct ost_output {
     ost_arena *arena;
     ost_output_file *first;
     ost_output_file *last;
-    size_t kept_bytes; /* of memory, in the groups that were kept */
+    size_t kept_bytes;         /* of memory, in the groups that were kept */
     uint64_t liked_file_bytes; /* if not 0: for a writer that may cut its data into files as it likes */
     /* At a URL a file counts once its last byte is sent. If set, this is asked just before that. */
     optstate_status (*confirm)(void *context, optstate_error *error);

@@ -65,13 +65,13 @@ static void no_failure_of_the_local_disk_costs_the_durable_save(UNUSED void **st
 static optstate_status read_from_the_last_copy(UNUSED const void *job) {
     static const char shard[] = "01000000000000000000000000000000-rank00000-0.safetensors";
     static sample found, expected;
-    const optstate_copy copies[] = {{test_path("nowhere/%s", shard), "a"},
-                                    {test_path("cut/%s", shard), "b"},
-                                    {test_path("whole/%s", shard), "c"}};
+    const optstate_copy copies[] = {
+        {test_path("nowhere/%s", shard), "a"}, {test_path("cut/%s", shard), "b"}, {test_path("whole/%s", shard), "c"}};
     optstate_status status = OPTSTATE_OK;
     optstate_state *state = NULL;
     const optstate_value *bytes = NULL;
-    OST_TRY(optstate_state_open(test_path("cut"), &(optstate_open_options){.copies = copies, .copy_count = 3}, &state, &test_error));
+    OST_TRY(optstate_state_open(test_path("cut"), &(optstate_open_options){.copies = copies, .copy_count = 3}, &state,
+                                &test_error));
     const optstate_read read = {optstate_value_tensor(optstate_state_find(state, "moment")), {.data = found.moment}};
     OST_TRY_CLEANUP(optstate_tensors_read(&read, 1, NULL, &test_error));
     OST_TRY_CLEANUP(optstate_state_report_reads(state, &bytes, &test_error));
@@ -100,8 +100,12 @@ static void only_a_local_steps_own_name_is_taken_or_removed(UNUSED void **state)
     assert_false(optstate_job_takes_local(job, name.name, &found));
     assert_ok(optstate_job_commit_local_save(job, &test_error));
     assert_true(optstate_job_takes_local(job, name.name, &found) && found.step == STEP);
-    const char *const others[] = {"",           "step",           "step-00000007",
-                                  "step-7-1-1-1", "step--0000007-1-1-1", "step-00000007-99999999999999999999-1-1",
+    const char *const others[] = {"",
+                                  "step",
+                                  "step-00000007",
+                                  "step-7-1-1-1",
+                                  "step--0000007-1-1-1",
+                                  "step-00000007-99999999999999999999-1-1",
                                   "step-00000007-1-1-1.bak"};
     for (size_t i = 0; i < sizeof others / sizeof *others; i++) {
         bool is_surplus = true;

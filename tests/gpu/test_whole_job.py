@@ -76,6 +76,16 @@ def resume(gpu, folder):
     assert_same_state(run("broken", 4, seed=5), run("unbroken", 4, seed=0))
 
 
+def resume_from_a_peer(gpu, folder):
+    saved, loaded, rank = make_state(ost.AdamW, 0), make_state(ost.AdamW, 5), dist.get_rank()
+    step(gpu, saved)
+    with ost.CheckpointManager(folder / "run", local=folder / f"host{rank}", local_every=1, snapshot="lazy") as manager:
+        manager.step(saved, 1)
+    with ost.CheckpointManager(folder / "run", local=folder / ("fresh" if rank == 1 else f"host{rank}")) as manager:
+        assert manager.resume(loaded) == 1
+    assert_same_state(contents(loaded), contents(saved))
+
+
 def use_dcp(gpu, folder):
     saved, loaded = ({"w": torch.arange(12.0 + seed)[seed:].view(3, 4).t()} for seed in (0, 1))
     gpu.keep_busy()
@@ -116,6 +126,6 @@ def test_every_kind_of_save_loads(tmp_path, optimizer_class):
     run_nccl_ranks(in_awkward_settings, save_and_load, tmp_path, optimizer_class)
 
 
-@pytest.mark.parametrize("job", [resume, use_dcp, use_table, fail_on_one_rank])
+@pytest.mark.parametrize("job", [resume, resume_from_a_peer, use_dcp, use_table, fail_on_one_rank])
 def test_other_parts(tmp_path, job):
     run_nccl_ranks(in_awkward_settings, job, tmp_path)

@@ -31,7 +31,9 @@ def note(topic, contents):
 
 def digest_of(state):
     tensors = whole_state(**state)
-    return hashlib.sha256(b"".join(name.encode() + each.numpy().tobytes() for name, each in tensors.items())).hexdigest()
+    return hashlib.sha256(
+        b"".join(name.encode() + each.numpy().tobytes() for name, each in tensors.items())
+    ).hexdigest()
 
 
 def new_state(is_sharded_by_us=False):

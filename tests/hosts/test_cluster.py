@@ -68,7 +68,9 @@ def test_a_job_outlives_a_host_a_partition_and_both_copies(cluster, tmp_path):
     wipe(c)
     job.tell("wiped")
     notes = assert_resumed(job, 4, digests, {"dir"}, "resume:")
-    assert "the local step 7 cannot be used and is passed over: no host has 2 of its 6 shards" in notes[0]["warnings"][0]
+    assert (
+        "the local step 7 cannot be used and is passed over: no host has 2 of its 6 shards" in notes[0]["warnings"][0]
+    )
 
 
 def test_a_disk_that_is_really_full_costs_only_the_local_steps(cluster, tmp_path):

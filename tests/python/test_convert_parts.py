@@ -34,7 +34,10 @@ def visible(folder):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """ZeRO's flat partitions, each one zip entry that every part reads some of."""
-    folder, model = tmp_path_factory.mktemp("large"), torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(24)))
+    folder, model = (
+        tmp_path_factory.mktemp("large"),
+        torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(24))),
+    )
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(512)).sum().backward()
     optimizer.step()
@@ -56,7 +59,9 @@ def test_the_parts_make_what_one_process_does(tmp_path, case, name, flags):
         optstate("diff", tmp_path / "alone" / name, shared / name)
         assert sorted(os.listdir(shared)) == sorted(os.listdir(tmp_path / "alone"))
         assert contents(shared) == contents(tmp_path / "alone") or (name, flags) == ("out", [])
-        at_once = [start(case_path(case), shared / name, *flags, "--force", *part(each, 4)) for each in range(4 * force)]
+        at_once = [
+            start(case_path(case), shared / name, *flags, "--force", *part(each, 4)) for each in range(4 * force)
+        ]
         assert [process.wait() for process in at_once] == [0] * 4 * force
 
 

@@ -87,7 +87,9 @@ def harm(folder, names, chance):
     def is_whole(step):
         return all(flaws[step, name] and not set.intersection(*flaws[step, name]) for name in needed[step])
 
-    again = survivors + chance.choices([*survivors, "new", "newer"], k=chance.randint(not survivors, 6 - len(survivors)))
+    again = survivors + chance.choices(
+        [*survivors, "new", "newer"], k=chance.randint(not survivors, 6 - len(survivors))
+    )
     return chance.sample(again, len(again)), max(filter(is_whole, needed), default=6)
 
 

@@ -90,7 +90,9 @@ class Job:
             torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS_A_HOST}"]
             words = [*host.inside, *torchrun, *meeting, f"--node-rank={number}", script, notes, *arguments]
             with (notes / f"log{number}").open("w") as log:
-                self._agents.append(subprocess.Popen(map(str, words), env=os.environ | variables, stdout=log, stderr=log))
+                self._agents.append(
+                    subprocess.Popen(map(str, words), env=os.environ | variables, stdout=log, stderr=log)
+                )
 
     def tell(self, topic):
         (self._notes / topic).touch()

@@ -110,7 +110,8 @@ optstate_status optstate_save_commit(const char *path, const optstate_save_optio
 
     ost_manifest manifest;
     OST_TRY_CLEANUP(ost_parts_unite(&arena, path, &settled, &manifest, &encoded, error));
-    OST_TRY_CLEANUP(ost_pool_run(settled.work.threads, settled.is_scattered ? 0 : manifest.shard_count, check_shard, &manifest, error));
+    OST_TRY_CLEANUP(ost_pool_run(settled.work.threads, settled.is_scattered ? 0 : manifest.shard_count, check_shard,
+                                 &manifest, error));
     ost_manifest *replaced = NULL;
     OST_IGNORE(ost_manifest_read_shards(&arena, manifest_path, &replaced, NULL));
 

@@ -219,7 +219,8 @@ optstate_status ost_part_plan(ost_part *part, ost_state *state, const char *fold
     return plan_shards(part, manifest, false, error);
 }
 
-optstate_status ost_part_write_shards(const ost_part *part, const ost_output *shards, const char *folder, optstate_error *error) {
+optstate_status ost_part_write_shards(const ost_part *part, const ost_output *shards, const char *folder,
+                                      optstate_error *error) {
     OST_TRY(ost_folder_create(folder, error));
     return shards->first ? ost_output_write(shards, folder, &part->options.work, error) : OPTSTATE_OK;
 }

@@ -49,7 +49,8 @@ OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder,
 OST_FALLIBLE ost_part_check_folder(ost_part *part, optstate_error *error);
 /* Picks this rank's shares of the state's tensors. */
 OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error);
-OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, const char *folder, optstate_error *error);
+OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, const char *folder,
+                                   optstate_error *error);
 /* Says that this rank is done, and whether what it wrote was finite. */
 OST_FALLIBLE ost_part_publish(ost_part *part, const char *folder, optstate_error *error);
 void ost_part_release(ost_part *part);

@@ -144,7 +144,8 @@ static optstate_status write_locally(optstate_saver *saver, const ost_output *sh
     }
     optstate_error cause;
     const optstate_status status = ost_folder_create(folder, &cause) != OPTSTATE_OK ? OPTSTATE_IO
-        : shards ? ost_part_write_shards(part, shards, folder, &cause) : ost_part_publish(part, folder, &cause);
+                                   : shards ? ost_part_write_shards(part, shards, folder, &cause)
+                                            : ost_part_publish(part, folder, &cause);
     if (status == OPTSTATE_OK) {
         return OPTSTATE_OK;
     }
@@ -268,7 +269,8 @@ void optstate_saver_wait_copied(optstate_saver *saver) {
 }
 
 optstate_status optstate_saver_wait_local(optstate_saver *saver, bool *goes_on, optstate_error *error) {
-    OST_REQUIRE(runs_here(saver) && saver->part.options.local_path && goes_on, "a running save with a `local_path`", error);
+    OST_REQUIRE(runs_here(saver) && saver->part.options.local_path && goes_on, "a running save with a `local_path`",
+                error);
     await_flag(saver, &saver->local_is_over);
     *goes_on = saver->is_past_local;
     const optstate_status status = *goes_on ? saver->local_failure.status : saver->status;

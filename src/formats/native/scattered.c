@@ -38,12 +38,14 @@ optstate_status ost_attach_copies(ost_state *state, const ost_manifest *manifest
         const char *slash = strrchr(given->path, '/');
         const ost_value *number = ost_map_get(numbers, slash ? slash + 1 : given->path);
         if (number) {
-            OST_TRY(attach_copy(arena, &manifest->shards[number->integer], given, &state->copies[state->copy_count++], error));
+            OST_TRY(attach_copy(arena, &manifest->shards[number->integer], given, &state->copies[state->copy_count++],
+                                error));
         }
     }
     for (const ost_shard *shard = manifest->shards; shard < manifest->shards + manifest->shard_count; shard++) {
         if (!shard->source.copy) {
-            return OST_FAIL(error, OPTSTATE_CORRUPT, "%s: no host has %s, with the pieces that rank %d wrote; use an earlier checkpoint",
+            return OST_FAIL(error, OPTSTATE_CORRUPT,
+                            "%s: no host has %s, with the pieces that rank %d wrote; use an earlier checkpoint",
                             manifest->path, shard->name, shard->rank);
         }
     }
@@ -59,7 +61,8 @@ optstate_status optstate_save_examine(const char *path, size_t *shard_count, opt
     const char *file = ost_path_join(&arena, path, OST_MANIFEST_NAME);
     OST_NEED_CLEANUP(file, error);
     OST_TRY_CLEANUP(ost_manifest_read(&arena, file, &manifest, error));
-    OST_TRY_CLEANUP(ost_section_read(&arena, &manifest->sections, manifest->sections.known[OST_SECTION_PIECES], &(ost_cursor){0}, error));
+    OST_TRY_CLEANUP(ost_section_read(&arena, &manifest->sections, manifest->sections.known[OST_SECTION_PIECES],
+                                     &(ost_cursor){0}, error));
     *shard_count = manifest->shard_count;
     *health = manifest->health;
 cleanup:

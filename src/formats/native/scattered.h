@@ -6,7 +6,7 @@
 #include "state/state.h"
 
 /* Has each shard read from its copies. None is looked at yet: the checksums of its blocks prove it to be the shard. */
-OST_FALLIBLE ost_attach_copies(ost_state *state, const ost_manifest *manifest, const optstate_copy *copies, size_t count,
-                               optstate_error *error);
+OST_FALLIBLE ost_attach_copies(ost_state *state, const ost_manifest *manifest, const optstate_copy *copies,
+                               size_t count, optstate_error *error);
 
 #endif

@@ -74,9 +74,10 @@ static optstate_status read_range(UNUSED void *context, const char *path, uint64
                                   size_t size, optstate_error *error) {
     pthread_mutex_lock(&lock);
     const stored *file = find(path);
-    const optstate_status status = !file                       ? report(OPTSTATE_CORRUPT, path, "it is missing", error)
-                                   : stamp && file->info.stamp != stamp ? report(OPTSTATE_IO, path, "it has changed", error)
-                                                               : fate(path, error);
+    const optstate_status status = !file ? report(OPTSTATE_CORRUPT, path, "it is missing", error)
+                                   : stamp && file->info.stamp != stamp
+                                       ? report(OPTSTATE_IO, path, "it has changed", error)
+                                       : fate(path, error);
     if (file && status == OPTSTATE_OK) {
         memcpy(data, file->data + offset, size);
     }

@@ -20,6 +20,7 @@ from optstate._paths import Location
 from optstate.torch._checkpoint.local import hosts
 from optstate.torch._checkpoint.local.link import Link, LinkError, link_seconds
 from optstate.torch._checkpoint.local.streams import Stream
+from optstate.torch._checkpoint.save.collector import rare_collections
 from optstate.torch._checkpoint.save.rendezvous import Rendezvous
 from optstate.torch._core.ranks import Ranks, attempt
 from optstate.torch._core.timed_store import TimedStore
@@ -79,6 +80,7 @@ class LocalSave:
             verdicts[leader] = trouble, _native.job_surplus(self._job, names, keep) + unfinished
         return verdicts
 
+    @rare_collections()
     def _cast(self, offers: list[Any]) -> list[Any]:
         roles = hosts.roles_of(hosts.group([host for host, _, _ in offers]))
         return [(*verdict, role) for verdict, role in zip(self._judge(offers, lambda: None, False), roles, strict=True)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from optstate import _native
 from optstate._errors import Error
+from optstate.torch._checkpoint.save.collector import rare_collections
 
 MANIFEST = "optstate.manifest"
 
@@ -29,6 +30,7 @@ def holding_of(step: Path) -> Holding:
 
 
 class Survey:
+    @rare_collections()
     def __init__(self, hosts: Sequence[Sequence[int]], holdings: Sequence[Holding]) -> None:
         self._hosts, self._holdings = hosts, holdings
         self._holders: dict[str, list[int]] = {}
@@ -44,6 +46,7 @@ class Survey:
             return f"no host has {missing} of its {count} shards"
         return None if is_finite else "its weights or optimizer state held NaN or infinity when it was saved"
 
+    @rare_collections()
     def places(self, rank: int, step: Path, url_of: Callable[[int, str], str]) -> dict[str, list[tuple[str, str]]]:
         """For each file: the path and the place of its copies, that of the rank's own host first."""
         own = next(number for number, host in enumerate(self._hosts) if rank in host)

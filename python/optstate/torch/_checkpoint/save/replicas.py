@@ -136,7 +136,10 @@ def _find_teams(offers: list[str]) -> list[dict[str, Any]]:
     for offer, at in zip(alike, positions, strict=True):
         own = at[numbers := np.flatnonzero(shared[at])]
         columns = np.stack([numbers, team[own], places[own] == 3])
-        verdicts[offer] = {"shares": _packed(columns), "ranks": [(each, packed[each]) for each in set(team[own].tolist())]}
+        verdicts[offer] = {
+            "shares": _packed(columns),
+            "ranks": [(each, packed[each]) for each in set(team[own].tolist())],
+        }
     return [verdicts[offer] for offer in offers]
 
 
