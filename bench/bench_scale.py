@@ -1,4 +1,4 @@
-"""The busiest rank's work and memory in a save and a resume by simulated ranks, 8 to a host, for each rank of the job."""
+"""The busiest rank's work and memory in a save and a resume by simulated ranks, divided by their number."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ def judging_a_save(ranks: int, folder: Path) -> Callable[[], object]:
     own[:, :10] = own[0, :10]
     own[:, 10:20] = own[np.arange(ranks) % RANKS_A_HOST, 10:20]
     claims = [replicas._packed(hashes) for hashes in own]
-    save = LocalSave(folder, False)
-    save.begin(_native.job_open(bytes(folder / f"run{ranks}")), 1)
+    save = LocalSave(folder, 1, False)
+    save.begin(_native.job_open(bytes(folder / f"run{ranks}")))
     offers = [(f"host {rank // RANKS_A_HOST}", None, [save.name] * 3) for rank in range(ranks)]
 
     @rare_collections()  # as in a save

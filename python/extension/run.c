@@ -210,7 +210,7 @@ static PyObject *job_surplus(PyObject *module, PyObject *arguments) {
     if (surplus && ost_py_borrow_strings(names, &next) && !PyErr_Occurred()) {
         optstate_job_choose_surplus(job, texts, count, keep, is_surplus);
     }
-    for (size_t i = 0; surplus && i < count && !PyErr_Occurred(); i++) {
+    for (size_t i = 0; surplus && is_surplus && i < count && !PyErr_Occurred(); i++) {
         (void)(is_surplus[i] && PyList_Append(surplus, PyTuple_GetItem(names, (Py_ssize_t)i)));
     }
     PyMem_Free((void *)texts);

@@ -21,7 +21,7 @@ from optstate.torch._checkpoint.local.streams import Stream
 from support.training import Net, train, two_groups, whole_state
 
 NOTES, FOLDER = Path(sys.argv[1]), Path(sys.argv[2])
-TIMEOUT = 10
+TIMEOUT = 24
 
 
 def note(topic, contents):

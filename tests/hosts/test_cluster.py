@@ -12,7 +12,7 @@ from support.runs import steps_in
 from support.tiers import local_steps
 
 JOB = Path(__file__).with_name("job.py")
-TIMEOUT = 10  # the job's
+TIMEOUT = 24  # the job's
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_job_outlives_a_host_a_partition_and_both_copies(cluster, tmp_path):
     job.notes_on("copying")
     c.connect(False)
     job.tell("harmed")
-    assert all(note["error"] and note["seconds"] < 3 * TIMEOUT for note in job.notes_on("stall_in_copy", 60))
+    assert all(note["error"] and note["seconds"] < TIMEOUT for note in job.notes_on("stall_in_copy", 60))
     job.kill()
     c.connect(True)
 

@@ -165,7 +165,7 @@ def test_a_local_folder_that_cannot_be_written_never_costs_the_durable_save(tmp_
     manager = manager_on(tmp_path, ["a"])
     with pytest.warns(optstate.CheckpointWarning, match="was not saved to the hosts' own disks"):
         assert manager.step(state_at(2), 2).result() is None
-    with pytest.warns(optstate.CheckpointWarning, match="step-00000006 was not saved to the hosts' own disks"):
+    with pytest.warns(optstate.CheckpointWarning, match="step 6 was not saved to the hosts' own disks"):
         assert manager.step(state_at(6), 6).result() == manager.path(6)
     assert resume(manager) == (6, 6, [])
 

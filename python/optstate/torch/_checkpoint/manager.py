@@ -221,7 +221,7 @@ class CheckpointManager:
         if is_durable:
             _native.job_begin_save(self._job, step, tuple(metrics.items()))
         if local:
-            local.begin(self._job, step)
+            local.begin(self._job)
         self._has_origin = True
         if is_durable and metrics and self._unseen_metric is not None:
             if self._unseen_metric not in metrics:
@@ -231,7 +231,7 @@ class CheckpointManager:
 
     def _start(self, state: Mapping[Any, Any], step: int, metrics: Metrics, is_durable: bool = True) -> PendingSave:
         ranks = Ranks(self._group)
-        local = LocalSave(self.local, is_durable) if self.local else None
+        local = LocalSave(self.local, step, is_durable) if self.local else None
         numbers: list[_Numbers] = []
 
         def at_call() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-LONGEST_SECONDS = 60.0
+SHORTEST_SECONDS, LONGEST_SECONDS = 2.0, 60.0
 _SLICE_SECONDS = 0.5  # a wait is counted in these, so that a pause of the whole job fails nothing
 
 
@@ -19,11 +19,16 @@ def _serve(calls: "queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | Non
             future.set_exception(error)
 
 
+def patience(timeout: float) -> float:
+    """For one answer. It is less than the ranks wait for each other, so that the error can say what failed."""
+    return min(max(timeout / 3, SHORTEST_SECONDS), LONGEST_SECONDS)
+
+
 class TimedStore:
     """The calls run on a thread that may be left behind. After one has timed out, all fail."""
 
-    def __init__(self, store: Any, seconds: float) -> None:
-        self._store, self._seconds = store, min(seconds, LONGEST_SECONDS)
+    def __init__(self, store: Any, timeout: float) -> None:
+        self._store, self._seconds = store, patience(timeout)
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._is_stuck = False
         self._thread = threading.Thread(target=_serve, args=(self._calls,), name="optstate-store", daemon=True)
@@ -38,7 +43,7 @@ class TimedStore:
             return call()
         future: Future[Any] = Future()
         self._calls.put((future, call))
-        for _ in range(int(self._seconds / _SLICE_SECONDS) + 2):
+        for _ in range(int(self._seconds / _SLICE_SECONDS) + 1):
             if not self._is_stuck and wait([future], _SLICE_SECONDS).done:
                 return future.result()
         self._is_stuck = True

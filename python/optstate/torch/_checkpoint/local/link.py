@@ -12,7 +12,6 @@ from torch.distributed import ProcessGroupGloo, Store  # type: ignore[attr-defin
 from optstate._errors import StorageError
 from optstate.torch._checkpoint.save.rendezvous import poll
 
-LONGEST_SECONDS = 60.0  # for one message
 CHUNK_BYTES = 4 << 20
 
 
@@ -43,11 +42,6 @@ class _Keys(Store):
     def clear(self) -> None:
         for key in self._own:
             self._store.delete_key(self._prefix + key)
-
-
-def link_seconds(timeout: float) -> float:
-    """Less than the ranks wait for each other, so that the link is the one to say what has failed."""
-    return min(timeout / 2, LONGEST_SECONDS)
 
 
 class Link:

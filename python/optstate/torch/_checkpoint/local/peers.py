@@ -15,11 +15,11 @@ import torch
 
 from optstate import _native
 from optstate._errors import CorruptError, escaped
-from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link, LinkError, link_seconds
+from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link, LinkError
 from optstate.torch._checkpoint.local.streams import Stream
 from optstate.torch._checkpoint.save.rendezvous import poll
 from optstate.torch._core.ranks import Ranks
-from optstate.torch._core.timed_store import TimedStore
+from optstate.torch._core.timed_store import TimedStore, patience
 
 MOST_IDLE_LINKS = 16  # so that neither side's threads grow with the number of hosts
 _IDLE_SECONDS = 86_400.0  # for which a server waits for a request: a client that dies closes the link
@@ -30,8 +30,8 @@ class Peers:
     def __init__(self, ranks: Ranks, token: str, folder: Path, timeout: float) -> None:
         """`token` is fresh, and the same on all ranks."""
         self._ranks, self._token, self._folder = ranks, token, folder
-        self._seconds = link_seconds(timeout)
-        self._store = TimedStore(ranks.store, self._seconds)
+        self._seconds = patience(timeout)
+        self._store = TimedStore(ranks.store, timeout)
         self._idle: list[tuple[int, Link]] = []  # the one that was used last comes last
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._threads = [threading.Thread(target=self._listen, name="optstate-peers", daemon=True)]

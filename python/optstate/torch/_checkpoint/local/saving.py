@@ -18,12 +18,12 @@ from optstate import _native
 from optstate._errors import CheckpointWarning, StorageError, escaped
 from optstate._paths import Location
 from optstate.torch._checkpoint.local import hosts
-from optstate.torch._checkpoint.local.link import Link, LinkError, link_seconds
+from optstate.torch._checkpoint.local.link import Link, LinkError
 from optstate.torch._checkpoint.local.streams import Stream
 from optstate.torch._checkpoint.save.collector import rare_collections
 from optstate.torch._checkpoint.save.rendezvous import Rendezvous
 from optstate.torch._core.ranks import Ranks, attempt
-from optstate.torch._core.timed_store import TimedStore
+from optstate.torch._core.timed_store import TimedStore, patience
 
 KEPT_STEPS = 2
 Trouble = tuple[bool, str]  # whether a link has failed or else a disk, and how
@@ -42,8 +42,8 @@ def _together(works: Sequence[Callable[[], None]]) -> None:
 
 
 class LocalSave:
-    def __init__(self, folder: Path, is_also_durable: bool) -> None:
-        self.is_also_durable = is_also_durable
+    def __init__(self, folder: Path, step: int, is_also_durable: bool) -> None:
+        self.is_also_durable, self._step = is_also_durable, step
         self.name = ""  # of the step's folder, which rank 0 chooses
         self._folder = folder
         self._trouble: Trouble | None = None
@@ -58,9 +58,9 @@ class LocalSave:
 
     # On rank 0
 
-    def begin(self, job: "_native.Job", step: int) -> None:
+    def begin(self, job: "_native.Job") -> None:
         self._job = job
-        self.name = _native.job_begin_local_save(job, step, self.is_also_durable)
+        self.name = _native.job_begin_local_save(job, self._step, self.is_also_durable)
 
     def _judge(self, offers: list[Any], work: Callable[[], None], is_last: bool) -> list[Any]:
         """Tells all of the first trouble, and each leader what to remove."""
@@ -128,6 +128,8 @@ class LocalSave:
 
         def offer() -> tuple[str, Trouble | None, list[str]]:
             work()
+            if self._trouble and self._trouble[0] and not self.is_also_durable:
+                raise StorageError(self._loss())  # at once, since the rank at the other end may never make its offer
             return self._host, self._trouble, hosts.steps_in(self._folder)
 
         self._trouble, surplus, *role = rendezvous.deal(offer, judge)
@@ -146,7 +148,7 @@ class LocalSave:
     def conclude(self, rendezvous: Rendezvous, ranks: Ranks, options: "_native.SaveOptions") -> None:
         """Collective."""
         _, self._id, _, _, timeout = options
-        self._ranks, self._seconds = ranks, link_seconds(timeout)
+        self._ranks, self._seconds = ranks, patience(timeout)
 
         def unite() -> None:
             _native.save_commit((os.fsencode(self.path), *options[1:]), True)
@@ -154,20 +156,20 @@ class LocalSave:
         def commit() -> None:
             _native.job_commit_local_save(self._job)
 
-        with contextlib.closing(TimedStore(ranks.store, self._seconds)) as self._store:
+        with contextlib.closing(TimedStore(ranks.store, timeout)) as self._store:
             if self._meet(rendezvous, self._find_host, self._cast) and self._meet(
                 rendezvous, self._exchange, lambda offers: self._judge(offers, unite, False)
             ):
                 self._meet(rendezvous, self._spread_manifest, lambda offers: self._judge(offers, commit, True))
 
+    def _loss(self) -> str:
+        cause = escaped(self._trouble[1] if self._trouble else "")
+        return f"step {self._step} was not saved to the hosts' own disks, where the earlier step stays: {cause}"
+
     def outcome(self, durable: Location) -> Any:
         """The path for the caller, or None. It raises if no disk is to blame and the step was saved nowhere."""
+        if self._trouble and self._trouble[0] and not self.is_also_durable:
+            raise StorageError(self._loss())
         if self._trouble:
-            is_of_link, cause = self._trouble
-            text = (
-                f"{durable.name} was not saved to the hosts' own disks, where the earlier step stays: {escaped(cause)}"
-            )
-            if is_of_link and not self.is_also_durable:
-                raise StorageError(text)
-            warnings.warn(text, CheckpointWarning, stacklevel=1)
+            warnings.warn(self._loss(), CheckpointWarning, stacklevel=1)
         return durable if self.is_also_durable else None if self._trouble else self.path
