@@ -48,7 +48,9 @@ static optstate_status check_size(const shard_context *about, optstate_error *er
     const ost_source *source = &about->shard->source;
     ost_file_info info;
     OST_TRY(ost_file_stat(source->location, &info, error));
-    about->shard->source.seen = source->store ? info : source->seen;
+    if (source->store) {
+        about->shard->source.seen = info;
+    }
     if (!info.exists) {
         return report_missing(about, error);
     }
