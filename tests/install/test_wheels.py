@@ -36,7 +36,7 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def git():
-    return f"git+file://{ROOT}"
+    return f"git+file://localhost{ROOT}"  # beside an extra, older pips take no URL without a host
 
 
 def test_the_wheel_is_stable_abi_and_brings_its_libraries(wheel):
