@@ -63,3 +63,12 @@ def local_folder(path: str | os.PathLike[str], what: str) -> Path:
     if is_url(path):
         raise ArgumentError(f"{what} is {os.fspath(path)}, but must be on a local disk")
     return Path(path).absolute()
+
+
+def sync(path: Path) -> None:
+    """Of a local file or folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -15,7 +15,7 @@ import torch
 
 from optstate._buckets import files
 from optstate._errors import ArgumentError, UnsupportedError
-from optstate._paths import Location, Url, absolute, folder_to_write, is_url
+from optstate._paths import Location, Url, absolute, folder_to_write, is_url, sync
 from optstate._values import InertObject
 from optstate.torch import PendingSave, async_save, save
 from optstate.torch._checkpoint.load.reading import TORCH_SAVED, torch_saved_bytes
@@ -75,7 +75,7 @@ class CheckpointIO(*_STOCK):  # type: ignore[misc]
             save(tree, _beside(folder), collective=False)
             folder.unlink(missing_ok=True)
             _beside(folder).rename(folder)
-            _sync(folder.parent)
+            sync(folder.parent)
 
     def _save_to_bucket(self, tree: dict[str, Any], url: Url) -> None:
         if files.is_file(url):
@@ -151,14 +151,6 @@ def _is_fsspecs(path: PathLike) -> bool:
 def _beside(path: Path) -> Path:
     """Where a checkpoint lies while it is not whole. Lightning's searches by name do not find that."""
     return path.with_name(f".optstate-{zlib.crc32(os.fsencode(path.name)):08x}")
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _storable(item: Any) -> Any:

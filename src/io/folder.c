@@ -38,6 +38,19 @@ optstate_status ost_path_rename(const char *from, const char *to, optstate_error
     return OST_STORE_CALL(source.store, rename, error, source.path, target.path);
 }
 
+optstate_status ost_file_store_whole(const char *path, const char *draft, const void *data, size_t size,
+                                     optstate_error *error) {
+    if (!draft || optstate_path_is_url(path)) {
+        return ost_file_store(path, data, size, error);
+    }
+    optstate_status status = ost_file_store(draft, data, size, error);
+    status = status == OPTSTATE_OK ? ost_path_rename(draft, path, error) : status;
+    if (status != OPTSTATE_OK) {
+        OST_IGNORE(ost_path_remove(draft, NULL));
+    }
+    return status;
+}
+
 optstate_status ost_path_exchange(const char *a, const char *b, optstate_error *error) {
     ost_io_call call = {OST_IO_EXCHANGE, a, b};
     int result;

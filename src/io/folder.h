@@ -24,6 +24,11 @@ OST_FALLIBLE ost_path_info(const char *path, ost_file_info *info, optstate_error
 OST_FALLIBLE ost_link_info(const char *path, ost_file_info *info, optstate_error *error);
 /* At a URL: only of a file, and perhaps as a copy and a removal. */
 OST_FALLIBLE ost_path_rename(const char *from, const char *to, optstate_error *error);
+/* ost_file_store of a file that must appear whole. On a disk it is written as `draft`, unless that is NULL, and
+ * renamed.
+ */
+OST_FALLIBLE ost_file_store_whole(const char *path, const char *draft, const void *data, size_t size,
+                                  optstate_error *error);
 /* Swaps two paths in one step. OPTSTATE_UNSUPPORTED where the file system cannot. */
 OST_FALLIBLE ost_path_exchange(const char *a, const char *b, optstate_error *error);
 /* Removes a file or an empty folder. A missing one is no error. */

@@ -13,43 +13,30 @@ static optstate_status send(const ost_file *file, uint64_t offset, void *data, s
     return OST_STORE_CALL(address.store, read, error, address.path, file->stamp, offset, data, size);
 }
 
-static optstate_status send_one(void *requests, size_t index, int worker, optstate_error *error) {
+typedef struct long_read {
+    const ost_file *file;
+    uint64_t offset;
+    char *data;
+    size_t size;
+    size_t step; /* of one request */
+} long_read;
+
+static optstate_status send_step(void *context, size_t index, int worker, optstate_error *error) {
     (void)worker;
-    const ost_request *request = (const ost_request *)requests + index;
-    return send(&request->file, request->offset, request->data, request->size, error);
-}
-
-/* A range that is a little too long is not worth a second request. */
-static size_t cuts_of(const ost_request *request) {
-    const size_t liked = request->file.store->request_bytes;
-    return OST_DIV_UP(request->size, liked + liked / 8);
-}
-
-optstate_status ost_requests_run(const ost_request *requests, size_t count, optstate_error *error) {
-    size_t total = 0;
-    for (size_t i = 0; i < count; i++) {
-        total += cuts_of(&requests[i]);
-    }
-    ost_request *cut = ost_calloc(total, sizeof *cut);
-    OST_NEED(cut, error);
-    total = 0;
-    for (const ost_request *whole = requests; whole < requests + count; whole++) {
-        const size_t step = whole->size ? OST_DIV_UP(whole->size, cuts_of(whole)) : 0;
-        for (size_t at = 0; at < whole->size; at += step) {
-            cut[total++] = (ost_request){whole->file, whole->offset + at, (char *)whole->data + at,
-                                         OST_MIN(step, whole->size - at)};
-        }
-    }
-    const optstate_status status = ost_pool_run(OST_REQUESTS_AT_ONCE, total, send_one, cut, error);
-    ost_free(cut);
-    return status;
+    const long_read *read = context;
+    const size_t at = index * read->step;
+    return send(read->file, read->offset + at, read->data + at, OST_MIN(read->step, read->size - at), error);
 }
 
 optstate_status ost_request_read(const ost_file *file, uint64_t offset, void *data, size_t size,
                                  optstate_error *error) {
-    return size < OST_SMALL_READ_BYTES || file->size <= OST_SMALL_FILE_BYTES
-               ? ost_pages_read(file, offset, data, size, send, error)
-               : ost_requests_run(&(ost_request){*file, offset, data, size}, 1, error);
+    if (size < OST_SMALL_READ_BYTES || file->size <= OST_SMALL_FILE_BYTES) {
+        return ost_pages_read(file, offset, data, size, send, error);
+    }
+    /* A range that is a little too long is not worth a second request. */
+    const size_t liked = file->store->request_bytes, cuts = OST_DIV_UP(size, liked + liked / 8);
+    long_read read = {file, offset, data, size, OST_DIV_UP(size, cuts)};
+    return ost_pool_run(OST_REQUESTS_AT_ONCE, OST_DIV_UP(size, read.step), send_step, &read, error);
 }
 
 static optstate_status touch(void *files, size_t index, int worker, optstate_error *error) {

@@ -8,17 +8,8 @@
 /* A read of less goes through a cache that the process shares, since a request costs as much as many such reads. */
 #define OST_SMALL_READ_BYTES (64 * OST_KIB)
 
-typedef struct ost_request {
-    ost_file file;
-    uint64_t offset;
-    void *data;
-    size_t size;
-} ost_request;
-
 /* ost_file_read of a range that lies inside the file. */
 OST_FALLIBLE ost_request_read(const ost_file *file, uint64_t offset, void *data, size_t size, optstate_error *error);
-/* All in flight together, past the cache. Long ones are cut to the size that the store likes. */
-OST_FALLIBLE ost_requests_run(const ost_request *requests, size_t count, optstate_error *error);
 /* Brings small files of a listed folder into the cache, all at once. `paths` is a list. Failures are left for the
  * reads. */
 void ost_files_expect(const ost_value *paths);

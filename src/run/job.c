@@ -264,7 +264,7 @@ static optstate_status begin_locked(optstate_job *job, ost_arena *scratch, int64
     OST_NEED(step, error);
     OST_TRY(ost_folder_create(paths.folder, error));
     OST_TRY(step->has_landed ? ost_path_rename(paths.begun, paths.mark, error) : OPTSTATE_OK);
-    OST_TRY(ost_save_record_write(paths.begun, &record, error));
+    OST_TRY(ost_save_record_write(paths.begun, NULL, &record, error));
     return write_small_file(paths.token, token_of(scratch, &record), error);
 }
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "codecs/json.h"
-#include "io/file.h"
+#include "io/folder.h"
 
 int64_t ost_line_branch_at(ost_line line, int64_t step) {
     for (size_t i = line.count; i-- > 0;) {
@@ -83,7 +83,8 @@ static ost_value *record_value(ost_arena *arena, const ost_save_record *record) 
     return fits ? root : NULL;
 }
 
-optstate_status ost_save_record_write(const char *path, const ost_save_record *record, optstate_error *error) {
+optstate_status ost_save_record_write(const char *path, const char *draft, const ost_save_record *record,
+                                      optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
     ost_buffer text = {0};
@@ -92,7 +93,7 @@ optstate_status ost_save_record_write(const char *path, const ost_save_record *r
     ost_json_write(&text, root, 0);
     ost_buffer_text(&text, "\n");
     OST_TRY_CLEANUP(ost_buffer_check(&text, error));
-    status = ost_file_store(path, text.data, text.size, error);
+    status = ost_file_store_whole(path, draft, text.data, text.size, error);
 cleanup:
     ost_buffer_release(&text);
     ost_arena_release(&scratch);

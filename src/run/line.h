@@ -42,6 +42,8 @@ typedef struct ost_save_record {
 
 /* OPTSTATE_CORRUPT if the file is missing, or is no record. */
 OST_FALLIBLE ost_save_record_read(ost_arena *arena, const char *path, ost_save_record *record, optstate_error *error);
-OST_FALLIBLE ost_save_record_write(const char *path, const ost_save_record *record, optstate_error *error);
+/* `draft` is ost_file_store_whole's. */
+OST_FALLIBLE ost_save_record_write(const char *path, const char *draft, const ost_save_record *record,
+                                   optstate_error *error);
 
 #endif

@@ -125,11 +125,7 @@ static optstate_status write_record(const optstate_job *job, ost_arena *scratch,
     const char *path = ost_path_join(scratch, job->folder, OST_LOCAL_RECORD_NAME);
     const char *temporary = ost_path_join(scratch, job->folder, "." OST_LOCAL_RECORD_NAME);
     OST_NEED(path && temporary, error);
-    if (optstate_path_is_url(path)) {
-        return ost_save_record_write(path, &job->begun_local, error);
-    }
-    OST_TRY(ost_save_record_write(temporary, &job->begun_local, error));
-    OST_TRY(ost_path_rename(temporary, path, error));
+    OST_TRY(ost_save_record_write(path, temporary, &job->begun_local, error));
     return ost_folder_sync(job->folder, error);
 }
 

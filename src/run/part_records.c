@@ -71,15 +71,14 @@ optstate_status ost_part_records_add(const ost_part_records *records, optstate_e
     optstate_status status = OPTSTATE_OK;
     ost_arena *arena = &records->state->arena;
     const char *path = path_of(records, arena, "", records->options->part);
-    const char *draft = optstate_path_is_url(path) ? path : path_of(records, arena, ".", records->options->part);
+    const char *draft = path_of(records, arena, ".", records->options->part);
     ost_buffer record = {0};
     OST_NEED(path && draft, error);
     ost_state_encode_reads(records->state, &record);
     ost_buffer_uint(&record, ost_hash(record.data, record.size, records->plan), sizeof(uint64_t));
     OST_TRY_CLEANUP(ost_buffer_check(&record, error));
     OST_TRY_CLEANUP(ost_folder_create(records->folder, error));
-    OST_TRY_CLEANUP(ost_file_store(draft, record.data, record.size, error));
-    OST_TRY_CLEANUP(draft == path ? OPTSTATE_OK : ost_path_rename(draft, path, error));
+    OST_TRY_CLEANUP(ost_file_store_whole(path, draft, record.data, record.size, error));
     status = ost_folder_sync(records->folder, error);
 cleanup:
     ost_buffer_release(&record);

@@ -46,14 +46,14 @@ static optstate_status read_whole_blocks(ost_source_reader *reader, const ost_pi
                                          uint64_t size, optstate_error *error) {
     ost_copy *copy = piece->source->copy;
     optstate_status status = read_checked(reader, piece->source, piece, offset, data, size, error);
-    while (status != OPTSTATE_OK && copy && copy->is_one_of_many && ost_copy_has_failed(copy, status) && copy->next) {
+    while (status != OPTSTATE_OK && copy && copy->source && ost_copy_has_failed(copy, status) && copy->next) {
         copy = copy->next;
         status = read_checked(reader, copy->source, piece, offset, data, size, error);
     }
     if (status == OPTSTATE_OK && copy) {
         atomic_fetch_add_explicit(&copy->read_bytes, size, memory_order_relaxed);
     }
-    if (status == OPTSTATE_OK || !copy || !copy->is_one_of_many || !ost_copy_has_failed(copy, status)) {
+    if (status == OPTSTATE_OK || !copy || !copy->source || !ost_copy_has_failed(copy, status)) {
         return status;
     }
     /* Each may be damaged in other blocks. */

@@ -9,8 +9,7 @@
 typedef struct ost_copy {
     const char *place;
     atomic_ullong read_bytes;
-    bool is_one_of_many; /* the checkpoint is scattered over hosts; only then is the rest set */
-    const ost_source *source;
+    const ost_source *source; /* this and the rest are set only where the checkpoint is scattered over hosts */
     struct ost_copy *next;
     atomic_bool has_failed;
 } ost_copy;

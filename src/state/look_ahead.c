@@ -1,6 +1,5 @@
 #include "state/look_ahead.h"
 
-#include "base/alloc.h"
 #include "io/requests.h"
 #include "state/planner.h"
 
@@ -224,31 +223,4 @@ uint64_t ost_request_memory(const optstate_work_options *options) {
 /* They mostly wait, so the number of cores is no limit. Headers and gaps may add an eighth to a window. */
 int ost_request_threads(const optstate_work_options *options, uint64_t window_bytes) {
     return (int)OST_MAX(OST_MIN(ost_request_memory(options) / (window_bytes + window_bytes / 8), MOST_THREADS), 1);
-}
-
-typedef struct batches {
-    ost_batch_fn batch;
-    void *context;
-    size_t *firsts; /* the first task of each, and then the number of tasks */
-} batches;
-
-static optstate_status run_batch(void *context, size_t index, int worker, optstate_error *error) {
-    const batches *work = context;
-    return work->batch(work->context, work->firsts[index], work->firsts[index + 1], worker, error);
-}
-
-optstate_status ost_run_in_batches(int threads, size_t count, uint64_t batch_bytes, ost_task_bytes_fn bytes,
-                                   ost_batch_fn batch, void *context, optstate_error *error) {
-    batches work = {batch, context, ost_calloc(count + 1, sizeof *work.firsts)};
-    OST_NEED(work.firsts, error);
-    size_t cut = 0;
-    for (size_t i = 0; i < count; work.firsts[++cut] = i) {
-        uint64_t taken = bytes(context, i++);
-        while (i < count && (!bytes(context, i) || (taken += bytes(context, i)) <= batch_bytes)) {
-            i++;
-        }
-    }
-    const optstate_status status = ost_pool_run(threads, cut, run_batch, &work, error);
-    ost_free(work.firsts);
-    return status;
 }

@@ -49,9 +49,4 @@ uint64_t ost_tensor_request_bytes(const ost_tensor *tensor);
 uint64_t ost_request_memory(const optstate_work_options *options);
 int ost_request_threads(const optstate_work_options *options, uint64_t window_bytes);
 
-typedef optstate_status (*ost_batch_fn)(void *context, size_t first, size_t end, int worker, optstate_error *error);
-/* As ost_pool_run, but gives a thread as many tasks as make `batch_bytes`. */
-OST_FALLIBLE ost_run_in_batches(int threads, size_t count, uint64_t batch_bytes, ost_task_bytes_fn bytes,
-                                ost_batch_fn batch, void *context, optstate_error *error);
-
 #endif

@@ -13,7 +13,7 @@ from pathlib import Path
 from optstate import _native
 from optstate._buckets import files
 from optstate._errors import ArgumentError, CheckpointWarning
-from optstate._paths import Location, Url, absolute, is_url
+from optstate._paths import Location, Url, absolute, is_url, sync
 from optstate.torch._core.ranks import Ranks
 
 STATE_FILE = "trainer_state.json"
@@ -120,11 +120,7 @@ def move_files(source: Path, destination: Path) -> None:
 def sync_files(folder: Path) -> None:
     """They must be on the disk before the commit calls the checkpoint whole."""
     for entry in filter(Path.exists, [*folder.rglob("*"), folder, folder.parent]):
-        descriptor = os.open(entry, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(entry)
 
 
 def surplus(names: Iterable[str], kept: set[str], newest: str, limit: int | None) -> list[str]:

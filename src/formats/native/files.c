@@ -65,13 +65,5 @@ optstate_status ost_publish_file(ost_arena *arena, const char *folder, const opt
     const char *temporary = ost_path_join(arena, folder, temporary_name(arena, &options->id, options->rank));
     const char *path = ost_path_join(arena, folder, name);
     OST_NEED(temporary && path && !contents->failed, error);
-    if (optstate_path_is_url(folder)) {
-        return ost_file_store(path, contents->data, contents->size, error);
-    }
-    optstate_status status = ost_file_store(temporary, contents->data, contents->size, error);
-    status = status == OPTSTATE_OK ? ost_path_rename(temporary, path, error) : status;
-    if (status != OPTSTATE_OK) {
-        OST_IGNORE(ost_path_remove(temporary, NULL));
-    }
-    return status;
+    return ost_file_store_whole(path, temporary, contents->data, contents->size, error);
 }

@@ -18,7 +18,6 @@ static optstate_status attach_copy(ost_arena *arena, ost_shard *shard, const opt
         link = &(*link)->next;
     }
     *link = copy;
-    copy->is_one_of_many = true;
     copy->source = source;
     OST_NEED(copy->place = ost_arena_strdup(arena, given->place), error);
     return OPTSTATE_OK;

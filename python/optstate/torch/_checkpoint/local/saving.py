@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from optstate import _native
 from optstate._errors import CheckpointWarning, StorageError, escaped
@@ -26,7 +26,11 @@ from optstate.torch._core.ranks import Ranks, attempt
 from optstate.torch._core.timed_store import TimedStore, patience
 
 KEPT_STEPS = 2
-Trouble = tuple[bool, str]  # whether a link has failed or else a disk, and how
+
+
+class Trouble(NamedTuple):
+    is_of_link: bool  # or else of a local disk
+    cause: str
 
 
 def _together(works: Sequence[Callable[[], None]]) -> None:
@@ -54,7 +58,7 @@ class LocalSave:
         return self._folder / self.name
 
     def note_disk(self, failure: object) -> None:
-        self._trouble = self._trouble or ((False, str(failure)) if failure else None)
+        self._trouble = self._trouble or (Trouble(False, str(failure)) if failure else None)
 
     # On rank 0
 
@@ -64,19 +68,19 @@ class LocalSave:
 
     def _judge(self, offers: list[Any], work: Callable[[], None], is_last: bool) -> list[Any]:
         """Tells all of the first trouble, and each leader what to remove."""
-        trouble = next(
-            ((bool(each[1][0]), f"on rank {rank}: {each[1][1]}") for rank, each in enumerate(offers) if each[1]), None
-        )
+        told = ((rank, Trouble(*each)) for rank, (_, each, _) in enumerate(offers) if each)
+        trouble = next((each._replace(cause=f"on rank {rank}: {each.cause}") for rank, each in told), None)
         if not trouble:
             try:
                 work()
             except StorageError as error:
-                trouble = is_last, str(error)  # the last work is in the run's folder, which the user must hear of
-        keep = 1 if trouble and not trouble[0] else KEPT_STEPS  # a disk that has no room for three steps may for two
+                # The last work is in the run's folder, whose failure counts as a link's does.
+                trouble = Trouble(is_last, str(error))
+        keep = 1 if trouble and not trouble.is_of_link else KEPT_STEPS  # no room for three may be room for two
         verdicts: list[Any] = [(trouble, [])] * len(offers)
         for leader, *_ in hosts.group([host for host, _, _ in offers]):
             names = tuple(name for name in offers[leader][2] if name != self.name or (is_last and not trouble))
-            unfinished = [self.name] if trouble and not (is_last and trouble[0]) else []
+            unfinished = [self.name] if trouble and not (is_last and trouble.is_of_link) else []
             verdicts[leader] = trouble, _native.job_surplus(self._job, names, keep) + unfinished
         return verdicts
 
@@ -95,7 +99,7 @@ class LocalSave:
                 work(stream := Stream(link))
             self.note_disk(stream.disk_failure)
         except LinkError as error:
-            self._trouble = self._trouble or (True, str(error))
+            self._trouble = self._trouble or Trouble(True, str(error))
 
     def _send(self, other: int, topic: str, glob: str) -> None:
         self._through(other, topic, lambda stream: stream.send_files(sorted(self.path.glob(glob))))
@@ -128,11 +132,11 @@ class LocalSave:
 
         def offer() -> tuple[str, Trouble | None, list[str]]:
             work()
-            if self._trouble and self._trouble[0] and not self.is_also_durable:
-                raise StorageError(self._loss())  # at once, since the rank at the other end may never make its offer
+            self._raise_if_saved_nowhere()  # at once, since the rank at the other end may never make its offer
             return self._host, self._trouble, hosts.steps_in(self._folder)
 
-        self._trouble, surplus, *role = rendezvous.deal(offer, judge)
+        trouble, surplus, *role = rendezvous.deal(offer, judge)
+        self._trouble = Trouble(*trouble) if trouble else None
         self._role = hosts.Role(*role[0]) if role else self._role
         for name in surplus:
             shutil.rmtree(self._folder / name, ignore_errors=True)
@@ -163,13 +167,17 @@ class LocalSave:
                 self._meet(rendezvous, self._spread_manifest, lambda offers: self._judge(offers, commit, True))
 
     def _loss(self) -> str:
-        cause = escaped(self._trouble[1] if self._trouble else "")
+        cause = escaped(self._trouble.cause if self._trouble else "")
         return f"step {self._step} was not saved to the hosts' own disks, where the earlier step stays: {cause}"
 
-    def outcome(self, durable: Location) -> Any:
-        """The path for the caller, or None. It raises if no disk is to blame and the step was saved nowhere."""
-        if self._trouble and self._trouble[0] and not self.is_also_durable:
+    def _raise_if_saved_nowhere(self) -> None:
+        """Unless a local disk is to blame, which is only a warning."""
+        if self._trouble and self._trouble.is_of_link and not self.is_also_durable:
             raise StorageError(self._loss())
+
+    def outcome(self, durable: Location) -> Any:
+        """The path for the caller, or None."""
+        self._raise_if_saved_nowhere()
         if self._trouble:
             warnings.warn(self._loss(), CheckpointWarning, stacklevel=1)
         return durable if self.is_also_durable else None if self._trouble else self.path

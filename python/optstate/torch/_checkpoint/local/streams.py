@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from optstate._paths import sync
 from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link
 
 CHUNKS_IN_FLIGHT = 2
@@ -81,9 +82,5 @@ class Stream:
         for name, size in self.link.hear():
             self._receive_file(folder / Path(name).name, size)
         with self._on_disk(folder):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(folder)
         self.link.tell(None)
