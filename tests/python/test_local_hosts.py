@@ -9,6 +9,7 @@ import shutil
 import signal
 import tracemalloc
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ import torch.distributed as dist
 
 import optstate
 from optstate.torch._checkpoint.local import hosts
+from optstate.torch._checkpoint.local.link import LinkError
+from optstate.torch._checkpoint.local.streams import Stream
 from optstate.torch._checkpoint.save import replicas
 from support.ranks import run_ranks
 from support.runs import steps_in
@@ -205,3 +208,11 @@ def test_finding_replicas_among_many_ranks_takes_memory_in_proportion_and_short_
         assert teams == [list(range(ranks)), list(range(5, ranks, 8))]
         assert len(json.dumps(verdict)) < 500
     assert peaks[1] < 5 * peaks[0]
+
+
+def test_a_link_that_breaks_in_mid_file_is_not_blamed_on_the_disk(tmp_path):
+    link = mock.Mock(**{"hear.return_value": [("shard", 10)], "finish.side_effect": LinkError("rank 1 has died")})
+    stream = Stream(link)
+    with pytest.raises(LinkError):
+        stream.receive_files(tmp_path)
+    assert stream.disk_failure is None

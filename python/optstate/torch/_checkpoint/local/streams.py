@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from optstate._paths import sync
-from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link
+from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link, LinkError
 
 CHUNKS_IN_FLIGHT = 2
 
@@ -25,6 +25,8 @@ class Stream:
     def _on_disk(self, path: Path) -> Iterator[None]:
         try:
             yield
+        except LinkError:  # an OSError too, but no fault of the disk
+            raise
         except OSError as error:
             self.disk_failure = self.disk_failure or OSError(error.errno, error.strerror, str(path))
 
