@@ -21,6 +21,7 @@ find_dependency_library(pcre2-8 pcre2.h libpcre2-dev)
 find_dependency_library(xxhash xxhash.h libxxhash-dev)
 find_dependency_library(deflate libdeflate.h libdeflate-dev)
 find_dependency_library(z zlib.h zlib1g-dev)
+find_dependency_library(zstd zstd.h libzstd-dev)
 if(missing_packages)
   list(JOIN missing_packages " " missing_packages)
   message(FATAL_ERROR "optstate needs libraries that are not installed. On Debian or Ubuntu:\n"

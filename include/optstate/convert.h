@@ -29,6 +29,7 @@ typedef struct optstate_convert_options {
     int part;
     int parts;
     int *parts_left; /* if not NULL, gets how many have still to end: 0 once the result is there */
+    bool compress;   /* for native */
 } optstate_convert_options;
 
 /* Writes `state` to `destination`. It may change the state's tree, and adds to its warnings what the target cannot

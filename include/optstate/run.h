@@ -69,6 +69,10 @@ OPTSTATE_FALLIBLE optstate_job_continue(optstate_job *job, const char *name, opt
  * `step`. Saving the last step again without metrics keeps those that it had. */
 OPTSTATE_FALLIBLE optstate_job_begin_save(optstate_job *job, int64_t step, const optstate_metric *metrics,
                                           size_t metric_count, optstate_error *error);
+/* The steps for that save's optstate_reuse; either may be none. Saves alternate between two copies, so that one
+ * damaged file does not take the two newest steps. `options` are those that will prune the run. */
+OPTSTATE_API void optstate_job_choose_reuse(const optstate_job *job, const optstate_prune_options *options,
+                                            optstate_run_step *newest, optstate_run_step *source, bool *is_own);
 /* Call it once that save is committed. It removes the old steps of the job's own line, and unfinished saves; if
  * another job has begun a save meanwhile, it fails and removes nothing. The commit stands whether or not it succeeds.
  */
@@ -86,6 +90,9 @@ typedef struct optstate_local_step {
  * is one of its own, which is refused as that would be. */
 OPTSTATE_FALLIBLE optstate_job_begin_local_save(optstate_job *job, int64_t step, bool joins, optstate_run_step *name,
                                                 optstate_error *error);
+/* optstate_job_choose_reuse for that save, among one host's folders. Either may be NULL. */
+OPTSTATE_API void optstate_job_choose_local_reuse(const optstate_job *job, const char *const *names, size_t count,
+                                                  const char **newest, const char **source);
 /* Call it once every host has the manifest. */
 OPTSTATE_FALLIBLE optstate_job_commit_local_save(optstate_job *job, optstate_error *error);
 /* Whether the folder of that name is of a committed save on the run's line. Then optstate_job_continue takes it. */

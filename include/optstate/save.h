@@ -15,6 +15,16 @@ typedef struct optstate_save_id {
     uint8_t bytes[16];
 } optstate_save_id;
 
+/* A save may take over the shards of an earlier checkpoint whose every block has the hash of the live bytes: by a hard
+ * link, or by a copy inside the bucket. It reads them first, and writes what it cannot link or finds damaged. The two
+ * folders are of saves that had `is_enabled` too, and may be NULL. optstate_job_choose_reuse picks them in a run. */
+typedef struct optstate_reuse {
+    bool is_enabled;
+    const char *newest; /* the save shares no file with this one, unless it is `source` too */
+    const char *source;
+    bool is_own; /* this job saved `source`. Then a saver does not fetch what it has itself put into a bucket */
+} optstate_reuse;
+
 typedef struct optstate_save_options {
     optstate_save_id id; /* a lone process may leave it zero for optstate_save and a saver */
     int rank;
@@ -28,6 +38,9 @@ typedef struct optstate_save_options {
      * does not fail the save. Where it is the save's path too, the part is written once. */
     const char *local_path;
     bool is_scattered; /* for a commit: the folder has all parts, but other hosts have most of the shards */
+    bool compress;     /* without loss, in version 2 of the format. All ranks say the same */
+    optstate_reuse reuse;
+    optstate_reuse local_reuse; /* for `local_path` */
 } optstate_save_options;
 
 OPTSTATE_FALLIBLE optstate_save_id_create(optstate_save_id *id, optstate_error *error);
@@ -58,6 +71,10 @@ OPTSTATE_FALLIBLE optstate_save_remove(const char *path, optstate_error *error);
 /* Checks every byte of the manifest in the folder, whose shards may be on other hosts (optstate_copy). */
 OPTSTATE_FALLIBLE optstate_save_examine(const char *path, size_t *shard_count, optstate_health *health,
                                         optstate_error *error);
+
+/* Gives a shard of a save with `reuse` a second name by a hard link, and checks its blocks. For a host that keeps
+ * copies of another's shards. After a failure `path` does not exist. */
+OPTSTATE_FALLIBLE optstate_save_link_shard(const char *existing, const char *path, optstate_error *error);
 
 /* Saves in the background, one save at a time, from a snapshot whose buffers are reused. */
 typedef struct optstate_saver optstate_saver;

@@ -79,7 +79,7 @@ OPTSTATE_FALLIBLE optstate_tensors_read(const optstate_read *reads, size_t count
 OPTSTATE_FALLIBLE optstate_reads_identify(const optstate_read *reads, size_t count, uint64_t *ids,
                                           optstate_error *error);
 /* About how many requests optstate_tensors_read would send to stores, and how many bytes it would fetch from them.
- * Nothing is fetched, and no piece's memory is touched. */
+ * No tensor's data is fetched, and no piece's memory is touched. */
 OPTSTATE_FALLIBLE optstate_reads_estimate(const optstate_read *reads, size_t count, uint64_t *requests, uint64_t *bytes,
                                           optstate_error *error);
 /* A 64-bit hash of each tensor's elements in row-major order, however they are stored, for comparing replicas. It may

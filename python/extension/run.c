@@ -134,18 +134,58 @@ static PyObject *job_begin_save(PyObject *module, PyObject *arguments) {
     return ost_py_result(status, &error);
 }
 
+/* An "O&" converter for Retention. */
+static int parse_retention(PyObject *tuple, void *parsed) {
+    optstate_prune_options *options = parsed;
+    long long keep_every = 0;
+    int best_is_highest = 0;
+    *options = (optstate_prune_options){0};
+    const int is_parsed = PyArg_ParseTuple(tuple, "iLsip", &options->keep, &keep_every, &options->best_metric,
+                                           &options->keep_best, &best_is_highest);
+    options->keep_every = keep_every;
+    options->best_is_highest = best_is_highest;
+    return is_parsed;
+}
+
+static PyObject *job_choose_reuse(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    optstate_prune_options options;
+    if (!PyArg_ParseTuple(arguments, "O&O&", parse_job, &job, parse_retention, &options)) {
+        return NULL;
+    }
+    optstate_run_step newest, source;
+    bool is_own = false;
+    optstate_job_choose_reuse(job, &options, &newest, &source, &is_own);
+    return Py_BuildValue("NNN", ost_py_from_name(newest.name), ost_py_from_name(source.name), PyBool_FromLong(is_own));
+}
+
+static PyObject *job_choose_local_reuse(PyObject *module, PyObject *arguments) {
+    (void)module;
+    optstate_job *job;
+    PyObject *names;
+    if (!PyArg_ParseTuple(arguments, "O&O!", parse_job, &job, &PyTuple_Type, &names)) {
+        return NULL;
+    }
+    const size_t count = (size_t)PyTuple_Size(names);
+    const char **texts = PyMem_Calloc(count + 1, sizeof *texts), **next = texts, *newest = NULL, *source = NULL;
+    if (!texts) {
+        return PyErr_NoMemory();
+    }
+    if (ost_py_borrow_strings(names, &next) && !PyErr_Occurred()) {
+        optstate_job_choose_local_reuse(job, texts, count, &newest, &source);
+    }
+    PyMem_Free((void *)texts);
+    return PyErr_Occurred() ? NULL : Py_BuildValue("ssO", newest ? newest : "", source ? source : "", Py_False);
+}
+
 static PyObject *job_end_save(PyObject *module, PyObject *arguments) {
     (void)module;
     optstate_job *job;
-    long long keep_every;
-    int best_is_highest;
-    optstate_prune_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "O&iLsip", parse_job, &job, &options.keep, &keep_every, &options.best_metric,
-                          &options.keep_best, &best_is_highest)) {
+    optstate_prune_options options;
+    if (!PyArg_ParseTuple(arguments, "O&O&", parse_job, &job, parse_retention, &options)) {
         return NULL;
     }
-    options.keep_every = keep_every;
-    options.best_is_highest = best_is_highest;
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
     optstate_status status = optstate_job_end_save(job, &options, &error);
@@ -240,6 +280,8 @@ static PyMethodDef functions[] = {
     {"job_open", job_open, METH_VARARGS, NULL},
     {"job_continue", job_continue, METH_VARARGS, NULL},
     {"job_begin_save", job_begin_save, METH_VARARGS, NULL},
+    {"job_choose_reuse", job_choose_reuse, METH_VARARGS, NULL},
+    {"job_choose_local_reuse", job_choose_local_reuse, METH_VARARGS, NULL},
     {"job_end_save", job_end_save, METH_VARARGS, NULL},
     {"job_begin_local_save", job_begin_local_save, METH_VARARGS, NULL},
     {"job_commit_local_save", job_commit_local_save, METH_O, NULL},

@@ -22,17 +22,29 @@ typedef struct saver_handle {
 
 static PyObject *saver_type;
 
-/* An "O&" converter for (path, id, rank, ranks, timeout). The path is borrowed from the tuple. */
+/* An "O&" converter for None or (newest, source, is_own). */
+static int parse_reuse(PyObject *tuple, void *parsed) {
+    optstate_reuse *reuse = parsed;
+    int is_own = 0;
+    reuse->is_enabled = tuple != Py_None;
+    const int is_parsed = !reuse->is_enabled || PyArg_ParseTuple(tuple, "yyp", &reuse->newest, &reuse->source, &is_own);
+    reuse->is_own = is_own;
+    return is_parsed;
+}
+
+/* An "O&" converter for SaveOptions. The paths are borrowed from the tuple. */
 static int parse_request(PyObject *tuple, void *parsed) {
     save_request *request = parsed;
     optstate_save_options *options = &request->options;
     *request = (save_request){0};
     const char *id;
     Py_ssize_t id_size;
-    if (!PyArg_ParseTuple(tuple, "yy#iid", &request->path, &id, &id_size, &options->rank, &options->ranks,
-                          &options->timeout_seconds)) {
+    int compress = 0;
+    if (!PyArg_ParseTuple(tuple, "yy#iidpO&O&", &request->path, &id, &id_size, &options->rank, &options->ranks,
+                          &options->timeout_seconds, &compress, parse_reuse, &options->reuse, parse_reuse, &options->local_reuse)) {
         return 0;
     }
+    options->compress = compress;
     if (id_size != sizeof options->id.bytes) {
         PyErr_SetString(PyExc_ValueError, "a save id has 16 bytes");
         return 0;
@@ -88,6 +100,19 @@ static PyObject *save_commit(PyObject *module, PyObject *arguments) {
     optstate_error error;
     PyThreadState *thread = PyEval_SaveThread();
     optstate_status status = optstate_save_commit(request.path, &request.options, &error);
+    PyEval_RestoreThread(thread);
+    return ost_py_result(status, &error);
+}
+
+static PyObject *save_link_shard(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *existing, *path;
+    if (!PyArg_ParseTuple(arguments, "yy", &existing, &path)) {
+        return NULL;
+    }
+    optstate_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    optstate_status status = optstate_save_link_shard(existing, path, &error);
     PyEval_RestoreThread(thread);
     return ost_py_result(status, &error);
 }
@@ -246,6 +271,7 @@ static PyMethodDef functions[] = {
     {"save_part", save_part, METH_VARARGS, NULL},
     {"save_commit", save_commit, METH_VARARGS, NULL},
     {"save_examine", save_examine, METH_O, NULL},
+    {"save_link_shard", save_link_shard, METH_VARARGS, NULL},
     {"save_discard", save_discard, METH_O, NULL},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
     {"create_saver", create_saver, METH_NOARGS, NULL},

@@ -47,6 +47,7 @@ enum {
     OST_TAKES_PIPELINE = 8, /* --pp */
     OST_TAKES_LIKE = 16,    /* --like */
     OST_TAKES_ASSETS = 32,  /* --assets */
+    OST_TAKES_COMPRESSION = 64, /* --compress */
 };
 
 /* A folder that a trainer wrote file by file, with nothing that commits it. */

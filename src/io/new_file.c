@@ -47,7 +47,7 @@ static optstate_status create(ost_new_file *target, optstate_error *error) {
     if (forced_direct || (target->size >= SMALLEST_DIRECT_BYTES && !is_in_ram(&target->file))) {
         target->direct = ost_file_set_direct(&target->file, true) || forced_direct;
     }
-    return target->direct ? set_size(target, error) : OPTSTATE_OK;
+    return target->direct && !target->is_open_ended ? set_size(target, error) : OPTSTATE_OK;
 }
 
 optstate_status ost_new_file_settle(ost_new_file *file, optstate_error *error) {

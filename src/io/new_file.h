@@ -22,6 +22,7 @@ typedef struct ost_new_file {
     const char *path;
     uint64_t size;
     pthread_mutex_t lock;
+    bool is_open_ended; /* `size` is only about right, and the last range ends the file */
     ost_file file;
     bool direct;
     struct ost_unaligned_tail *unaligned_tails;

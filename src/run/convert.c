@@ -48,6 +48,7 @@ static optstate_status check_options(const ost_format *to, const ost_format *wri
         {"--max-shard-size", options->max_shard_bytes != 0, OST_TAKES_SHARDS},
         {"--like", options->like != NULL, OST_TAKES_LIKE},
         {"--assets", options->assets_folder != NULL, OST_TAKES_ASSETS},
+        {"--compress", options->compress, OST_TAKES_COMPRESSION},
     };
     const unsigned taken = to->options | (writer != to ? writer->options_as : 0);
     for (size_t i = 0; i < OST_COUNT_OF(flags); i++) {
@@ -210,7 +211,7 @@ static optstate_status refuse_newcomer(const ost_conversion *job, optstate_error
 
 static optstate_status save_checked(ost_conversion *job, const char *folder, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
-    optstate_save_options save = {.work = job->options->work};
+    optstate_save_options save = {.work = job->options->work, .compress = job->options->compress};
     OST_TRY(optstate_save_id_create(&save.id, error));
     OST_TRY(ost_conversion_watch_source(job, error));
     OST_TRY(optstate_save_part(job->state, folder, &save, error));
@@ -226,18 +227,18 @@ cleanup:
 static optstate_status write_in_place(ost_conversion *job, const ost_format *format, optstate_error *error) {
     ost_state *state = job->state;
     ost_destination *destination = &job->destination;
-    const uint64_t bytes = tensor_bytes(state->leaves);
+    const uint64_t bytes = tensor_bytes(state->leaves), least_bytes = job->options->compress ? 0 : bytes;
     OST_TRY(ost_warn_of_left_out_files(state, NULL, LEFT_OUT, error));
     destination->is_in_place &= !job->options->job;
     OST_TRY(destination->is_in_place
                 ? ost_format_refuse_sharing(format, destination->path, error)
                 : ost_destination_check_replaceable(&state->arena, destination, format, NULL, false, error));
     if (job->options->job) {
-        return ost_convert_part(job, bytes, error);
+        return ost_convert_part(job, least_bytes, error);
     }
-    OST_TRY(ost_destination_check_room(&state->arena, destination, bytes, error));
+    OST_TRY(ost_destination_check_room(&state->arena, destination, least_bytes, error));
     if (job->options->dry_run) {
-        return ost_conversion_list_file(job, format->data_files, bytes, error);
+        return ost_conversion_list_file(job, job->options->compress ? "(before compression)" : format->data_files, bytes, error);
     }
     if (destination->is_in_place || (!destination->found.exists && optstate_path_is_url(destination->path))) {
         return save_checked(job, destination->path, error);

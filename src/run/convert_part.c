@@ -81,7 +81,7 @@ static optstate_status hash_plan(const ost_conversion *job, uint64_t *plan, opts
     const optstate_convert_options *options = job->options;
     const ost_value *leaves = job->state->leaves;
     const int numbers[] = {options->parts, (int)options->dtype, options->weights_from_master, options->ignore_crcs,
-                           options->trust_objects};
+                           options->trust_objects, options->compress};
     uint64_t hash = ost_hash(numbers, sizeof numbers, hash_text(job->writer->name, hash_text(job->state->identity, 0)));
     hash = hash_text(options->like ? options->like->identity : NULL, hash_text(optstate_version(), hash));
     ost_buffer text = {0};
@@ -167,7 +167,7 @@ static optstate_status write_files(const sharing *work, int part, optstate_error
 
 static optstate_save_options save_options(const sharing *work, int part) {
     const optstate_convert_options *options = work->job->options;
-    optstate_save_options save = {.rank = part, .ranks = options->parts, .work = options->work};
+    optstate_save_options save = {.rank = part, .ranks = options->parts, .work = options->work, .compress = options->compress};
     const uint64_t halves[] = {work->records.plan, hash_text(options->job, 0)};
     memcpy(save.id.bytes, halves, sizeof save.id.bytes);
     return save;

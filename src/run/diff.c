@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "kernels/cast.h"
 #include "optstate/check.h"
-#include "run/scan.h"
+#include "state/scan.h"
 #include "state/state.h"
 #include "training/omissions.h"
 

@@ -259,6 +259,7 @@ static optstate_status begin_locked(optstate_job *job, ost_arena *scratch, int64
     job->has_ended = false;
     job->begun = record;
     job->begun_step = number;
+    job->first_order = job->first_order ? job->first_order : record.order;
     job->steps.last_order = record.order;
     ost_step *step = ost_steps_add(&job->steps, &id);
     OST_NEED(step, error);
@@ -282,6 +283,24 @@ cleanup:
     ost_lock_release(&lock);
     ost_arena_release(&scratch);
     return status;
+}
+
+/* Where one step is kept there is no second copy, and a step that is kept beside it must not share its files. */
+void optstate_job_choose_reuse(const optstate_job *job, const optstate_prune_options *options,
+                               optstate_run_step *newest, optstate_run_step *source, bool *is_own) {
+    const ost_step *found[2] = {0};
+    for (size_t i = 0, count = 0; i < job->steps.count && count < OST_COUNT_OF(found); i++) {
+        const ost_step *step = &job->steps.items[i];
+        if (step->id.step < job->begun_step && step->was_committed && ost_step_is_on(step, job->begun.line)) {
+            found[count++] = step;
+        }
+    }
+    if (options && options->keep == 1) {
+        found[1] = options->keep_every || options->keep_best ? NULL : found[0];
+    }
+    *newest = found[0] ? found[0]->id : (optstate_run_step){-1};
+    *source = found[1] ? found[1]->id : (optstate_run_step){-1};
+    *is_own = found[1] && found[1]->record.order >= job->first_order;
 }
 
 static optstate_status end_locked(optstate_job *job, ost_arena *scratch, const optstate_prune_options *options,

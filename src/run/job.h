@@ -15,6 +15,7 @@ struct optstate_job {
     ost_save_record base; /* of that step; one without a record has only `line` */
     int64_t begun_step;
     ost_save_record begun;       /* the job's last save into the folder; its order is 0 before the first */
+    int64_t first_order;         /* of its first save there */
     bool has_ended;              /* that save, so `steps` is as the job left the folder */
     ost_save_record begun_local; /* its last save to the hosts' own disks */
 };

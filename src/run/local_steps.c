@@ -121,6 +121,27 @@ cleanup:
     return status;
 }
 
+void optstate_job_choose_local_reuse(const optstate_job *job, const char *const *names, size_t count,
+                                     const char **newest, const char **source) {
+    int64_t orders[2] = {0};
+    *newest = *source = NULL;
+    for (size_t i = 0; i < count; i++) {
+        local_name name;
+        if (!parse(names[i], &name) || !is_on_line(job, &name) || name.step > job->base_step) {
+            continue;
+        }
+        if (name.order > orders[0]) {
+            *source = *newest;
+            *newest = names[i];
+            orders[1] = orders[0];
+            orders[0] = name.order;
+        } else if (name.order > orders[1]) {
+            *source = names[i];
+            orders[1] = name.order;
+        }
+    }
+}
+
 static optstate_status write_record(const optstate_job *job, ost_arena *scratch, optstate_error *error) {
     const char *path = ost_path_join(scratch, job->folder, OST_LOCAL_RECORD_NAME);
     const char *temporary = ost_path_join(scratch, job->folder, "." OST_LOCAL_RECORD_NAME);

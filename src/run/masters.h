@@ -2,7 +2,7 @@
 #ifndef OST_RUN_MASTERS_H
 #define OST_RUN_MASTERS_H
 
-#include "run/scan.h"
+#include "state/scan.h"
 #include "state/state.h"
 
 /* Adds to an empty scan a job for each weight that has a master of its own bytes. With `sample_elems` it reads about so

@@ -2,7 +2,7 @@
 #ifndef OST_RUN_REPLICAS_H
 #define OST_RUN_REPLICAS_H
 
-#include "run/scan.h"
+#include "state/scan.h"
 #include "state/state.h"
 
 /* Adds to an empty scan a job for each replica, or with `most_a_rank` for only so many of each rank's. */

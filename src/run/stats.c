@@ -7,7 +7,7 @@
 #include "base/checked.h"
 #include "kernels/cast.h"
 #include "optstate/check.h"
-#include "run/scan.h"
+#include "state/scan.h"
 #include "state/state.h"
 #include "state/transfer.h"
 #include "training/kinds.h"

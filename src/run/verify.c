@@ -48,14 +48,9 @@ optstate_status ost_verify_not_hollow(const ost_state *state, optstate_error *er
     return format ? ost_state_check_not_hollow(state, format->commit_file != NULL, error) : OPTSTATE_OK;
 }
 
-static void only_read(const void *context, const ost_span *span, const void *const data[2], int64_t first,
-                      size_t elems) {
-    (void)context, (void)span, (void)data, (void)first, (void)elems;
-}
 
 static optstate_status list_tensors(const ost_value *leaves, const ost_value *covered, ost_scan *scan,
                                     optstate_error *error) {
-    scan->visit = only_read;
     for (size_t i = 0; i < leaves->count; i++) {
         if (ost_value_as_tensor(leaves->items[i]) && !ost_map_find(covered, leaves->keys[i])) {
             const ost_subject *about =

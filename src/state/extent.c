@@ -33,6 +33,10 @@ void ost_extent_take_in(const ost_output_file *file, ost_extent *extent, uint64_
         digests[extent->first_digest + (at + done) / file->block_bytes] = ost_block_digest(
             data + done, OST_MIN(file->block_bytes, size - done), file->checksum_seed, extent->offset + at + done);
     }
+    ost_extent_look_for_refused(extent, data, size);
+}
+
+void ost_extent_look_for_refused(ost_extent *extent, const char *data, uint64_t size) {
     if (extent->tensor && ost_has_refused_number(data, size, extent->tensor->dtype, extent->refused)) {
         extent->has_refused = true;
     }

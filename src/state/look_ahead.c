@@ -24,6 +24,21 @@ static void find_span(const ost_piece *piece, uint64_t *begin, uint64_t *end) {
     }
 }
 
+/* Of a piece in a file at a URL. Where its blocks are compressed, their table says where they lie. */
+static optstate_status find_stored_span(const ost_piece *piece, uint64_t *begin, uint64_t *end, optstate_error *error) {
+    find_span(piece, begin, end);
+    if (!piece->source->decoded_size || *begin == *end) {
+        return OPTSTATE_OK;
+    }
+    const ost_file file = ost_source_url(piece->source);
+    ost_block_entry first, last;
+    OST_TRY(ost_file_read(&file, ost_block_entry_offset(piece, *begin), &first, sizeof first, error));
+    OST_TRY(ost_file_read(&file, ost_block_entry_offset(piece, *end - 1), &last, sizeof last, error));
+    *begin = first.offset;
+    *end = OST_MIN(last.offset + last.size, file.size);
+    return OPTSTATE_OK;
+}
+
 /* The axis whose slices lie too far apart to be fetched together, or -1. */
 static int sparse_axis(const ost_piece *piece) {
     int widest = -1;
@@ -62,14 +77,15 @@ static optstate_status want_piece(void *context, const ost_piece *piece, optstat
         return OPTSTATE_OK;
     }
     uint64_t begin, end;
-    find_span(piece, &begin, &end);
     if (is_view) {
+        find_span(piece, &begin, &end);
         const uint64_t size = optstate_dtype_bytes(source->tensor->dtype);
         const ost_box whole = ost_tensor_box(source->tensor);
         return want_range(&(planning){plan->window, plan->depth + 1}, source->tensor, &whole, (int64_t)(begin / size),
                           OST_MIN((int64_t)(end / size), source->tensor->elems), error);
     }
     const ost_file file = ost_source_url(source);
+    OST_TRY(find_stored_span(piece, &begin, &end, error));
     return ost_window_want(plan->window, &file, begin, end, error);
 }
 
@@ -149,8 +165,9 @@ void ost_expect_piece(ost_gatherer *gatherer, const ost_piece *piece) {
     ost_window *window = ost_source_window(&gatherer->reader);
     if (window) {
         window->piece = (ost_fetched){ost_source_url(piece->source)};
-        find_span(piece, &window->piece.begin, &window->piece.end);
-        window->piece.end = sparse_axis(piece) < 0 ? window->piece.end : window->piece.begin;
+        const bool is_run = find_stored_span(piece, &window->piece.begin, &window->piece.end, NULL) == OPTSTATE_OK &&
+                            sparse_axis(piece) < 0;
+        window->piece.end = is_run ? window->piece.end : window->piece.begin;
     }
 }
 

@@ -19,6 +19,8 @@ typedef struct ost_output_file {
     const ost_extent *digests;
     uint64_t block_bytes;
     uint64_t checksum_seed;
+    /* If set, the file is written as state/compressor.h says, and this gets its size. `size` is that of its plan. */
+    uint64_t *compressed_size;
     ost_extent *first;
     ost_extent *last;
     const struct ost_output_group *group; /* if set, it has no extents until that describes it again */

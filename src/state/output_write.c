@@ -7,14 +7,12 @@
 #include "base/pool.h"
 #include "io/folder.h"
 #include "io/new_file.h"
-#include "state/extent.h"
+#include "state/compressor.h"
 #include "state/upload.h"
 
 #define SMALLEST_TASK_BYTES (8 * OST_MIB)
 #define USUAL_TASK_BYTES (64 * OST_MIB)
 #define MOST_TASKS 2048
-/* A transposed source is read in runs that grow with what is gathered at once. */
-#define TURNED_STEP_BYTES (4 * OST_MIB)
 
 typedef struct open_output {
     const ost_output_file *plan;
@@ -69,18 +67,13 @@ static bool is_turned(const ost_extent *extent, uint64_t bytes) {
     return bytes > OST_RANGE_STEP_BYTES && ost_tensor_is_turned(extent->tensor);
 }
 
-/* A transposed source at a URL is fetched whole for each step, so there the steps are larger. */
-static uint64_t turned_step_bytes(uint64_t window_bytes) {
-    return OST_MAX(TURNED_STEP_BYTES, window_bytes / OST_MIB * OST_MIB);
-}
-
 static void describe_extent(const void *context, size_t item, ost_wanted *wanted) {
     const write_worker *worker = context;
     const ost_extent *extent = worker->extents[item];
     const uint64_t begin = OST_MAX(worker->task->begin, extent->offset) - extent->offset;
     const uint64_t end = OST_MIN(worker->task->end - extent->offset, extent->size);
     if (extent->tensor) {
-        const uint64_t turned_bytes = turned_step_bytes(worker->agenda.window_bytes);
+        const uint64_t turned_bytes = ost_turned_step_bytes(worker->agenda.window_bytes);
         *wanted =
             ost_extent_wanted(extent, begin, end, is_turned(extent, end - begin) ? turned_bytes : OST_RANGE_STEP_BYTES);
     }
@@ -105,7 +98,7 @@ static optstate_status write_extent(writing *work, write_worker *worker, write_t
     const char *memory = extent->tensor ? ost_tensor_memory(extent->tensor) : extent->bytes;
     const bool gathered = extent->tensor && !memory;
     const bool turned = gathered && is_turned(extent, end - at);
-    const uint64_t step_bytes = turned ? turned_step_bytes(work->window_bytes) : OST_RANGE_STEP_BYTES;
+    const uint64_t step_bytes = turned ? ost_turned_step_bytes(work->window_bytes) : OST_RANGE_STEP_BYTES;
     if (turned && !worker->turned) {
         worker->turned = ost_malloc(step_bytes);
         OST_NEED(worker->turned, error);
@@ -171,11 +164,36 @@ static optstate_status finish_file(const writing *work, open_output *target, opt
     return OPTSTATE_OK;
 }
 
+static optstate_status write_compressed(writing *work, ost_range *range, open_output *target, optstate_error *error) {
+    optstate_status status = OPTSTATE_OK;
+    ost_compressor compressor = {target->plan, work->window_bytes};
+    OST_TRY(ost_range_begin(range, &target->file, 0, error));
+    while (compressor.taken_bytes < target->plan->size) {
+        const uint64_t before = compressor.taken_bytes;
+        const char *data = NULL;
+        uint64_t size = 0;
+        OST_TRY_CLEANUP(ost_compressor_next(&compressor, &data, &size, error));
+        OST_TRY_CLEANUP(ost_range_append(range, data, size, error));
+        OST_TRY_CLEANUP(ost_progress_add(&work->progress, compressor.taken_bytes - before, error));
+    }
+    *target->plan->compressed_size = compressor.given_bytes;
+    OST_TRY_CLEANUP(ost_range_end(range, error));
+    OST_TRY_CLEANUP(ost_new_file_settle(&target->file, error));
+    OST_TRY_CLEANUP(ost_file_sync(&target->file.file, error));
+    close_output(target);
+cleanup:
+    ost_compressor_release(&compressor);
+    return status;
+}
+
 static optstate_status run_task(void *context, size_t index, int worker_index, optstate_error *error) {
     writing *work = context;
     write_task *task = work->order[index];
     write_worker *worker = &work->workers[worker_index];
     open_output *target = task->target;
+    if (target->plan->compressed_size) {
+        return write_compressed(work, &worker->range, target, error);
+    }
     worker->gatherer.refuses_overflow = true;
     OST_TRY(reserve_digests(target, error));
     OST_TRY(ost_range_begin(&worker->range, &target->file, task->begin, error));
@@ -198,11 +216,12 @@ static optstate_status add_task(writing *work, write_task *task, uint64_t end, o
     return OPTSTATE_OK;
 }
 
-/* A cut inside an extent falls on a whole number of MiB from its start, and so between elements and blocks. */
+/* A cut inside an extent falls on a whole number of MiB from its start, and so between elements and blocks. A
+ * compressed file is one task, since no place in it is known before all that comes earlier. */
 static optstate_status cut_file(writing *work, open_output *target, optstate_error *error) {
     target->first_task = work->task_count;
     write_task task = {target, target->plan->first};
-    for (ost_extent *extent = target->plan->first; extent; extent = extent->next) {
+    for (ost_extent *extent = target->plan->first; extent && !target->plan->compressed_size; extent = extent->next) {
         const bool uncut =
             extent->size <= work->task_bytes || (extent->tensor && ost_tensor_is_forward_only(extent->tensor));
         for (uint64_t at = work->task_bytes; !uncut && at < extent->size; at += work->task_bytes) {
@@ -236,7 +255,7 @@ static optstate_status add_file(writing *work, const ost_output_file *plan, opts
     const char *folder = ost_path_parent(&work->arena, path);
     OST_NEED(folder, error);
     open_output *target = &work->files[work->file_count++];
-    *target = (open_output){plan, {path, plan->size, PTHREAD_MUTEX_INITIALIZER}};
+    *target = (open_output){plan, {path, plan->size, PTHREAD_MUTEX_INITIALIZER, .is_open_ended = plan->compressed_size}};
     if (!ost_map_get(work->folders, folder)) {
         OST_NEED(ost_map_branch(&work->arena, work->folders, folder), error);
         OST_TRY(ost_folder_create(folder, error));
@@ -327,7 +346,7 @@ optstate_status ost_output_write(const ost_output *output, const char *path, con
                     .path = path,
                     .window_bytes = window_bytes,
                     .threads = window_bytes ? ost_request_threads(options, OST_RANGE_MEMORY_BYTES + window_bytes)
-                                            : ost_work_threads(options, OST_RANGE_MEMORY_BYTES + TURNED_STEP_BYTES),
+                                            : ost_work_threads(options, OST_RANGE_MEMORY_BYTES + OST_TURNED_STEP_BYTES),
                     .progress = ost_progress_start(options, total_bytes)};
     work.progress.failure = optstate_path_is_url(path) ? &failure : NULL;
     /* Several tasks for each thread, so that they end together. */

@@ -33,7 +33,8 @@ typedef struct ost_source {
     const ost_tensor *tensor;
     ost_file_info seen;     /* if it `exists`: a file that no longer matches this is refused */
     uint64_t block_bytes;   /* if not 0, pieces are checksummed in blocks of this size */
-    uint64_t checksum_seed; /* ties the checksums to this file of this save */
+    uint64_t checksum_seed; /* ties the checksums to this file */
+    uint64_t decoded_size;  /* if not 0, the blocks are compressed, and pieces lie where they would if they were not */
     /* If set, judges each opening of the file; `file` is NULL when it is missing. */
     optstate_status (*check_opened)(const struct ost_source *source, const ost_file *file, optstate_error *error);
     void *context;
@@ -45,6 +46,11 @@ typedef struct ost_source {
 
 static inline ost_file ost_source_url(const ost_source *source) {
     return (ost_file){true, -1, source->location, source->store, source->size, source->seen.stamp};
+}
+
+/* What a piece's offsets count in. */
+static inline uint64_t ost_source_piece_bytes(const ost_source *source) {
+    return source->decoded_size ? source->decoded_size : source->size;
 }
 
 /* A file as it is now. A missing one is OPTSTATE_CORRUPT. `path` is copied. */

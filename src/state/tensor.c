@@ -160,12 +160,13 @@ optstate_status ost_tensor_add(ost_arena *arena, ost_tensor *tensor, const ost_p
                         optstate_dtype_name(tensor->dtype));
     }
     int64_t span;
+    const uint64_t size = ost_source_piece_bytes(piece->source);
     if (!ost_strided_span(box, piece->strides, &span) ||
-        !ost_range_fits(piece->byte_offset, (uint64_t)span * optstate_dtype_bytes(piece->dtype), piece->source->size)) {
+        !ost_range_fits(piece->byte_offset, (uint64_t)span * optstate_dtype_bytes(piece->dtype), size)) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,
                         "%s: truncated or damaged: the piece %s at byte %" PRIu64 " reaches past its %" PRIu64
                         " bytes; restore it or copy it again",
-                        piece->source->path, ost_box_format(box).text, piece->byte_offset, piece->source->size);
+                        piece->source->path, ost_box_format(box).text, piece->byte_offset, size);
     }
     if (!tensor->whole && !tensor->pieces && is_whole(tensor, piece)) {
         return keep_whole(arena, tensor, piece) ? OPTSTATE_OK : OST_NO_MEMORY(error);

@@ -4,7 +4,7 @@
 
 #include "base/alloc.h"
 #include "io/listings.h"
-#include "state/extent.h"
+#include "state/compressor.h"
 
 #define STEP_BYTES (256 * OST_KIB)
 #define LEAST_SHARE_BYTES OST_MIB
@@ -38,6 +38,8 @@ typedef struct sender {
     ost_crc_patch *patches;
     size_t patch_count;
     size_t next_patch;
+    ost_compressor compressor; /* if it has a plan, it takes the steps */
+    uint64_t size;
 } sender;
 
 /* A transposed source is fetched whole for each step, so its steps are as large as memory allows. */
@@ -65,7 +67,16 @@ static optstate_status gather_step(sender *file, const ost_extent *extent, uint6
                              file->buffer, error);
 }
 
+static optstate_status report_change(const sender *file, optstate_error *error) {
+    return OST_FAIL(error, OPTSTATE_IO, "%s: its tensors changed while they were being written; save again",
+                    file->plan->name);
+}
+
 static optstate_status take_step(sender *file, optstate_error *error) {
+    if (file->compressor.plan) {
+        OST_TRY(ost_compressor_next(&file->compressor, &file->left, &file->left_bytes, error));
+        return file->left_bytes ? OPTSTATE_OK : report_change(file, error);
+    }
     while (file->at == file->extents[file->item]->size) {
         file->item++;
         file->at = 0;
@@ -108,8 +119,9 @@ static optstate_status fill(void *context, uint64_t offset, void *data, size_t s
         file->item = file->next_patch = file->agenda.planned_item = 0;
         file->at = file->left_bytes = 0;
         file->agenda.planned_at = 0;
+        ost_compressor_rewind(&file->compressor);
     }
-    OST_REQUIRE(ost_range_fits(offset, size, file->plan->size), "a range inside the file", error);
+    OST_REQUIRE(ost_range_fits(offset, size, file->size), "a range inside the file", error);
     for (size_t done = 0, step; done < size; done += step) {
         OST_TRY(file->left_bytes ? OPTSTATE_OK : take_step(file, error));
         step = OST_MIN(size - done, file->left_bytes);
@@ -119,11 +131,27 @@ static optstate_status fill(void *context, uint64_t offset, void *data, size_t s
     }
     place_crcs(file, offset, data, size);
     const uint64_t before = file->reported_bytes;
-    file->reported_bytes = OST_MAX(before, offset + size);
+    const uint64_t taken = file->compressor.plan ? file->compressor.taken_bytes : offset + size;
+    if (offset + size == file->size && (file->left_bytes || taken != file->plan->size)) {
+        return report_change(file, error);
+    }
+    file->reported_bytes = OST_MAX(before, taken);
     OST_TRY(ost_progress_add(file->work->progress, file->reported_bytes - before, error));
     const ost_output *output = file->work->output;
-    return offset + size == file->plan->size && output->confirm ? output->confirm(output->confirm_context, error)
+    return offset + size == file->size && output->confirm ? output->confirm(output->confirm_context, error)
                                                                 : OPTSTATE_OK;
+}
+
+/* A store wants a file's size first, so a compressed one is encoded twice, and never held whole. */
+static optstate_status measure(sender *file, optstate_error *error) {
+    ost_compressor *compressor = &file->compressor;
+    *compressor = (ost_compressor){file->plan, file->agenda.window_bytes};
+    while (compressor->taken_bytes < file->plan->size) {
+        OST_TRY(ost_compressor_next(compressor, &file->left, &(uint64_t){0}, error));
+        OST_TRY(ost_progress_add(file->work->progress, 0, error));
+    }
+    file->size = *file->plan->compressed_size = compressor->given_bytes;
+    return OPTSTATE_OK;
 }
 
 static optstate_status send(sender *file, ost_arena *arena, const char *path, uint64_t share, optstate_error *error) {
@@ -137,9 +165,11 @@ static optstate_status send(sender *file, ost_arena *arena, const char *path, ui
     OST_TRY(ost_crc_patches(arena, plan, &file->patches, &file->patch_count, error));
     OST_NEED(!plan->digests || (file->digests = ost_arena_alloc(arena, plan->digests->size / 8 + 1, 8)), error);
     file->agenda.window_bytes = file->fetches ? share / 2 : 0;
+    file->size = plan->size;
+    OST_TRY(plan->compressed_size ? measure(file, error) : OPTSTATE_OK);
     ost_address address;
     OST_TRY(ost_address_of(path, &address, error));
-    return OST_STORE_CALL(address.store, write, error, address.path, plan->size, share - file->agenda.window_bytes,
+    return OST_STORE_CALL(address.store, write, error, address.path, file->size, share - file->agenda.window_bytes,
                           fill, file);
 }
 
@@ -165,6 +195,7 @@ static optstate_status upload_file(void *context, size_t index, int worker, opts
     optstate_status status = ost_progress_add(work->progress, 0, error);
     status = status == OPTSTATE_OK ? send(&file, &arena, upload->path, share, error) : status;
     ost_gatherer_release(&file.gatherer);
+    ost_compressor_release(&file.compressor);
     ost_free(file.buffer);
     ost_arena_release(&arena);
     if (status != OPTSTATE_OK && status != OPTSTATE_CANCELLED) {

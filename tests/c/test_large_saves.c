@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 
 #include "base/checked.h"
-#include "formats/native/part.h"
+#include "formats/native/deal.h"
 #include "io/hook.h"
 #include "state/transfer.h"
 #include "support/sample_run.h"
@@ -104,9 +104,11 @@ static void the_plan_for_a_terabyte_holds_no_checksums(UNUSED void **state) {
                    &(optstate_piece){.data = matrix, .strides = (int64_t[2]){0}});
     }
     assert_ok(ost_part_plan(&part, saved, test_path("terabyte"), &test_error));
-    assert_true(ost_output_size(&part.stable) > 1024 * OST_GIB);
+    ost_output shards = {.arena = &part.arena};
+    assert_ok(ost_part_deal(&part, false, false, &shards, &test_error));
+    assert_true(ost_output_size(&shards) > 1024 * OST_GIB);
     assert_true(part.arena.total_bytes < 8 * OST_MIB);
-    for (const ost_output_file *file = part.stable.first; file; file = file->next) {
+    for (const ost_output_file *file = shards.first; file; file = file->next) {
         assert_true(file->digests->size <= 2 * OST_MIB);
     }
     ost_part_release(&part);

@@ -44,7 +44,7 @@ def test_the_wheel_is_stable_abi_and_brings_its_libraries(wheel):
     assert wheel.name.startswith(f"optstate-{version}-cp310-abi3-manylinux")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    for library in ("json-c", "yaml", "pcre2-8", "xxhash", "deflate", "uring"):
+    for library in ("json-c", "yaml", "pcre2-8", "xxhash", "deflate", "zstd", "uring"):
         assert any(name.startswith(f"optstate.libs/lib{library}") for name in names), library
     assert "optstate/py.typed" in names
 

@@ -7,6 +7,8 @@
 
 #define OST_MANIFEST_NAME "optstate.manifest"
 #define OST_LOCK_NAME "optstate.lock"
+#define OST_PLAIN_ENDING ".safetensors"
+#define OST_COMPRESSED_ENDING ".compressed"
 
 typedef struct ost_id_text {
     char text[2 * sizeof(optstate_save_id) + 1];
@@ -15,7 +17,7 @@ typedef struct ost_id_text {
 ost_id_text ost_save_id_text(const optstate_save_id *id);
 
 /* These return NULL when memory runs out. */
-char *ost_shard_name(ost_arena *arena, const optstate_save_id *id, int rank, int number);
+char *ost_shard_name(ost_arena *arena, const optstate_save_id *id, int rank, int number, bool is_compressed);
 char *ost_part_name(ost_arena *arena, const optstate_save_id *id, int rank);
 char *ost_failure_name(ost_arena *arena, const optstate_save_id *id);
 /* The new manifest, before its rename. While it exists, no rank removes a shard of that save. */

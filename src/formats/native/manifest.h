@@ -15,6 +15,9 @@ typedef struct ost_shard {
     uint64_t header_digest;
     ost_source source; /* has its size, its block size and its seed */
     atomic_bool checked;
+    /* While it is being saved. */
+    struct ost_output_file *plan;
+    bool may_stay; /* so a later save may reuse it */
 } ost_shard;
 
 /* One stored piece: a box, whole and in row-major order. */
@@ -23,11 +26,16 @@ typedef struct ost_record {
     uint64_t shard;
     uint64_t data_offset;
     uint64_t digests_offset;
+    bool is_rounded; /* it is stored as fp32, and its tensor has 16 bits */
 } ost_record;
+
+static inline bool ost_may_be_rounding(optstate_dtype dtype) {
+    return dtype == OPTSTATE_BF16 || dtype == OPTSTATE_F16;
+}
 
 /* A tensor's records, on the heap. Start from {0}, and free `numbers`. */
 typedef struct ost_records {
-    int64_t *numbers; /* for each record: offsets, extents, shard, data offset, digests offset */
+    int64_t *numbers; /* for each record: offsets, extents, shard, data offset, digests offset, is_rounded */
     size_t capacity;
     size_t count;
     bool overlapping;

@@ -9,7 +9,7 @@
 #define RESIDENT_PIECES_BYTES OST_MIB
 #define RESIDENT_BYTES_PER_TENSOR UINT64_C(32)
 #define LONGEST_VARINT_BYTES 10
-#define LARGEST_PAGE_BYTES (OST_PAGE_RECORDS * (2 * OPTSTATE_MAX_DIMS + 3) * LONGEST_VARINT_BYTES)
+#define LARGEST_PAGE_BYTES (OST_PAGE_RECORDS * (2 * OPTSTATE_MAX_DIMS + 4) * LONGEST_VARINT_BYTES)
 
 #define MALFORMED(manifest, what, error)                                                                  \
     OST_FAIL(error, OPTSTATE_CORRUPT, "%s: damaged: its %s is malformed; use another copy or checkpoint", \
@@ -73,7 +73,8 @@ static optstate_status read_shard(ost_arena *arena, const ost_manifest *manifest
     source->block_bytes = ost_cursor_varint(in);
     shard->header_digest = ost_cursor_uint(in, sizeof(uint64_t));
     source->checksum_seed = ost_cursor_uint(in, sizeof(uint64_t));
-    if (in->failed || rank > INT32_MAX || source->size > INT64_MAX || shard->header_bytes > source->size ||
+    source->decoded_size = manifest->sections.version == OST_COMPRESSED_VERSION ? ost_cursor_varint(in) : 0;
+    if (in->failed || rank > INT32_MAX || source->size > INT64_MAX || source->decoded_size > INT64_MAX || shard->header_bytes > source->size ||
         source->block_bytes == 0 || source->block_bytes > OST_LARGEST_BLOCK_BYTES) {
         return MALFORMED(manifest, "list of files", error);
     }
@@ -191,12 +192,17 @@ optstate_status ost_manifest_read(ost_arena *arena, const char *path, ost_manife
     return OPTSTATE_OK;
 }
 
+static optstate_dtype stored_dtype(const ost_record *record, const ost_tensor *tensor) {
+    return record->is_rounded ? OPTSTATE_F32 : tensor->dtype;
+}
+
 ost_piece ost_record_piece(const ost_record *record, const ost_tensor *tensor, const ost_source *source, int rank) {
-    const uint64_t bytes = (uint64_t)ost_box_elems(&record->box) * optstate_dtype_bytes(tensor->dtype);
+    const optstate_dtype dtype = stored_dtype(record, tensor);
+    const uint64_t bytes = (uint64_t)ost_box_elems(&record->box) * optstate_dtype_bytes(dtype);
     ost_piece piece = {record->box,
                        .source = source,
                        record->data_offset,
-                       tensor->dtype,
+                       dtype,
                        rank,
                        {record->data_offset, bytes, record->digests_offset}};
     ost_row_major_strides(tensor->ndim, record->box.extent, piece.strides);
@@ -208,14 +214,17 @@ static bool read_record(ost_cursor *in, const ost_manifest *manifest, const ost_
     record->shard = ost_cursor_varint(in);
     record->data_offset = ost_cursor_varint(in);
     record->digests_offset = ost_cursor_varint(in);
-    if (in->failed || !fits || record->shard >= manifest->shard_count) {
+    const uint64_t rounding = manifest->sections.version == OST_COMPRESSED_VERSION ? ost_cursor_varint(in) : 0;
+    record->is_rounded = rounding;
+    if (in->failed || !fits || record->shard >= manifest->shard_count || rounding > ost_may_be_rounding(tensor->dtype)) {
         return false;
     }
     const ost_source *source = &manifest->shards[record->shard].source;
-    const uint64_t bytes = (uint64_t)ost_box_elems(&record->box) * optstate_dtype_bytes(tensor->dtype);
-    return ost_range_fits(record->data_offset, bytes, source->size) &&
-           ost_range_fits(record->digests_offset, OST_DIV_UP(bytes, source->block_bytes) * sizeof(uint64_t),
-                          source->size);
+    const uint64_t bytes = (uint64_t)ost_box_elems(&record->box) * optstate_dtype_bytes(stored_dtype(record, tensor));
+    uint64_t table_bytes;
+    return ost_range_fits(record->data_offset, bytes, ost_source_piece_bytes(source)) &&
+           OST_CHECKED_MUL(OST_DIV_UP(bytes, source->block_bytes), ost_block_entry_bytes(source), &table_bytes) &&
+           ost_range_fits(record->digests_offset, table_bytes, source->size);
 }
 
 static optstate_status visit_page(const ost_manifest *manifest, const ost_page *page, const ost_tensor *tensor,

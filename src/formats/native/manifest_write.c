@@ -8,7 +8,7 @@
 #include "formats/native/tree.h"
 
 static size_t record_width(int ndim) {
-    return 2 * (size_t)ndim + 3;
+    return 2 * (size_t)ndim + 4;
 }
 
 bool ost_records_add(ost_records *records, const ost_record *record) {
@@ -24,6 +24,7 @@ bool ost_records_add(ost_records *records, const ost_record *record) {
     numbers[2 * ndim] = (int64_t)record->shard;
     numbers[2 * ndim + 1] = (int64_t)record->data_offset;
     numbers[2 * ndim + 2] = (int64_t)record->digests_offset;
+    numbers[2 * ndim + 3] = record->is_rounded;
     return true;
 }
 
@@ -37,6 +38,7 @@ void ost_records_get(const ost_records *records, int ndim, size_t index, ost_rec
     record->shard = (uint64_t)numbers[2 * ndim];
     record->data_offset = (uint64_t)numbers[2 * ndim + 1];
     record->digests_offset = (uint64_t)numbers[2 * ndim + 2];
+    record->is_rounded = numbers[2 * ndim + 3];
 }
 
 static int compare_records(const void *left, const void *right, void *width) {
@@ -50,11 +52,13 @@ static int compare_records(const void *left, const void *right, void *width) {
     return 0;
 }
 
-static void encode_page(const int64_t *numbers, size_t count, int ndim, ost_buffer *index, ost_buffer *pieces) {
+static void encode_page(const int64_t *numbers, size_t count, int ndim, uint32_t version, ost_buffer *index, ost_buffer *pieces) {
     const size_t width = record_width(ndim);
     const size_t start = pieces->size;
     for (size_t i = 0; i < count * width; i++) {
-        ost_buffer_varint(pieces, (uint64_t)numbers[i]);
+        if (version == OST_COMPRESSED_VERSION || (i + 1) % width) {
+            ost_buffer_varint(pieces, (uint64_t)numbers[i]);
+        }
     }
     int64_t bounds[2 * OPTSTATE_MAX_DIMS] = {0};
     for (int axis = 0; axis < ndim; axis++) {
@@ -74,7 +78,7 @@ static void encode_page(const int64_t *numbers, size_t count, int ndim, ost_buff
     ost_buffer_uint(index, ost_hash(ost_buffer_string(pieces) + start, pieces->size - start, 0), sizeof(uint64_t));
 }
 
-static void encode_records(ost_records *records, int ndim, ost_buffer *index, ost_buffer *pieces) {
+static void encode_records(ost_records *records, int ndim, uint32_t version, ost_buffer *index, ost_buffer *pieces) {
     size_t width = record_width(ndim);
     if (records->count > 1) {
         qsort_r(records->numbers, records->count, width * sizeof(int64_t), compare_records, &width);
@@ -82,12 +86,21 @@ static void encode_records(ost_records *records, int ndim, ost_buffer *index, os
     ost_buffer_varint(index, records->overlapping);
     ost_buffer_varint(index, OST_DIV_UP(records->count, OST_PAGE_RECORDS));
     for (size_t first = 0; first < records->count; first += OST_PAGE_RECORDS) {
-        encode_page(records->numbers + first * width, OST_MIN(records->count - first, OST_PAGE_RECORDS), ndim, index,
+        encode_page(records->numbers + first * width, OST_MIN(records->count - first, OST_PAGE_RECORDS), ndim, version, index,
                     pieces);
     }
 }
 
-static void encode_shards(const ost_manifest *manifest, ost_buffer *out) {
+static uint32_t version_of(const ost_manifest *manifest) {
+    for (size_t i = 0; i < manifest->shard_count; i++) {
+        if (manifest->shards[i].source.decoded_size) {
+            return OST_COMPRESSED_VERSION;
+        }
+    }
+    return OST_PLAIN_VERSION;
+}
+
+static void encode_shards(const ost_manifest *manifest, uint32_t version, ost_buffer *out) {
     ost_buffer_varint(out, manifest->shard_count);
     for (size_t i = 0; i < manifest->shard_count; i++) {
         const ost_shard *shard = &manifest->shards[i];
@@ -99,6 +112,9 @@ static void encode_shards(const ost_manifest *manifest, ost_buffer *out) {
         ost_buffer_varint(out, shard->source.block_bytes);
         ost_buffer_uint(out, shard->header_digest, sizeof(uint64_t));
         ost_buffer_uint(out, shard->source.checksum_seed, sizeof(uint64_t));
+        if (version == OST_COMPRESSED_VERSION) {
+            ost_buffer_varint(out, shard->source.decoded_size);
+        }
     }
 }
 
@@ -138,17 +154,18 @@ optstate_status ost_manifest_encode(ost_arena *arena, const ost_manifest *manife
                                     ost_records_fn records_of, void *context, ost_buffer *out, optstate_error *error) {
     ost_buffer contents[OST_SECTION_COUNT] = {[OST_SECTION_TREE] = *tree};
     const optstate_status status = encode_info(arena, manifest, &contents[OST_SECTION_INFO], error);
-    encode_shards(manifest, &contents[OST_SECTION_FILES]);
+    const uint32_t version = version_of(manifest);
+    encode_shards(manifest, version, &contents[OST_SECTION_FILES]);
     for (uint32_t i = 0; i < manifest->tensors->count; i++) {
         ost_records *records = records_of(context, i);
         if (!records) {
             out->failed = true;
             break;
         }
-        encode_records(records, manifest->tensors->items[i]->tensor->ndim, &contents[OST_SECTION_INDEX],
+        encode_records(records, manifest->tensors->items[i]->tensor->ndim, version, &contents[OST_SECTION_INDEX],
                        &contents[OST_SECTION_PIECES]);
     }
-    ost_sections_write(out, &manifest->id, contents);
+    ost_sections_write(out, &manifest->id, version, contents);
     for (int i = 0; i < OST_SECTION_COUNT; i++) {
         if (i != OST_SECTION_TREE) {
             ost_buffer_release(&contents[i]);

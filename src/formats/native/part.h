@@ -4,10 +4,14 @@
 
 #include "formats/native/manifest.h"
 #include "state/output.h"
+#include "state/scan.h"
 #include "state/state.h"
 
 /* A commit also sweeps the saves that have been idle for this long, or for twice its own timeout. */
 #define OST_ABANDONED_SECONDS 3600.0
+
+/* What the next saves are likely to find of a share. */
+typedef enum ost_outlook { OST_CHANGES, OST_MAY_STAY, OST_STAYS } ost_outlook;
 
 /* A box of a tensor that this rank writes. */
 typedef struct ost_share {
@@ -15,25 +19,41 @@ typedef struct ost_share {
     bool lazy;
     bool stable;
     uint8_t refused;       /* an ost_refused_numbers */
+    bool is_unstable;      /* it is read from a stream that may change */
     const int64_t *offset; /* of the box, whose extents are the view's; NULL for zeros */
     ost_tensor *view;
-    int64_t twin;       /* an earlier share with the very same bytes, as of a tied weight, or -1 */
-    ost_extent *extent; /* NULL if it has a twin */
+    int64_t twin; /* a share with the very same bytes, as of a tied weight, or whose rounding this is; or -1 */
+    /* Its place, unless it has a twin. */
+    ost_extent *extent;
     uint64_t shard;
-    uint64_t digests_offset;
+    /* Only for a save that reuses. */
+    uint64_t key;    /* a hash of its name, dtype and box */
+    uint32_t branch; /* a hash of its name's first key */
+    bool is_frozen;
+    bool is_trained;
+    uint8_t outlook;
 } ost_share;
+
+/* The last shards that a process has put into a bucket, each as a hash of its path and its stamp. */
+typedef struct ost_uploads {
+    uint64_t marks[256];
+    size_t count;
+} ost_uploads;
 
 /* Start from {0}. */
 typedef struct ost_part {
     ost_arena arena;
     optstate_save_options options;
+    ost_uploads *uploads; /* may be NULL */
     const char *folder;
     ost_share *shares;
     size_t share_count;
     size_t share_capacity;
     size_t shard_capacity;
-    ost_output unstable; /* the shards that are read from streams which may change; they are written first */
-    ost_output stable;
+    bool has_unstable;
+    bool is_dealt; /* the roundings are found, and the unstable shares have their places */
+    ost_output unstable;
+    size_t unstable_shards;
     ost_manifest manifest;
     ost_buffer tree; /* the encoded root */
 } ost_part;
@@ -41,16 +61,20 @@ typedef struct ost_part {
 /* Checks the options and fills in their defaults. A lone process gets a fresh id if `may_draw_id`. */
 OST_FALLIBLE ost_save_options_settle(const char *path, const optstate_save_options *options, bool may_draw_id,
                                      optstate_save_options *settled, optstate_error *error);
-/* Decides what this rank writes where. It does no I/O but to look up stored pieces. The options
- * of `part` are set. */
+/* Decides what this rank writes. It does no I/O but to look up stored pieces. The options of `part` are set. */
 OST_FALLIBLE ost_part_plan(ost_part *part, ost_state *state, const char *folder, optstate_error *error);
 /* Refuses a folder that holds a checkpoint of another format, and notes which manifest the commit is to replace. Only
  * rank 0 looks: no save commits without it. */
 OST_FALLIBLE ost_part_check_folder(ost_part *part, optstate_error *error);
 /* Picks this rank's shares of the state's tensors. */
-OST_FALLIBLE ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error);
-OST_FALLIBLE ost_part_write_shards(const ost_part *part, const ost_output *shards, const char *folder,
+OST_FALLIBLE ost_part_choose_shares(ost_part *part, ost_state *state, optstate_error *error);
+/* The shards that are read from streams which may change come first. A part may go to several folders: the unstable
+ * shards to each, and then for each in turn the stable ones and the publication. */
+OST_FALLIBLE ost_part_write_unstable(ost_part *part, const char *folder, optstate_error *error);
+OST_FALLIBLE ost_part_write_stable(ost_part *part, const char *folder, const optstate_reuse *reuse,
                                    optstate_error *error);
+/* Runs a scan that comes before the writing: it can be cancelled, and counts as no progress. `work` may be NULL. */
+OST_FALLIBLE ost_part_scan(ost_scan *scan, const optstate_work_options *work, optstate_error *error);
 /* Says that this rank is done, and whether what it wrote was finite. */
 OST_FALLIBLE ost_part_publish(ost_part *part, const char *folder, optstate_error *error);
 void ost_part_release(ost_part *part);

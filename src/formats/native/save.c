@@ -190,8 +190,8 @@ static optstate_status write_part(ost_state *state, const char *folder, const op
     ost_part part = {.options = *options};
     OST_TRY_CLEANUP(ost_part_plan(&part, state, folder, error));
     OST_TRY_CLEANUP(ost_part_check_folder(&part, error));
-    OST_TRY_CLEANUP(ost_part_write_shards(&part, &part.unstable, folder, error));
-    OST_TRY_CLEANUP(ost_part_write_shards(&part, &part.stable, folder, error));
+    OST_TRY_CLEANUP(ost_part_write_unstable(&part, folder, error));
+    OST_TRY_CLEANUP(ost_part_write_stable(&part, folder, &options->reuse, error));
     status = ost_part_publish(&part, folder, error);
 cleanup:
     ost_part_release(&part);

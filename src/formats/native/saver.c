@@ -24,6 +24,7 @@ struct optstate_saver {
     char *snapshot;
     size_t snapshot_bytes;
     ost_part part;
+    ost_uploads uploads;
     optstate_read *copies; /* the lazy ones come last */
     size_t eager_count;
     size_t copy_count;
@@ -70,7 +71,7 @@ static void await_flag(optstate_saver *saver, const bool *flag) {
 }
 
 static bool is_copied(const ost_share *share) {
-    return share->extent && !share->stable && !ost_tensor_needs_io(share->view);
+    return share->twin < 0 && !share->stable && !ost_tensor_needs_io(share->view);
 }
 
 static optstate_status reserve_snapshot(optstate_saver *saver, optstate_error *error) {
@@ -106,7 +107,7 @@ static optstate_status plan_copies(optstate_saver *saver, optstate_error *error)
     for (int lazy = 0; lazy <= 1; lazy++) {
         saver->eager_count = saver->copy_count;
         for (size_t i = 0; i < part->share_count; i++) {
-            const ost_share *share = &part->shares[i];
+            ost_share *share = &part->shares[i];
             if (!is_copied(share) || share->lazy != lazy) {
                 continue;
             }
@@ -115,7 +116,7 @@ static optstate_status plan_copies(optstate_saver *saver, optstate_error *error)
             OST_TRY(ost_tensor_stored(&part->arena, view->dtype, view->ndim, view->shape, NULL, snapshot, offset, &copy,
                                       error));
             saver->copies[saver->copy_count++] = (optstate_read){view, {.data = saver->snapshot + offset}};
-            share->extent->tensor = copy;
+            share->view = copy;
             offset += OST_ROUND_UP(ost_tensor_bytes(view), COPY_ALIGNMENT);
         }
     }
@@ -135,17 +136,21 @@ static optstate_status await_release(optstate_saver *saver, optstate_error *erro
     return OPTSTATE_OK;
 }
 
-/* Writes the shards, or with NULL the part. What a failed disk has taken is freed at once. */
-static optstate_status write_locally(optstate_saver *saver, const ost_output *shards, optstate_error *error) {
+static optstate_status write_stable_locally(ost_part *part, const char *folder, optstate_error *error) {
+    return ost_part_write_stable(part, folder, &part->options.local_reuse, error);
+}
+
+typedef optstate_status (*stage_fn)(ost_part *part, const char *folder, optstate_error *error);
+
+/* What a failed disk has taken is freed at once. */
+static optstate_status write_locally(optstate_saver *saver, stage_fn stage, optstate_error *error) {
     ost_part *part = &saver->part;
     const char *folder = part->options.local_path;
     if (!folder || saver->local_failure.status != OPTSTATE_OK) {
         return OPTSTATE_OK;
     }
     optstate_error cause;
-    const optstate_status status = ost_folder_create(folder, &cause) != OPTSTATE_OK ? OPTSTATE_IO
-                                   : shards ? ost_part_write_shards(part, shards, folder, &cause)
-                                            : ost_part_publish(part, folder, &cause);
+    const optstate_status status = ost_folder_create(folder, &cause) != OPTSTATE_OK ? OPTSTATE_IO : stage(part, folder, &cause);
     if (status == OPTSTATE_OK) {
         return OPTSTATE_OK;
     }
@@ -161,22 +166,22 @@ static optstate_status write_part(optstate_saver *saver, optstate_error *error) 
     await_flag(saver, &saver->resumed);
     OST_TRY(copy(saver, saver->eager_count, saver->copy_count, part->options.work.threads, error));
     OST_TRY(is_only_local ? OPTSTATE_OK : ost_part_check_folder(part, error));
-    if (part->unstable.first) {
-        OST_TRY(write_locally(saver, &part->unstable, error));
-        OST_TRY(is_only_local ? OPTSTATE_OK : ost_part_write_shards(part, &part->unstable, folder, error));
+    if (part->has_unstable) {
+        OST_TRY(write_locally(saver, ost_part_write_unstable, error));
+        OST_TRY(is_only_local ? OPTSTATE_OK : ost_part_write_unstable(part, folder, error));
     }
     raise_flag(saver, &saver->copied);
     if (local) {
-        OST_TRY(write_locally(saver, &part->stable, error));
+        OST_TRY(write_locally(saver, write_stable_locally, error));
         OST_TRY(await_release(saver, error));
-        OST_TRY(write_locally(saver, NULL, error));
+        OST_TRY(write_locally(saver, ost_part_publish, error));
         saver->is_past_local = true;
         raise_flag(saver, &saver->local_is_over);
     }
     if (is_only_local) {
         return OPTSTATE_OK;
     }
-    OST_TRY(ost_part_write_shards(part, &part->stable, folder, error));
+    OST_TRY(ost_part_write_stable(part, folder, &part->options.reuse, error));
     OST_TRY(await_release(saver, error));
     return ost_part_publish(part, folder, error);
 }
@@ -208,12 +213,22 @@ static void *save_in_background(void *handle) {
     return NULL;
 }
 
+/* The caller goes on, and may change folder. */
+static optstate_status keep_path(ost_arena *arena, const char **path, optstate_error *error) {
+    OST_TRY(*path && **path ? ost_path_absolute(arena, *path, path, error) : OPTSTATE_OK);
+    OST_NEED(!*path || (*path = ost_arena_strdup(arena, *path)), error);
+    return OPTSTATE_OK;
+}
+
 static optstate_status begin(optstate_saver *saver, ost_state *state, const char *path, optstate_error *error) {
-    OST_TRY(ost_path_absolute(&saver->part.arena, path, &path, error)); /* the caller goes on, and may change folder */
-    const char **local = &saver->part.options.local_path;
-    OST_REQUIRE(!*local || saver->part.options.part_only, "`part_only` with a `local_path`", error);
-    OST_TRY(*local ? ost_path_absolute(&saver->part.arena, *local, local, error) : OPTSTATE_OK);
-    OST_NEED(!*local || (*local = ost_arena_strdup(&saver->part.arena, *local)), error);
+    optstate_save_options *options = &saver->part.options;
+    OST_REQUIRE(!options->local_path || options->part_only, "`part_only` with a `local_path`", error);
+    const char **paths[] = {&path, &options->local_path, &options->reuse.newest, &options->reuse.source,
+                            &options->local_reuse.newest, &options->local_reuse.source};
+    for (size_t i = 0; i < OST_COUNT_OF(paths); i++) {
+        OST_TRY(keep_path(&saver->part.arena, paths[i], error));
+    }
+    saver->part.uploads = &saver->uploads;
     OST_TRY(ost_part_plan(&saver->part, state, path, error));
     OST_TRY(plan_copies(saver, error));
     OST_TRY(copy(saver, 0, saver->eager_count, saver->callers_work.threads, error));

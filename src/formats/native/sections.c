@@ -23,8 +23,8 @@ static uint64_t header_bytes(uint64_t section_count) {
     return sizeof(preamble) + section_count * sizeof(ost_section) + sizeof(uint64_t);
 }
 
-void ost_sections_write(ost_buffer *out, const optstate_save_id *id, const ost_buffer *contents) {
-    preamble start = {.version = OST_NATIVE_VERSION, .section_count = OST_SECTION_COUNT, .id = *id};
+void ost_sections_write(ost_buffer *out, const optstate_save_id *id, uint32_t version, const ost_buffer *contents) {
+    preamble start = {.version = version, .section_count = OST_SECTION_COUNT, .id = *id};
     memcpy(start.magic, OST_NATIVE_MAGIC, sizeof start.magic);
     ost_buffer_append(out, &start, sizeof start);
     uint64_t offset = header_bytes(OST_SECTION_COUNT);
@@ -119,13 +119,14 @@ optstate_status ost_sections_open(const char *path, ost_sections *sections, opts
     OST_TRY(ost_file_read(&sections->file, sizeof start, header + sizeof start, table_bytes + sizeof digest, error));
     memcpy(&digest, header + sizeof start + table_bytes, sizeof digest);
     OST_TRY(ost_check_digest(path, header, sizeof start + table_bytes, digest, error));
-    if (start.version != OST_NATIVE_VERSION) {
+    if (start.version != OST_PLAIN_VERSION && start.version != OST_COMPRESSED_VERSION) {
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
                         "%s: it has format version %" PRIu32 ", and optstate " OPTSTATE_VERSION
                         " reads up to version %d; upgrade optstate",
-                        path, start.version, OST_NATIVE_VERSION);
+                        path, start.version, OST_COMPRESSED_VERSION);
     }
     sections->id = start.id;
+    sections->version = start.version;
     sections->count = start.section_count;
     memcpy(sections->table, header + sizeof start, table_bytes);
     return check_table(sections, info.size, error);

@@ -8,7 +8,9 @@
 #include "optstate/save.h"
 
 #define OST_NATIVE_MAGIC "OPTSTATE"
-#define OST_NATIVE_VERSION 1
+/* A checkpoint has the later version only if it has compressed shards. */
+#define OST_PLAIN_VERSION 1
+#define OST_COMPRESSED_VERSION 2
 #define OST_MOST_SECTIONS 64
 
 /* The sections that this version knows, in the order that it writes them. */
@@ -32,12 +34,13 @@ typedef struct ost_section {
 typedef struct ost_sections {
     ost_file file;
     optstate_save_id id;
+    uint32_t version;
     uint32_t count;
     ost_section table[OST_MOST_SECTIONS];
     const ost_section *known[OST_SECTION_COUNT];
 } ost_sections;
 
-void ost_sections_write(ost_buffer *out, const optstate_save_id *id, const ost_buffer *contents);
+void ost_sections_write(ost_buffer *out, const optstate_save_id *id, uint32_t version, const ost_buffer *contents);
 
 /* Reads and checks the header. The caller closes `sections->file`, after a failure too. */
 OST_FALLIBLE ost_sections_open(const char *path, ost_sections *sections, optstate_error *error);

@@ -10,9 +10,12 @@
 #include "state/view.h"
 #include "training/attributes.h"
 #include "training/health.h"
+#include "training/roles.h"
 
 /* A replica is cut among its holders into slabs of no less than this. */
 #define SMALLEST_SLAB_BYTES OST_MIB
+/* One thread compresses a share, so a larger one is cut. Counting elements cuts a weight where its master is cut. */
+#define MOST_COMPRESSED_ELEMS (INT64_C(1) << 23)
 
 typedef struct choosing {
     ost_part *part;
@@ -20,9 +23,10 @@ typedef struct choosing {
     ost_value *tied; /* the names that others are tied to, as keys */
     ost_value *seen; /* from where a share's bytes are to its number */
     ost_health_rules health;
-    ost_refused_numbers refused;
+    ost_training *training; /* only where weights are cut as their masters are */
+    ost_value *names;       /* with it: from a tensor's address to its name */
+    ost_share next;         /* what the shares of the tensor at hand have in common */
     bool may_have_twins;
-    uint32_t tensor_number;
     const char *name; /* of the tensor, or of the one that it is tied to */
 } choosing;
 
@@ -86,50 +90,154 @@ optstate_status optstate_save_share(const char *name, optstate_dtype dtype, int 
     return OPTSTATE_OK;
 }
 
-/* `whole` has the elements of `held`'s box of the tensor. */
-static optstate_status take_slab(const choosing *work, ost_tensor *whole, const ost_held *held, optstate_error *error) {
-    const int ndim = ost_tensor_is_forward_only(whole) ? 0 : whole->ndim; /* such a stream is not cut */
-    const slab own = slab_of(work->name, ndim, whole->shape, ost_tensor_bytes(whole), held->holder, held->holders);
-    if (own.count == 0) {
-        return OPTSTATE_OK;
-    }
+static optstate_status add_share(const choosing *work, ost_share share, const ost_box *box, optstate_error *error) {
     ost_part *part = work->part;
-    ost_share share = {work->tensor_number, held->lazy, held->stable,       (uint8_t)work->refused,
-                       .view = whole,       .twin = -1, .shard = UINT64_MAX};
-    ost_box box = held->piece.box;
-    if (own.count < own.length) {
-        box.offset[own.axis] += own.begin;
-        box.extent[own.axis] = own.count;
-        OST_TRY(ost_view_narrow(&part->arena, whole, own.axis, own.begin, own.count, &share.view, error));
+    const size_t axes_bytes = (size_t)box->ndim * sizeof *box->offset;
+    for (int i = 0; i < box->ndim && !share.offset; i++) {
+        OST_NEED(box->offset[i] == 0 || (share.offset = ost_arena_copy(&part->arena, box->offset, axes_bytes)), error);
     }
-    for (int i = 0; i < box.ndim && !share.offset; i++) {
-        OST_NEED(box.offset[i] == 0 ||
-                     (share.offset = ost_arena_copy(&part->arena, box.offset, (size_t)box.ndim * sizeof *box.offset)),
-                 error);
-    }
+    share.key = ost_hash(box->extent, axes_bytes, ost_hash(box->offset, axes_bytes, share.key));
+    share.is_unstable = ost_tensor_is_unstable(share.view);
     OST_TRY(work->may_have_twins ? find_twin(work, &share, error) : OPTSTATE_OK);
     OST_NEED(OST_RESERVE(part->shares, part->share_capacity, part->share_count + 1), error);
     part->shares[part->share_count++] = share;
     return OPTSTATE_OK;
 }
 
-static optstate_status take_tensor(const choosing *work, ost_tensor *tensor, optstate_error *error) {
-    ost_arena *arena = &work->part->arena;
-    for (const ost_held *held = tensor->held; held; held = held->next) {
-        const ost_piece *piece = &held->piece;
-        ost_tensor *whole;
-        OST_TRY(ost_tensor_create(arena, tensor->dtype, tensor->ndim, piece->box.extent, &whole, error));
-        ost_piece moved = *piece;
-        moved.box = ost_tensor_box(whole);
-        OST_TRY(ost_tensor_add(arena, whole, &moved, error));
-        OST_TRY(take_slab(work, whole, held, error));
+/* `whole` has the elements of `held`'s box of the tensor. */
+static optstate_status take_slab(const choosing *work, ost_tensor *whole, const ost_held *held, slab own,
+                                 optstate_error *error) {
+    const int64_t stride = whole->elems / own.length;
+    const int64_t step = work->part->options.compress ? OST_MAX(MOST_COMPRESSED_ELEMS / stride, 1) : own.count;
+    for (int64_t begin = own.begin, end = own.begin + own.count; begin < end; begin += step) {
+        ost_share share = work->next;
+        share.lazy = held->lazy;
+        share.stable = held->stable;
+        share.view = whole;
+        ost_box box = held->piece.box;
+        const int64_t count = OST_MIN(step, end - begin);
+        if (count < own.length) {
+            box.offset[own.axis] += begin;
+            box.extent[own.axis] = count;
+            OST_TRY(ost_view_narrow(&work->part->arena, whole, own.axis, begin, count, &share.view, error));
+        }
+        OST_TRY(add_share(work, share, &box, error));
     }
+    return OPTSTATE_OK;
+}
+
+/* A tensor without held pieces comes from a checkpoint, which every rank can read. NULL if this rank has none of it. */
+static const ost_held *first_held(const choosing *work, const ost_tensor *tensor, ost_held *all) {
     if (tensor->held || tensor->elems == 0 || !ost_tensor_has_pieces(tensor)) {
+        return tensor->held;
+    }
+    *all = (ost_held){{.box = ost_tensor_box(tensor)}, work->part->options.rank, work->part->options.ranks};
+    return all;
+}
+
+static optstate_status view_held(ost_arena *arena, ost_tensor *tensor, const ost_held *held, ost_tensor **view,
+                                 optstate_error *error) {
+    *view = tensor;
+    if (!tensor->held) {
         return OPTSTATE_OK;
     }
-    /* It comes from a checkpoint, which every rank can read. */
-    const ost_held all = {{.box = ost_tensor_box(tensor)}, work->part->options.rank, work->part->options.ranks};
-    return take_slab(work, tensor, &all, error);
+    OST_TRY(ost_tensor_create(arena, tensor->dtype, tensor->ndim, held->piece.box.extent, view, error));
+    ost_piece moved = held->piece;
+    moved.box = ost_tensor_box(*view);
+    return ost_tensor_add(arena, *view, &moved, error);
+}
+
+static bool is_same_box(const ost_box *a, const ost_box *b) {
+    const size_t size = (size_t)a->ndim * sizeof *a->offset;
+    return memcmp(a->offset, b->offset, size) == 0 && memcmp(a->extent, b->extent, size) == 0;
+}
+
+/* A weight can be left out only by a rank that writes the same box of its master. So it is cut as that is, wherever
+ * each holder of the master has the weight too: where all ranks have it whole, or both are replicated alike. */
+static const ost_tensor *master_to_follow(const choosing *work, ost_tensor *weight, const ost_held *held) {
+    const bool may_follow = work->training && held && !held->next && held->holders > 1 &&
+                            ost_may_be_rounding(weight->dtype) && !ost_tensor_is_forward_only(weight);
+    const ost_parameter *parameter = may_follow ? ost_parameter_of(work->training, weight) : NULL;
+    const ost_tensor *master = parameter ? parameter->master : NULL;
+    if (!master || master->dtype != OPTSTATE_F32 || !ost_tensor_has_shape(master, weight->ndim, weight->shape) ||
+        !ost_map_get_int(work->names, (intptr_t)master) || ost_tensor_is_forward_only(master)) {
+        return NULL;
+    }
+    const ost_held *other = master->held;
+    const bool is_everywhere =
+        held->holders == work->part->options.ranks && ost_box_elems(&held->piece.box) == weight->elems;
+    const bool is_alike =
+        other && !other->next && other->holders == held->holders && is_same_box(&other->piece.box, &held->piece.box);
+    return is_everywhere || is_alike ? master : NULL;
+}
+
+static optstate_status follow_master(const choosing *work, ost_tensor *weight, const ost_held *held,
+                                     const ost_tensor *master, optstate_error *error) {
+    ost_arena *arena = &work->part->arena;
+    const char *name = ost_map_get_int(work->names, (intptr_t)master)->text;
+    ost_tensor *whole;
+    ost_held all;
+    OST_TRY(view_held(arena, weight, held, &whole, error));
+    for (const ost_held *lead = first_held(work, master, &all); lead; lead = lead->next) {
+        const ost_held part = {{.box = lead->piece.box}, .lazy = held->lazy, .stable = held->stable};
+        ost_box inside = lead->piece.box;
+        for (int axis = 0; axis < inside.ndim; axis++) {
+            inside.offset[axis] -= held->piece.box.offset[axis];
+        }
+        ost_tensor *view;
+        OST_TRY(ost_view_slice(arena, whole, &inside, &view, error));
+        OST_TRY(ost_tensor_seal(arena, view, error));
+        const slab own = slab_of(name, view->ndim, view->shape, (uint64_t)view->elems * sizeof(float), lead->holder,
+                                 lead->holders);
+        OST_TRY(take_slab(work, view, &part, own, error));
+    }
+    return OPTSTATE_OK;
+}
+
+static optstate_status take_tensor(const choosing *work, ost_tensor *tensor, optstate_error *error) {
+    ost_held all;
+    const ost_held *held = first_held(work, tensor, &all);
+    const ost_tensor *master = master_to_follow(work, tensor, held);
+    if (master) {
+        return follow_master(work, tensor, held, master, error);
+    }
+    for (; held; held = held->next) {
+        ost_tensor *whole;
+        OST_TRY(view_held(&work->part->arena, tensor, held, &whole, error));
+        const int ndim = ost_tensor_is_forward_only(whole) ? 0 : whole->ndim; /* such a stream is not cut */
+        const slab own = slab_of(work->name, ndim, whole->shape, ost_tensor_bytes(whole), held->holder, held->holders);
+        OST_TRY(take_slab(work, whole, held, own, error));
+    }
+    return OPTSTATE_OK;
+}
+
+/* A state whose tables cannot be made is saved all the same. */
+static optstate_status find_masters(choosing *work, ost_state *state, const ost_value *leaves, optstate_error *error) {
+    ost_arena *arena = work->scratch;
+    ost_training *training = NULL;
+    const optstate_status status = ost_training_of(state, &training, error);
+    if (status != OPTSTATE_OK) {
+        return status == OPTSTATE_NO_MEMORY ? status : OPTSTATE_OK;
+    }
+    work->training = training;
+    work->names = ost_value_new(arena, OPTSTATE_MAP);
+    for (uint32_t i = 0; i < leaves->count; i++) {
+        const ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
+        OST_NEED(!tensor || ost_attribute(tensor, OST_ATTR_ALIAS_OF) ||
+                     ost_map_put(arena, work->names, ost_value_int(arena, (intptr_t)tensor), leaves->keys[i]),
+                 error);
+    }
+    return OPTSTATE_OK;
+}
+
+static void describe_shares(choosing *work, const ost_tensor *tensor, const char *name) {
+    const ost_role role = ost_role_of(tensor);
+    ost_share *share = &work->next;
+    share->refused = (uint8_t)ost_health_refuses(&work->health, tensor);
+    share->key = ost_hash(name, strlen(name), tensor->dtype);
+    share->branch = (uint32_t)ost_hash(name, strcspn(name, "/"), 0);
+    share->is_frozen = role == OST_ROLE_FROZEN;
+    share->is_trained = role == OST_ROLE_UNKNOWN && share->refused == OST_REFUSE_NOT_FINITE;
 }
 
 static optstate_status take_leaves(choosing *work, const ost_value *leaves, optstate_error *error) {
@@ -145,21 +253,22 @@ static optstate_status take_leaves(choosing *work, const ost_value *leaves, opts
             const char *tied_to = ost_value_as_string(ost_attribute(tensor, OST_ATTR_ALIAS_OF));
             work->name = tied_to ? tied_to : leaves->keys[i]->text;
             work->may_have_twins = ost_map_get(work->tied, work->name) || (tensor->held && tensor->held->next);
-            work->refused = ost_health_refuses(&work->health, tensor);
+            describe_shares(work, tensor, leaves->keys[i]->text);
             OST_TRY(take_tensor(work, tensor, error));
-            work->tensor_number++;
+            work->next.tensor_number++;
         }
     }
     return OPTSTATE_OK;
 }
 
-optstate_status ost_part_choose_shares(ost_part *part, const ost_state *state, optstate_error *error) {
+optstate_status ost_part_choose_shares(ost_part *part, ost_state *state, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
-    choosing work = {part, &scratch, ost_value_new(&scratch, OPTSTATE_MAP), ost_value_new(&scratch, OPTSTATE_MAP)};
+    choosing work = {part, &scratch, ost_value_new(&scratch, OPTSTATE_MAP), ost_value_new(&scratch, OPTSTATE_MAP), .next.twin = -1};
     ost_value *leaves;
     OST_TRY_CLEANUP(ost_tree_leaves_again(&scratch, state->root, state->leaves, &leaves, error));
     OST_TRY_CLEANUP(ost_health_rules_of(&scratch, state, &work.health, error));
+    OST_TRY_CLEANUP(part->options.compress && part->options.ranks > 1 ? find_masters(&work, state, leaves, error) : OPTSTATE_OK);
     status = take_leaves(&work, leaves, error);
 cleanup:
     ost_arena_release(&scratch);

@@ -24,6 +24,7 @@ from optstate.torch._checkpoint.resuming import Search
 from optstate.torch._checkpoint.save import background
 from optstate.torch._checkpoint.save.api import DEFAULT_TIMEOUT, Snapshot, start_save
 from optstate.torch._checkpoint.save.background import PendingSave
+from optstate.torch._checkpoint.save.reuse import Reuse
 from optstate.torch._checkpoint.sigterm import Watch
 from optstate.torch._checkpoint.stopping import Ballot
 from optstate.torch._core import staging
@@ -101,6 +102,8 @@ class CheckpointManager:
     The `keep` newest stay (all by default). So do each multiple of `keep_every`, the best by `keep_best`, and the last
     one that is finite. Every rank of `group` makes the same calls.
 
+    A save links to the shards of an earlier step that still hold the live bytes, unless `reuse` is False.
+
     With `local`, a folder on each host's own disk, every save also goes there and to one other host. At the multiples
     of `local_every` between, `step` saves only there.
     """
@@ -117,6 +120,8 @@ class CheckpointManager:
         local_every: int | None = None,
         snapshot: Snapshot = "eager",
         timeout: float = DEFAULT_TIMEOUT,
+        compress: bool = False,
+        reuse: bool = True,
         rng: bool = True,
         sigterm: bool = True,
         group: Group = None,
@@ -131,6 +136,7 @@ class CheckpointManager:
         self.report: LoadReport | None = None  # of the last resume
         self._snapshot = snapshot
         self._timeout = timeout
+        self._compress, self._reuses = compress, reuse
         self._extras = {_RNG_KEY: PerRank(_Generators())} if rng else {}
         self._group = group
         self._job: _native.Job | None = None  # on the first rank
@@ -231,7 +237,8 @@ class CheckpointManager:
 
     def _start(self, state: Mapping[Any, Any], step: int, metrics: Metrics, is_durable: bool = True) -> PendingSave:
         ranks = Ranks(self._group)
-        local = LocalSave(self.local, step, is_durable) if self.local else None
+        local = LocalSave(self.local, step, is_durable, self._reuses) if self.local else None
+        reuse = Reuse(self.dir) if self._reuses and is_durable else None
         numbers: list[_Numbers] = []
 
         def at_call() -> None:
@@ -242,11 +249,13 @@ class CheckpointManager:
         def begin() -> None:
             if ranks.rank == 0:
                 self._begin(step, numbers[0].read(), is_durable, local)
+                if reuse and self._job:
+                    reuse.choice = _native.job_choose_reuse(self._job, self._retention)
 
         def end() -> None:
             try:
                 if self._job and is_durable:
-                    _native.job_end_save(self._job, *self._retention)
+                    _native.job_end_save(self._job, self._retention)
             except Error as error:
                 warnings.warn(f"old checkpoints were not removed: {error}", CheckpointWarning, stacklevel=1)
 
@@ -261,6 +270,8 @@ class CheckpointManager:
             at_call=at_call,
             begin=begin,
             may_defer=self._has_saved,
+            compress=self._compress,
+            reuse=reuse,
             local=local,
         )
         self._has_saved = True

@@ -140,7 +140,7 @@ class StorageWriter(BlockingAsyncStager, storage.StorageWriter):
         ]
 
     def _options(self, save_id: bytes, rank: int, ranks: int) -> "_native.SaveOptions":
-        return os.fsencode(self.path or ""), save_id, rank, ranks, DEFAULT_TIMEOUT
+        return os.fsencode(self.path or ""), save_id, rank, ranks, DEFAULT_TIMEOUT, False, None, None
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         ticket: _Ticket = plan.storage_data

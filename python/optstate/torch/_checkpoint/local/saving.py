@@ -22,6 +22,7 @@ from optstate.torch._checkpoint.local.link import Link, LinkError
 from optstate.torch._checkpoint.local.streams import Stream
 from optstate.torch._checkpoint.save.collector import rare_collections
 from optstate.torch._checkpoint.save.rendezvous import Rendezvous
+from optstate.torch._checkpoint.save.reuse import Reuse
 from optstate.torch._core.ranks import Ranks, attempt
 from optstate.torch._core.timed_store import TimedStore, patience
 
@@ -46,10 +47,11 @@ def _together(works: Sequence[Callable[[], None]]) -> None:
 
 
 class LocalSave:
-    def __init__(self, folder: Path, step: int, is_also_durable: bool) -> None:
+    def __init__(self, folder: Path, step: int, is_also_durable: bool, reuses: bool) -> None:
         self.is_also_durable, self._step = is_also_durable, step
         self.name = ""  # of the step's folder, which rank 0 chooses
         self._folder = folder
+        self.reuse = Reuse(folder) if reuses else None
         self._trouble: Trouble | None = None
         self._role = hosts.Role(None, [], None, [])
 
@@ -65,6 +67,8 @@ class LocalSave:
     def begin(self, job: "_native.Job") -> None:
         self._job = job
         self.name = _native.job_begin_local_save(job, self._step, self.is_also_durable)
+        if self.reuse:
+            self.reuse.choice = _native.job_choose_local_reuse(job, tuple(hosts.steps_in(self._folder)))
 
     def _judge(self, offers: list[Any], work: Callable[[], None], is_last: bool) -> list[Any]:
         """Tells all of the first trouble, and each leader what to remove."""
@@ -101,11 +105,17 @@ class LocalSave:
         except LinkError as error:
             self._trouble = self._trouble or Trouble(True, str(error))
 
+    @property
+    def _earlier(self) -> Path | None:
+        source = self.reuse and self.reuse.source
+        return Path(source) if source else None
+
     def _send(self, other: int, topic: str, glob: str) -> None:
-        self._through(other, topic, lambda stream: stream.send_files(sorted(self.path.glob(glob))))
+        earlier = self._earlier.glob(glob) if self._earlier else ()
+        self._through(other, topic, lambda stream: stream.send_files(sorted(self.path.glob(glob)), earlier))
 
     def _receive(self, other: int, topic: str) -> None:
-        self._through(other, topic, lambda stream: stream.receive_files(self.path))
+        self._through(other, topic, lambda stream: stream.receive_files(self.path, self._earlier))
 
     def _gather_parts(self) -> None:
         _together([functools.partial(self._receive, child, "parts") for child in self._role.children])
@@ -116,7 +126,7 @@ class LocalSave:
         rank, role = self._ranks.rank, self._role
         works = [functools.partial(self._receive, sender, f"shards of {sender}") for sender in role.senders]
         if role.receiver is not None:
-            own = f"*-rank{rank:05}-*.safetensors"
+            own = f"*-rank{rank:05}-*"
             _together([*works, lambda: self._send(role.receiver or 0, f"shards of {rank}", own), self._gather_parts])
 
     def _spread_manifest(self) -> None:
@@ -151,7 +161,7 @@ class LocalSave:
 
     def conclude(self, rendezvous: Rendezvous, ranks: Ranks, options: "_native.SaveOptions") -> None:
         """Collective."""
-        _, self._id, _, _, timeout = options
+        _, self._id, _, _, timeout, *_ = options
         self._ranks, self._seconds = ranks, patience(timeout)
 
         def unite() -> None:

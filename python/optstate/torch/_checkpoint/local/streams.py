@@ -2,17 +2,43 @@
 
 import collections
 import contextlib
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from optstate import _native
+from optstate._errors import Error
 from optstate._paths import sync
 from optstate.torch._checkpoint.local.link import CHUNK_BYTES, Link, LinkError
 
 CHUNKS_IN_FLIGHT = 2
+LARGEST_HEADER_BYTES = 100_000_000
+
+
+def _header_digest(shard: Path) -> str:
+    with shard.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return hashlib.sha256(file.read(min(length, LARGEST_HEADER_BYTES))).hexdigest()
+
+
+def _earlier_names(files: Sequence[Path], earlier: Iterable[Path]) -> dict[str, tuple[str, str]]:
+    """For each file that is a link to an earlier one: that one's name, and the digest of its header."""
+    with contextlib.suppress(OSError):
+        names = {old.stat().st_ino: old.name for old in earlier}
+        return {file.name: (old, _header_digest(file)) for file in files if (old := names.get(file.stat().st_ino))}
+    return {}
+
+
+def _link_own_copy(old: Path, header_digest: str, new: Path) -> bool:
+    with contextlib.suppress(OSError, Error):
+        if _header_digest(old) == header_digest:
+            _native.save_link_shard(os.fsencode(old), os.fsencode(new))
+            return True
+    return False
 
 
 class Stream:
@@ -70,9 +96,12 @@ class Stream:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def send_files(self, files: Sequence[Path]) -> None:
+    def send_files(self, files: Sequence[Path], earlier: Iterable[Path] = ()) -> None:
+        """What is a link to one of `earlier` is not sent if the other side can link to its own copy of that."""
+        self.link.tell(offered := _earlier_names(files, earlier))
+        linked = self.link.hear() if offered else []
         sizes = {}
-        for file in files:
+        for file in (file for file in files if file.name not in linked):
             with self._on_disk(file):
                 sizes[file] = file.stat().st_size
         self.link.tell([(file.name, size) for file, size in sizes.items()])
@@ -80,7 +109,14 @@ class Stream:
             self.send_range(file, 0, size)
         self.link.hear()  # a link that closed now could lose what is still on its way
 
-    def receive_files(self, folder: Path) -> None:
+    def receive_files(self, folder: Path, earlier: Path | None = None) -> None:
+        if offered := self.link.hear():
+            linked = [
+                name
+                for name, (old, digest) in offered.items()
+                if earlier and _link_own_copy(earlier / Path(old).name, digest, folder / Path(name).name)
+            ]
+            self.link.tell(linked)
         for name, size in self.link.hear():
             self._receive_file(folder / Path(name).name, size)
         with self._on_disk(folder):

@@ -24,7 +24,7 @@ class Holding(NamedTuple):
 def holding_of(step: Path) -> Holding:
     shards: list[str] = []
     with contextlib.suppress(OSError, Error):
-        shards = [name for name in os.listdir(step) if name.endswith(".safetensors")]
+        shards = [name for name in os.listdir(step) if name.endswith((".safetensors", ".compressed"))]
         return Holding(shards, *_native.save_examine(os.fsencode(step)))
     return Holding(shards, None, True)
 

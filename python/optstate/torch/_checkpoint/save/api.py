@@ -14,6 +14,7 @@ from optstate.torch._checkpoint.save.background import PendingSave
 from optstate.torch._checkpoint.save.job import Job, State
 from optstate.torch._checkpoint.save.joining import has_met
 from optstate.torch._checkpoint.save.rendezvous import CollectiveRendezvous, StoreRendezvous, roll_call
+from optstate.torch._checkpoint.save.reuse import Reuse
 from optstate.torch._core.ranks import Group, Ranks
 
 Snapshot = Literal["eager", "lazy"]
@@ -41,12 +42,13 @@ def _save_now(job: Job, take: Callable[[], None], begin: Callable[[], None]) -> 
         job.conclude(in_store or CollectiveRendezvous(ranks), lambda: _native.save_part(job.handle, job.options))
 
 
-def save(state: State, path: str | os.PathLike[str], *, group: Group = None, collective: bool = True) -> None:
+def save(state: State, path: str | os.PathLike[str], *, compress: bool = False, group: Group = None, collective: bool = True) -> None:
     """Saves `state` in the native format. A checkpoint that is at `path` stays whole until the new one is.
 
-    Every rank of `group` makes the call. With `collective=False` this process saves alone.
+    Every rank of `group` makes the call. With `collective=False` this process saves alone. `compress` loses
+    no bit, and only optstate reads its result.
     """
-    job = Job(folder_to_write(path), Ranks(group, collective), None, DEFAULT_TIMEOUT)
+    job = Job(folder_to_write(path), Ranks(group, collective), None, DEFAULT_TIMEOUT, compress)
 
     def take() -> None:
         background.wait_for_pending()
@@ -67,6 +69,8 @@ def start_save(
     at_call: Callable[[], None] = _nothing,
     begin: Callable[[], None] = _nothing,
     may_defer: bool = False,
+    compress: bool = False,
+    reuse: Reuse | None = None,
     local: LocalSave | None = None,
 ) -> PendingSave:
     """async_save, with work of the caller's. A failure of `at_call` or `begin` on one rank is the save's on all.
@@ -77,7 +81,7 @@ def start_save(
     must_block = ranks.count > 1 and ranks.store is None  # they can meet only in collectives, on this thread
     if must_block and local:
         raise ArgumentError("`local` needs a group with a store, which MPI's lack; pass one of gloo or NCCL as `group`")
-    job = Job(folder_to_write(path), ranks, None if must_block else snapshot, timeout, local)
+    job = Job(folder_to_write(path), ranks, None if must_block else snapshot, timeout, compress, reuse, local)
 
     def take() -> None:
         if snapshot not in ("eager", "lazy"):
@@ -102,6 +106,7 @@ def async_save(
     *,
     snapshot: Snapshot = "eager",
     timeout: float = DEFAULT_TIMEOUT,
+    compress: bool = False,
     group: Group = None,
     collective: bool = True,
 ) -> PendingSave:
@@ -111,4 +116,4 @@ def async_save(
     waits for what is left, and the call makes no collective either. `timeout` is how many seconds to wait for ranks
     that are alive and slow.
     """
-    return start_save(state, path, Ranks(group, collective), snapshot, timeout, _nothing, may_defer=True)
+    return start_save(state, path, Ranks(group, collective), snapshot, timeout, _nothing, may_defer=True, compress=compress)

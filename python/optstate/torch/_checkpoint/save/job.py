@@ -20,6 +20,7 @@ from optstate.torch._checkpoint.save.downloads import Downloads
 from optstate.torch._checkpoint.save.layout import layout_of
 from optstate.torch._checkpoint.save.lazy import LazyTensors
 from optstate.torch._checkpoint.save.rendezvous import Rendezvous
+from optstate.torch._checkpoint.save.reuse import Reuse
 from optstate.torch._checkpoint.save.walk import Walk
 from optstate.torch._checkpoint.unfinished import refuse_to_save
 from optstate.torch._core import staging
@@ -48,11 +49,14 @@ def _agree(offers: list[dict[str, Any]]) -> dict[str, Any]:
         raise ArgumentError(f"the ranks name different folders or steps ({sorted(folders)}); all must pass the same")
     if len({offer["tiers"] for offer in offers}) > 1:
         raise ArgumentError("the ranks' managers differ in `local`, `local_every` or `save_every`; all must agree")
+    if len({offer["compress"] for offer in offers}) > 1:
+        raise ArgumentError("the ranks differ in `compress`; all must agree")
     _check_partitions(offers)
     flags = {flag: any(offer[flag] for offer in offers) for flag in _FLAGS}
     return flags | {
         "id": offers[0]["id"],
         "local": offers[0]["local"],
+        "reuse": offers[0]["reuse"],
         "plan": replicas.find_plan([offer["claims"] for offer in offers]),
     }
 
@@ -61,11 +65,12 @@ class Job:
     """`take` runs on the caller's thread. So does `prepare`, unless the job `is_deferred`."""
 
     def __init__(
-        self, path: Location, ranks: Ranks, snapshot: str | None, timeout: float, local: LocalSave | None = None
+        self, path: Location, ranks: Ranks, snapshot: str | None, timeout: float, compress: bool, reuse: Reuse | None = None, local: LocalSave | None = None
     ) -> None:
         """`snapshot` is None for a save that blocks."""
         self.path, self.ranks, self.snapshot, self.timeout = path, ranks, snapshot, timeout
         self.id, self.local = b"", local
+        self._compress, self._reuses = bool(compress), (reuse, local.reuse if local else None)
         self.is_deferred = False
         self.lazy: LazyTensors | None = None
         self.handle = _native.create_state()
@@ -75,7 +80,9 @@ class Job:
     @property
     def options(self) -> "_native.SaveOptions":
         path = self.local.path if self.local and not self.local.is_also_durable else self.path
-        return os.fsencode(path), self.id, self.ranks.rank, self.ranks.count, self.timeout
+        reuse, local_reuse = (each.options if each else None for each in self._reuses)
+        ranks = self.ranks
+        return os.fsencode(path), self.id, ranks.rank, ranks.count, self.timeout, self._compress, reuse, local_reuse
 
     @property
     def has_downloads(self) -> bool:
@@ -117,14 +124,18 @@ class Job:
                     self._locals[i] = clone
             self._description = Description(self._walk, self._layout.entries, self._locals, self.snapshot)
             self._claims = self._description.claims() if self.ranks.count > 1 else []
-            own = {"id": os.urandom(16).hex(), "folder": self.path.name, "waits": not self.is_deferred}
+            own: dict[str, Any] = {"id": os.urandom(16).hex(), "folder": self.path.name, "waits": not self.is_deferred}
             own |= {"local": self.local and self.local.name, "tiers": self.local and self.local.is_also_durable}
+            own |= {"compress": self._compress, "reuse": [each and each.choice for each in self._reuses]}
             return vars(self._walk.facts) | own | {"claims": replicas.summary_of(self._claims, self.ranks)}
 
         agreed = rendezvous.decide(offer, _agree)
         self.id = bytes.fromhex(agreed["id"])
         if self.local:
             self.local.name = agreed["local"]
+        for reuse, choice in zip(self._reuses, agreed["reuse"], strict=True):
+            if reuse and choice:
+                reuse.choice = choice
         self.handle.describe(
             ranks=self.ranks.count,
             dp=-1 if agreed["sharded_tensors"] else self.ranks.count,

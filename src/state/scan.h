@@ -1,6 +1,6 @@
 /* Passes tensors, alone or in pairs, through a function: a chunk at a time, on threads, in bounded memory. */
-#ifndef OST_RUN_SCAN_H
-#define OST_RUN_SCAN_H
+#ifndef OST_STATE_SCAN_H
+#define OST_STATE_SCAN_H
 
 #include "state/progress.h"
 #include "state/tensor.h"
@@ -27,13 +27,15 @@ typedef struct ost_span {
 typedef void (*ost_chunk_fn)(const void *context, const ost_span *span, const void *const data[2], int64_t first,
                              size_t elems);
 
-/* Start from {0}, with `visit` and what else is needed. */
+/* Start from {0}, with what is needed. Without `visit` it only reads. */
 typedef struct ost_scan {
     ost_chunk_fn visit;
     const void *context;
     size_t result_bytes;
     bool keep_going;      /* damage ends only its span */
     int64_t sample_elems; /* if not 0, a larger job is read only for so many at its start, middle and end */
+    /* If set, it is asked before each chunk whether the rest of the span can be left unread. */
+    bool (*is_settled)(const ost_span *span);
     ost_arena arena;
     ost_span *spans; /* those of one job are next to each other, in order */
     size_t count;

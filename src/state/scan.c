@@ -1,4 +1,4 @@
-#include "run/scan.h"
+#include "state/scan.h"
 
 #include "base/alloc.h"
 #include "base/checked.h"
@@ -7,6 +7,7 @@
 
 /* Large, since a tensor that is stored transposed is read across all of its rows for each chunk. */
 #define CHUNK_BYTES (2 * OST_MIB)
+#define CACHED_CHUNK_BYTES (256 * OST_KIB)
 #define SPAN_BYTES (16 * OST_MIB)
 #define MAX_SPANS_A_JOB 1024
 #define BYTES_A_THREAD (2 * CHUNK_BYTES + 2 * OST_MIB)
@@ -61,19 +62,34 @@ optstate_status ost_scan_add(ost_scan *scan, const ost_tensor *first, const ost_
     return OPTSTATE_OK;
 }
 
+static int64_t chunk_elems(const ost_span *span) {
+    bool is_plain = true;
+    for (int side = 0; side < 2 && span->tensors[side]; side++) {
+        is_plain = is_plain && ost_tensor_memory(span->tensors[side]);
+    }
+    return (int64_t)((is_plain ? CACHED_CHUNK_BYTES : CHUNK_BYTES) / optstate_dtype_bytes(span->tensors[0]->dtype));
+}
+
 static optstate_status read_span(const scan_run *run, const ost_span *span, scan_worker *worker,
                                  optstate_error *error) {
+    const ost_scan *scan = run->scan;
     const optstate_dtype dtype = span->tensors[0]->dtype;
     const size_t elem_bytes = optstate_dtype_bytes(dtype);
-    const void *const data[2] = {worker->chunks, worker->chunks + CHUNK_BYTES};
-    for (int64_t at = span->begin; at < span->end;) {
-        const int64_t elems = OST_MIN((int64_t)(CHUNK_BYTES / elem_bytes), span->end - at);
-        OST_TRY(ost_look_ahead(&worker->gatherer, worker->agenda, (size_t)(span - run->scan->spans), at, error));
-        for (int side = 0; side < 2 && span->tensors[side]; side++) {
+    const char *memory = ost_tensor_memory(span->tensors[0]);
+    memory = (uintptr_t)memory % elem_bytes ? NULL : memory;
+    const int64_t step = chunk_elems(span);
+    for (int64_t at = span->begin; at < span->end && !(scan->is_settled && scan->is_settled(span));) {
+        const int64_t elems = OST_MIN(step, span->end - at);
+        const void *const data[2] = {memory ? memory + (size_t)at * elem_bytes : worker->chunks,
+                                     worker->chunks + CHUNK_BYTES};
+        OST_TRY(ost_look_ahead(&worker->gatherer, worker->agenda, (size_t)(span - scan->spans), at, error));
+        for (int side = memory ? 1 : 0; side < 2 && span->tensors[side]; side++) {
             OST_TRY(ost_gather_range(&worker->gatherer, span->tensors[side], NULL, at, at + elems, dtype,
                                      worker->chunks + side * CHUNK_BYTES, error));
         }
-        run->scan->visit(run->scan->context, span, data, at, (size_t)elems);
+        if (scan->visit) {
+            scan->visit(scan->context, span, data, at, (size_t)elems);
+        }
         OST_TRY(ost_progress_add(run->progress, (uint64_t)elems * elem_bytes, error));
         at += elems;
     }
