@@ -19,16 +19,32 @@ enum {
     TAKES_CONVERT = 16,
     TAKES_LATEST = 32,
     TAKES_LS = 64,
+    TAKES_AVERAGE = 128,
+    TAKES_PLOT = 256,
 };
 
+/* What draws a plot. Only the Python package has one. */
+typedef struct painter {
+    optstate_status (*begin)(const char *run, const char *path, optstate_error *error);
+    /* An item of optstate_run_list, and what optstate_measure_weights gave for it. */
+    optstate_status (*add_step)(const optstate_value *step, const optstate_value *measures, optstate_error *error);
+    optstate_status (*finish)(optstate_error *error);
+} painter;
+
 typedef struct arguments {
-    const char *paths[2];
+    const struct command *command;
+    const painter *painter;
+    char *const *paths;
+    size_t path_count;
     optstate_open_options open;
     optstate_convert_options convert;
     optstate_diff_options diff;
     uint64_t memory_bytes;
     const char *layout_of;
     const char *like_path;
+    const char *lora_base_path;
+    double *coefficients;
+    size_t coefficient_count;
     bool json;
     bool stats;
     bool quick;
@@ -40,7 +56,7 @@ typedef struct arguments {
 typedef struct command {
     const char *name;
     const char *operands;
-    int operand_count;
+    int operand_count; /* with TAKES_AVERAGE, the least */
     unsigned takes;
     int (*run)(const arguments *given); /* returns the exit status */
     const char *summary;
@@ -48,8 +64,12 @@ typedef struct command {
     const char *examples;
 } command;
 
-/* `argv[0]` is the command's name. Prints what is wrong, if it returns false. */
-bool arguments_parse(const command *of, int argc, char **argv, arguments *given);
+/* These set the error, and return its status. */
+__attribute__((format(printf, 2, 3))) optstate_status refuse(optstate_error *error, const char *format, ...);
+optstate_status refuse_memory(optstate_error *error);
+
+/* `argv[0]` is the command's name. */
+optstate_status arguments_parse(const command *of, int argc, char **argv, arguments *given, optstate_error *error);
 void arguments_release(arguments *given);
 void print_command_help(const command *of);
 
@@ -60,6 +80,7 @@ int run_convert(const arguments *given);
 int run_config(const arguments *given);
 int run_latest(const arguments *given);
 int run_ls(const arguments *given);
+int run_plot(const arguments *given);
 int run_info(const arguments *given);
 
 #endif

@@ -8,18 +8,18 @@ bool has_filter(const arguments *given) {
     return *given->open.include || *given->open.exclude;
 }
 
-optstate_status checkpoint_open(const arguments *given, optstate_state **state, optstate_error *error) {
-    const optstate_status status = optstate_state_open(given->paths[0], &given->open, state, error);
+optstate_status checkpoint_open(const arguments *given, size_t index, optstate_state **state, optstate_error *error) {
+    const optstate_status status = optstate_state_open(given->paths[index], &given->open, state, error);
     if (status != OPTSTATE_OK || leaf_count(*state) || !has_filter(given)) {
         return status;
     }
     optstate_state_close(*state);
     *state = NULL;
-    snprintf(error->message, sizeof error->message,
-             "--include and --exclude leave nothing of %s; a glob must match a whole name, as 'model/*' and '*.bias' "
-             "do, and `optstate inspect` lists the names",
-             given->paths[0]);
-    return error->status = OPTSTATE_BAD_ARGUMENT;
+    return refuse(
+        error,
+        "--include and --exclude leave nothing of %s; a glob must match a whole name, as 'model/*' and '*.bias' "
+        "do, and `optstate inspect` lists the names",
+        given->paths[index]);
 }
 
 size_t leaf_count(const optstate_state *state) {

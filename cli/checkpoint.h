@@ -17,8 +17,8 @@ typedef struct totals {
     uint64_t bytes;
 } totals;
 
-/* Opens the first path. It is an error if --include and --exclude leave nothing of it. */
-optstate_status checkpoint_open(const arguments *given, optstate_state **state, optstate_error *error);
+/* Opens one of the paths. It is an error if --include and --exclude leave nothing of it. */
+optstate_status checkpoint_open(const arguments *given, size_t index, optstate_state **state, optstate_error *error);
 bool has_filter(const arguments *given);
 
 size_t leaf_count(const optstate_state *state);

@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "checkpoint.h"
+#include "conversion.h"
 #include "optstate/spill.h"
 #include "print.h"
 #include "progress.h"
@@ -26,10 +27,10 @@ static void report(const optstate_state *state, const arguments *given, const op
         bytes += (uint64_t)optstate_value_int(optstate_value_item(files, i));
     }
     if (given->convert.dry_run) {
-        print_plan(state, given->paths[0], files);
+        print_plan(state, given->paths[given->path_count - 2], files);
     }
     printf(given->convert.dry_run ? "would write " : "wrote ");
-    print_padded(given->paths[1], 0);
+    print_padded(given->paths[given->path_count - 1], 0);
     if (given->convert.dry_run) {
         printf(": %s (%s bytes)\n", format_bytes(bytes).text, format_count(bytes).text);
     } else {
@@ -40,31 +41,22 @@ static void report(const optstate_state *state, const arguments *given, const op
 int run_convert(const arguments *given) {
     const char *scratch = getenv("TMPDIR");
     optstate_spill_metadata(scratch && *scratch ? scratch : "/var/tmp"); /* /tmp is often memory itself */
-    optstate_state *state = NULL;
+    conversion job = {0};
     optstate_error error;
-    if (checkpoint_open(given, &state, &error) != OPTSTATE_OK) {
-        return print_failure(&error);
+    optstate_status status = conversion_open(given, &job, &error);
+    if (status == OPTSTATE_OK) {
+        const char *verb = job.earlier_count ? "averaging" : "converting";
+        status = conversion_run(given, progress_start(verb, given->memory_bytes), &job, &error);
+        progress_clear();
+        print_warnings(optstate_state_warnings(job.state));
     }
-    optstate_convert_options options = given->convert;
-    if (given->like_path && optstate_state_open(given->like_path, NULL, &options.like, &error) != OPTSTATE_OK) {
-        optstate_state_close(state);
-        return print_failure(&error);
-    }
-    options.work = progress_start("converting", given->memory_bytes);
-    int parts_left = 0;
-    options.parts_left = &parts_left;
-    const optstate_value *files = NULL;
-    const optstate_status status = optstate_convert(state, given->paths[1], &options, &files, &error);
-    progress_clear();
-    print_warnings(optstate_state_warnings(state));
-    if (status == OPTSTATE_OK && parts_left) {
-        printf("wrote part %d/%d in %.1f s; ", options.part, options.parts, progress_seconds());
-        print_padded(given->paths[1], 0);
-        printf(" appears once %d more %s ended\n", parts_left, parts_left == 1 ? "has" : "have");
+    if (status == OPTSTATE_OK && job.parts_left) {
+        printf("wrote part %d/%d in %.1f s; ", given->convert.part, given->convert.parts, progress_seconds());
+        print_padded(given->paths[given->path_count - 1], 0);
+        printf(" appears once %d more %s ended\n", job.parts_left, job.parts_left == 1 ? "has" : "have");
     } else if (status == OPTSTATE_OK) {
-        report(state, given, files);
+        report(job.state, given, job.files);
     }
-    optstate_state_close(state);
-    optstate_state_close(options.like);
+    conversion_release(&job);
     return status == OPTSTATE_OK ? 0 : print_failure(&error);
 }

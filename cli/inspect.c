@@ -213,7 +213,7 @@ int run_inspect(const arguments *given) {
     optstate_error error;
     arguments lenient = *given; /* the listing is how a user finds what is wrong with a rule */
     lenient.open.allow_unmatched = true;
-    if (checkpoint_open(&lenient, &state, &error) != OPTSTATE_OK) {
+    if (checkpoint_open(&lenient, 0, &state, &error) != OPTSTATE_OK) {
         return print_failure(&error);
     }
     const int exit_status = inspect(state, given);

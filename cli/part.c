@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "arguments.h"
 #include "print.h"
 
 /* A launcher that runs inside another comes first, since its processes inherit the other's variables. */
@@ -27,24 +28,21 @@ bool parse_part(const char *text, optstate_convert_options *options) {
     return rest && !*rest && options->part < options->parts;
 }
 
-bool settle_part(optstate_convert_options *options) {
+optstate_status settle_part(optstate_convert_options *options, optstate_error *error) {
     if (!options->job && options->parts) {
-        print_error("--part needs --job ID, a name that all parts give");
-        return false;
+        return refuse(error, "--part needs --job ID, a name that all parts give");
     }
     for (size_t i = 0; options->job && !options->parts; i++) {
         if (i == COUNT_OF(launchers)) {
-            print_error("--job needs --part I/N, unless torchrun, mpirun or srun has started this process");
-            return false;
+            return refuse(error, "--job needs --part I/N, unless torchrun, mpirun or srun has started this process");
         }
         const char *rank = getenv(launchers[i][0]), *size = getenv(launchers[i][1]);
         short_text part = {0};
         text_append(&part, "%s/%s", rank ? rank : "", size ? size : "");
         if (rank && size && !parse_part(part.text, options)) {
-            print_error("%s and %s give the part '%s'; correct them, or pass --part I/N", launchers[i][0],
-                        launchers[i][1], part.text);
-            return false;
+            return refuse(error, "%s and %s give the part '%s'; correct them, or pass --part I/N", launchers[i][0],
+                          launchers[i][1], part.text);
         }
     }
-    return true;
+    return OPTSTATE_OK;
 }

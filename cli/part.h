@@ -6,7 +6,7 @@
 
 /* Takes "I/N". */
 bool parse_part(const char *text, optstate_convert_options *options);
-/* Asks the launcher where a job was given no part. Prints what is wrong, if it returns false. */
-bool settle_part(optstate_convert_options *options);
+/* Asks the launcher where a job was given no part. */
+optstate_status settle_part(optstate_convert_options *options, optstate_error *error);
 
 #endif

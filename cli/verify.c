@@ -33,7 +33,7 @@ int run_verify(const arguments *given) {
     optstate_state *state = NULL;
     optstate_error error;
     optstate_verify_report report = {0};
-    optstate_status status = checkpoint_open(given, &state, &error);
+    optstate_status status = checkpoint_open(given, 0, &state, &error);
     if (status == OPTSTATE_OK) {
         const optstate_work_options work = progress_start("verifying", given->memory_bytes);
         status = optstate_verify(state, &work, &report, &error);

@@ -30,6 +30,13 @@ typedef struct optstate_convert_options {
     int parts;
     int *parts_left; /* if not NULL, gets how many have still to end: 0 once the result is there */
     bool compress;   /* for native */
+    /* These states are borrowed, may be changed, and are closed after the converted one. With either, the result holds
+     * only weights. */
+    optstate_state *const
+        *averaged; /* the weights become the mean of theirs and the converted state's, which is last */
+    size_t averaged_count;
+    const double *coefficients; /* of a weighted mean: `averaged_count` + 1 numbers, whose sum is above zero */
+    optstate_state *lora_base;  /* the converted state is a LoRA adapter, and is merged into this model */
 } optstate_convert_options;
 
 /* Writes `state` to `destination`. It may change the state's tree, and adds to its warnings what the target cannot

@@ -63,6 +63,13 @@ OPTSTATE_FALLIBLE optstate_tensor_add_piece(optstate_state *state, optstate_tens
 OPTSTATE_FALLIBLE optstate_tensor_set_attribute(optstate_state *state, optstate_tensor *tensor, const char *key,
                                                 optstate_value *value, optstate_error *error);
 
+/* For loading into a larger tensor: a tensor of `state` with more rows, and as `dtype` unless that is 0. The new rows
+ * are zeros, but for those that `pieces` hold, which are borrowed until the state is closed. It is no part of the tree.
+ */
+OPTSTATE_FALLIBLE optstate_tensor_grow(optstate_state *state, const optstate_tensor *tensor, int64_t rows,
+                                       optstate_dtype dtype, const optstate_piece *pieces, size_t count,
+                                       optstate_tensor **grown, optstate_error *error);
+
 typedef struct optstate_read {
     const optstate_tensor *tensor;
     optstate_piece into;

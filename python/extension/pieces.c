@@ -322,6 +322,35 @@ PyObject *ost_py_estimate(PyObject *handle, PyObject *arguments) {
     return with_reads(handle, arguments, estimate);
 }
 
+PyObject *ost_py_grow(PyObject *handle, PyObject *arguments) {
+    void *tensor;
+    long long rows;
+    optstate_dtype dtype;
+    PyObject *given;
+    if (!PyArg_ParseTuple(arguments, "O&LO&O!", ost_py_parse_address, &tensor, &rows, ost_py_parse_dtype, &dtype,
+                          &PyList_Type, &given) ||
+        !ost_py_state(handle) || !ost_py_state_keep(handle, given)) {
+        return NULL;
+    }
+    const size_t count = (size_t)PyList_Size(given);
+    parsed_piece *parsed = PyMem_Calloc(count + 1, sizeof *parsed);
+    optstate_piece *pieces = PyMem_Calloc(count + 1, sizeof *pieces);
+    bool fine = (parsed && pieces) || PyErr_NoMemory();
+    for (size_t i = 0; parsed && pieces && fine && i < count; i++) {
+        fine = parse_piece(PyList_GetItem(given, (Py_ssize_t)i), optstate_tensor_ndim(tensor), &parsed[i]);
+        pieces[i] = parsed[i].piece;
+    }
+    optstate_state *state = ost_py_state(handle);
+    optstate_tensor *grown = NULL;
+    optstate_error error;
+    fine = fine && (optstate_tensor_grow(state, tensor, rows, dtype, pieces, count, &grown, &error) == OPTSTATE_OK ||
+                    ost_py_raise(&error));
+    PyMem_Free(parsed);
+    PyMem_Free(pieces);
+    const optstate_value *value = fine ? optstate_value_new_tensor(state, grown) : NULL;
+    return value ? ost_py_from_value(value) : fine ? PyErr_NoMemory() : NULL;
+}
+
 static int64_t piece_elems(const parsed_piece *parsed) {
     int64_t elems = 1;
     for (int axis = 0; axis < parsed->ndim; axis++) {

@@ -10,6 +10,7 @@ optstate_tensor *ost_py_to_tensor(PyObject *handle, PyObject *description);
 PyObject *ost_py_read(PyObject *handle, PyObject *arguments);
 PyObject *ost_py_estimate(PyObject *handle, PyObject *arguments);
 PyObject *ost_py_identify(PyObject *handle, PyObject *arguments);
+PyObject *ost_py_grow(PyObject *handle, PyObject *arguments);
 PyObject *ost_py_sample(PyObject *module, PyObject *piece);
 PyObject *ost_py_sample_ranges(PyObject *module, PyObject *arguments);
 PyObject *ost_py_save_share(PyObject *module, PyObject *arguments);

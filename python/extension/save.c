@@ -41,7 +41,8 @@ static int parse_request(PyObject *tuple, void *parsed) {
     Py_ssize_t id_size;
     int compress = 0;
     if (!PyArg_ParseTuple(tuple, "yy#iidpO&O&", &request->path, &id, &id_size, &options->rank, &options->ranks,
-                          &options->timeout_seconds, &compress, parse_reuse, &options->reuse, parse_reuse, &options->local_reuse)) {
+                          &options->timeout_seconds, &compress, parse_reuse, &options->reuse, parse_reuse,
+                          &options->local_reuse)) {
         return 0;
     }
     options->compress = compress;

@@ -293,6 +293,7 @@ static PyMethodDef handle_methods[] = {
     {"leaves", state_leaves, METH_NOARGS, NULL},
     {"attributes", state_attributes, METH_O, NULL},
     {"read", ost_py_read, METH_VARARGS, NULL},
+    {"grow", ost_py_grow, METH_VARARGS, NULL},
     {"estimate", ost_py_estimate, METH_VARARGS, NULL},
     {"identify", ost_py_identify, METH_VARARGS, NULL},
     {"watch_crcs", state_watch_crcs, METH_NOARGS, NULL},

@@ -1,6 +1,7 @@
-"""Reads a training checkpoint of any format into NumPy. `optstate.torch` saves, loads and steps PyTorch's state."""
+"""Reads and converts training checkpoints of any format. `optstate.torch` saves, loads and steps PyTorch's state."""
 
 from optstate._checkpoint import Checkpoint, Tensor, open
+from optstate._convert import average, convert
 from optstate._errors import (
     ArgumentError,
     CheckpointWarning,
@@ -27,6 +28,8 @@ __all__ = [
     "StorageError",
     "Tensor",
     "UnsupportedError",
+    "average",
+    "convert",
     "open",
 ]
 

@@ -41,12 +41,12 @@ typedef enum ost_contents {
 
 /* The options of convert that only some formats take. */
 enum {
-    OST_TAKES_RANKS = 1,    /* --dp and --tp */
-    OST_TAKES_ZERO = 2,     /* --stage and --config */
-    OST_TAKES_SHARDS = 4,   /* --max-shard-size */
-    OST_TAKES_PIPELINE = 8, /* --pp */
-    OST_TAKES_LIKE = 16,    /* --like */
-    OST_TAKES_ASSETS = 32,  /* --assets */
+    OST_TAKES_RANKS = 1,        /* --dp and --tp */
+    OST_TAKES_ZERO = 2,         /* --stage and --config */
+    OST_TAKES_SHARDS = 4,       /* --max-shard-size */
+    OST_TAKES_PIPELINE = 8,     /* --pp */
+    OST_TAKES_LIKE = 16,        /* --like */
+    OST_TAKES_ASSETS = 32,      /* --assets */
     OST_TAKES_COMPRESSION = 64, /* --compress */
 };
 

@@ -11,8 +11,8 @@ typedef uint32_t unaligned_u32 __attribute__((aligned(1), may_alias));
 OST_INLINE void split_run(const char *restrict data, size_t count, size_t elem_bytes, bool rotates,
                           uint8_t *restrict top, uint8_t *restrict second, unaligned_u16 *restrict low) {
     for (size_t i = 0; i < count; i++) {
-        uint16_t high = elem_bytes == 2 ? ((const unaligned_u16 *)data)[i]
-                                        : (uint16_t)(((const unaligned_u32 *)data)[i] >> 16);
+        uint16_t high =
+            elem_bytes == 2 ? ((const unaligned_u16 *)data)[i] : (uint16_t)(((const unaligned_u32 *)data)[i] >> 16);
         high = rotates ? (uint16_t)((uint16_t)(high << 1) | (uint16_t)(high >> 15)) : high;
         top[i] = (uint8_t)(high >> 8);
         second[i] = (uint8_t)high;

@@ -12,7 +12,7 @@
 #include "optstate/save.h"
 #include "run/convert_part.h"
 #include "run/left_out.h"
-#include "run/verify.h"
+#include "run/other_sources.h"
 #include "state/metadata.h"
 #include "training/attributes.h"
 #include "training/edit/edits.h"
@@ -47,7 +47,7 @@ static optstate_status check_options(const ost_format *to, const ost_format *wri
         {"--config", options->config_file != NULL, OST_TAKES_ZERO},
         {"--max-shard-size", options->max_shard_bytes != 0, OST_TAKES_SHARDS},
         {"--like", options->like != NULL, OST_TAKES_LIKE},
-        {"--assets", options->assets_folder != NULL, OST_TAKES_ASSETS},
+        {"--assets", options->assets_folder && !options->lora_base, OST_TAKES_ASSETS},
         {"--compress", options->compress, OST_TAKES_COMPRESSION},
     };
     const unsigned taken = to->options | (writer != to ? writer->options_as : 0);
@@ -111,19 +111,6 @@ static optstate_status prepare(ost_conversion *job, const ost_format *format, co
 static optstate_status confirm_claim(void *context, optstate_error *error) {
     ost_conversion *job = context;
     return job->claimed.lease.is_lost ? ost_lease_renew(&job->claimed.lease, NULL, error) : OPTSTATE_OK;
-}
-
-/* A flipped bit makes a weight disagree with its master too, and then the CRC names the true cause. Of a job's parts
- * one looks, since nothing is published without it. */
-static optstate_status verify_source(const ost_conversion *job, optstate_error *error) {
-    if (job->options->ignore_checks || !job->state->path || job->options->part > 0) {
-        return OPTSTATE_OK;
-    }
-    OST_TRY(ost_conversion_watch_source(job, error));
-    const optstate_status status = ost_verify_source(job->state, job->options, error);
-    OST_TRY(status == OPTSTATE_CORRUPT ? ost_conversion_check_source(job, error) : OPTSTATE_OK);
-    ost_state_unwatch_crcs(job->state);
-    return status;
 }
 
 static optstate_status confirm_file(void *job, optstate_error *error) {
@@ -238,7 +225,8 @@ static optstate_status write_in_place(ost_conversion *job, const ost_format *for
     }
     OST_TRY(ost_destination_check_room(&state->arena, destination, least_bytes, error));
     if (job->options->dry_run) {
-        return ost_conversion_list_file(job, job->options->compress ? "(before compression)" : format->data_files, bytes, error);
+        return ost_conversion_list_file(job, job->options->compress ? "(before compression)" : format->data_files,
+                                        bytes, error);
     }
     if (destination->is_in_place || (!destination->found.exists && optstate_path_is_url(destination->path))) {
         return save_checked(job, destination->path, error);
@@ -286,11 +274,23 @@ static optstate_status edit_for_target(const ost_conversion *job, const ost_form
             : to->holds == OST_HOLDS_TRAINING ? ost_edit_for_framework(state, to->name, error)
             : to->holds == OST_HOLDS_MODEL    ? ost_edit_for_export(state, error)
                                               : ost_edit_for_container(state, error));
-    OST_TRY(options->weights_from_master ? ost_edit_masters(state, error) : OPTSTATE_OK);
+    OST_TRY(options->weights_from_master && !options->averaged_count ? ost_edit_masters(state, error) : OPTSTATE_OK);
     if (options->dtype != OPTSTATE_DTYPE_NONE && !to->casts_itself) {
         OST_TRY(ost_edit_cast(state, options->dtype, error));
     }
     return state->leaves ? OPTSTATE_OK : ost_state_finish(state, error);
+}
+
+static optstate_status check_other_sources(const ost_state *state, const optstate_convert_options *options,
+                                           optstate_error *error) {
+    OST_REQUIRE(options->averaged_count ? options->averaged != NULL : !options->coefficients,
+                "the states to average, if it is given their number or their coefficients", error);
+    for (size_t i = 0; i < options->averaged_count; i++) {
+        OST_REQUIRE(options->averaged[i] && options->averaged[i] != state, "other open states to average", error);
+    }
+    OST_REQUIRE(!options->lora_base || (options->lora_base != state && options->lora_base->path),
+                "a base model that was opened from a checkpoint", error);
+    return OPTSTATE_OK;
 }
 
 optstate_status optstate_convert(optstate_state *state, const char *destination,
@@ -300,8 +300,10 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "a conversion needs a state, and a path to write it to");
     }
     OST_TRY(optstate_path_check(destination, error));
-    const optstate_convert_options defaults = {0};
-    options = options ? options : &defaults;
+    optstate_convert_options own = options ? *options : (optstate_convert_options){0};
+    options = &own;
+    OST_TRY(check_other_sources(state, options, error));
+    const bool is_combined = ost_other_source(options, 0);
     ost_conversion job = {state, options, .output.arena = &state->arena,
                           .files = ost_value_new(&state->arena, OPTSTATE_MAP)};
     OST_NEED(job.files, error);
@@ -310,13 +312,14 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     job.writer = choose_writer(state, options->like, to);
     OST_TRY(check_options(to, job.writer, options, error));
     OST_TRY(state->leaves ? OPTSTATE_OK : ost_state_finish(state, error));
-    OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL, error));
+    OST_TRY(ost_state_refuse_unread(state, to->holds == OST_HOLDS_MODEL || is_combined, error));
     OST_TRY(to->place ? to->place(state, &destination, error) : OPTSTATE_OK);
     bool may_replace = options->force;
     OST_TRY(ost_part_check_options(state, destination, options, &may_replace, error));
     OST_TRY(ost_destination_look(state, destination, may_replace, &job.destination, error));
     OST_TRY(ost_namesakes_look(state, to, destination, options->force, &job.namesakes, error));
-    OST_TRY(verify_source(&job, error));
+    OST_TRY(ost_conversion_verify_source(state, options, error));
+    OST_TRY(is_combined ? ost_combine_sources(state, to, &job.destination, &own, error) : OPTSTATE_OK);
     OST_TRY(to->keeps_metadata ? OPTSTATE_OK : ost_metadata_warn_of_loss(state, error));
     OST_TRY(edit_for_target(&job, to, error));
     const optstate_status status = to->commit_file ? write_in_place(&job, to, error) : write_beside(&job, to, error);
@@ -325,6 +328,9 @@ optstate_status optstate_convert(optstate_state *state, const char *destination,
     }
     ost_destination_discard(&job.destination);
     ost_state_unwatch_crcs(state);
+    for (size_t i = 0; ost_other_source(options, i); i++) {
+        ost_state_unwatch_crcs(ost_other_source(options, i));
+    }
     if (files) {
         *files = status == OPTSTATE_OK ? job.files : NULL;
     }

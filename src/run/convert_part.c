@@ -9,6 +9,7 @@
 #include "io/listings.h"
 #include "optstate/save.h"
 #include "run/health.h"
+#include "run/other_sources.h"
 #include "run/part_records.h"
 
 #define LONGEST_JOB 64
@@ -80,10 +81,15 @@ static uint64_t hash_text(const char *text, uint64_t hash) {
 static optstate_status hash_plan(const ost_conversion *job, uint64_t *plan, optstate_error *error) {
     const optstate_convert_options *options = job->options;
     const ost_value *leaves = job->state->leaves;
-    const int numbers[] = {options->parts, (int)options->dtype, options->weights_from_master, options->ignore_crcs,
-                           options->trust_objects, options->compress};
+    const int numbers[] = {options->parts,       (int)options->dtype,    options->weights_from_master,
+                           options->ignore_crcs, options->trust_objects, options->compress};
     uint64_t hash = ost_hash(numbers, sizeof numbers, hash_text(job->writer->name, hash_text(job->state->identity, 0)));
     hash = hash_text(options->like ? options->like->identity : NULL, hash_text(optstate_version(), hash));
+    for (size_t i = 0; ost_other_source(options, i); i++) {
+        hash = hash_text(ost_other_source(options, i)->identity, hash);
+    }
+    hash = options->coefficients ? ost_hash(options->coefficients, (options->averaged_count + 1) * sizeof(double), hash)
+                                 : hash;
     ost_buffer text = {0};
     for (size_t i = 0; i < leaves->count; i++) {
         const ost_tensor *tensor = ost_value_as_tensor(leaves->items[i]);
@@ -167,7 +173,8 @@ static optstate_status write_files(const sharing *work, int part, optstate_error
 
 static optstate_save_options save_options(const sharing *work, int part) {
     const optstate_convert_options *options = work->job->options;
-    optstate_save_options save = {.rank = part, .ranks = options->parts, .work = options->work, .compress = options->compress};
+    optstate_save_options save = {
+        .rank = part, .ranks = options->parts, .work = options->work, .compress = options->compress};
     const uint64_t halves[] = {work->records.plan, hash_text(options->job, 0)};
     memcpy(save.id.bytes, halves, sizeof save.id.bytes);
     return save;
@@ -282,6 +289,7 @@ static optstate_status run_part(sharing *work, uint64_t saved_bytes, optstate_er
     if (!has_own) {
         OST_TRY(ost_conversion_watch_source(job, error));
         OST_TRY(write_share(work, job->options->part, saved_bytes, error));
+        OST_TRY(ost_conversion_check_other_sources(job, error));
         OST_TRY(ost_part_records_add(&work->records, error));
     }
     OST_TRY(ost_part_records_claim_last(&work->records, &missing, &is_published, error));

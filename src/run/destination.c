@@ -50,7 +50,11 @@ static optstate_status check_source_files(ost_state *state, const ost_destinatio
     return OPTSTATE_OK;
 }
 
-static optstate_status check_source(ost_state *state, const ost_destination *destination, optstate_error *error) {
+optstate_status ost_destination_check_source(ost_state *state, const ost_destination *destination,
+                                             optstate_error *error) {
+    if (!state->path) {
+        return OPTSTATE_OK;
+    }
     const char *source = NULL;
     ost_file_info info;
     OST_TRY(ost_path_resolve(&state->arena, state->path, &source, error));
@@ -84,7 +88,7 @@ static optstate_status look(ost_state *state, const char *path, bool force, ost_
                             optstate_error *error) {
     OST_TRY(ost_destination_name(&state->arena, path, destination, error));
     OST_TRY(ost_path_info(destination->path, &destination->found, error));
-    OST_TRY(state->path ? check_source(state, destination, error) : OPTSTATE_OK);
+    OST_TRY(ost_destination_check_source(state, destination, error));
     if (!destination->found.exists) {
         return OPTSTATE_OK;
     }

@@ -25,6 +25,8 @@ OST_FALLIBLE ost_destination_name(ost_arena *arena, const char *path, ost_destin
 /* Refuses a path that overlaps the state's source, or that exists where `force` is not given. */
 OST_FALLIBLE ost_destination_look(ost_state *state, const char *path, bool force, ost_destination *destination,
                                   optstate_error *error);
+/* The first of those two checks. */
+OST_FALLIBLE ost_destination_check_source(ost_state *state, const ost_destination *destination, optstate_error *error);
 /* Refuses a folder whose checkpoint cannot be replaced without harm to the rest. `files` has the new paths as keys. */
 OST_FALLIBLE ost_destination_check_replaceable(ost_arena *arena, ost_destination *destination, const ost_format *target,
                                                const ost_value *files, bool is_one_file, optstate_error *error);

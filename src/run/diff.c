@@ -5,9 +5,13 @@
 #include "base/checked.h"
 #include "base/text.h"
 #include "kernels/cast.h"
+#include "kernels/cast_floats.h"
 #include "optstate/check.h"
+#include "run/distance.h"
+#include "run/ranking.h"
 #include "state/scan.h"
 #include "state/state.h"
+#include "state/view.h"
 #include "training/omissions.h"
 
 #define BLOCK_ELEMS 1024
@@ -17,6 +21,7 @@ typedef struct mismatch {
     int64_t count;
     int64_t first; /* row-major */
     double largest;
+    ost_distance distance; /* only for a ranking */
 } mismatch;
 
 static bool is_tolerant(const optstate_diff_options *options) {
@@ -57,16 +62,45 @@ static void compare_block(const optstate_diff_options *options, optstate_dtype d
     }
 }
 
+/* Two steps of a run differ in nearly every element, so this case is the one that must be quick. */
+static void compare_floats(optstate_dtype dtype, const char *a, const char *b, int64_t first, size_t elems,
+                           mismatch *found) {
+    const size_t elem_bytes = optstate_dtype_bytes(dtype);
+    size_t at = 0;
+    while (!found->count && memcmp(a + at * elem_bytes, b + at * elem_bytes, elem_bytes) == 0) {
+        at++;
+    }
+    found->first = found->count ? found->first : first + (int64_t)at;
+    for (size_t i = at; i < elems; i++) {
+        found->count += elem_bytes == sizeof(float)
+                            ? memcmp(a + i * sizeof(float), b + i * sizeof(float), sizeof(float)) != 0
+                            : memcmp(a + 2 * i, b + 2 * i, 2) != 0;
+    }
+    ost_distance distance = {0};
+    ost_distance_add(&distance, a, b, dtype, elems);
+    found->largest = OST_MAX(found->largest, distance.largest);
+}
+
 static void compare_chunk(const void *context, const ost_span *span, const void *const data[2], int64_t first,
                           size_t elems) {
+    const optstate_diff_options *options = context;
     const optstate_dtype dtype = span->tensors[0]->dtype;
     const size_t elem_bytes = optstate_dtype_bytes(dtype);
+    mismatch *found = span->result;
+    if (options->ranking && ost_real_dtype(dtype)) {
+        ost_distance_add(&found->distance, data[0], data[1], dtype, elems);
+    }
     for (size_t at = 0; at < elems; at += BLOCK_ELEMS) {
         const char *a = (const char *)data[0] + at * elem_bytes;
         const char *b = (const char *)data[1] + at * elem_bytes;
         const size_t length = OST_MIN(BLOCK_ELEMS, elems - at);
-        if (memcmp(a, b, length * elem_bytes) != 0) {
-            compare_block(context, dtype, a, b, first + (int64_t)at, length, span->result);
+        if (memcmp(a, b, length * elem_bytes) == 0) {
+            continue;
+        }
+        if (ost_dtype_has_vectors(dtype) && !is_tolerant(options)) {
+            compare_floats(dtype, a, b, first + (int64_t)at, length, found);
+        } else {
+            compare_block(options, dtype, a, b, first + (int64_t)at, length, found);
         }
     }
 }
@@ -139,6 +173,7 @@ typedef struct comparison {
     size_t next_span;
     ost_buffer text;
     ost_value *differences;
+    ost_ranking ranking;
 } comparison;
 
 static bool is_compared(const ost_value *name) {
@@ -151,6 +186,17 @@ static bool are_like_tensors(const ost_value *a, const ost_value *b) {
     return left && right && left->dtype == right->dtype && ost_tensor_has_shape(left, right->ndim, right->shape);
 }
 
+/* Such as a bf16 model and an fp32 export of it. They differ, and a ranking says by how much. */
+static bool differ_in_dtype_alone(const ost_value *a, const ost_value *b) {
+    const ost_tensor *left = ost_value_as_tensor(a), *right = ost_value_as_tensor(b);
+    return left && right && left->dtype != right->dtype && ost_tensor_has_shape(left, right->ndim, right->shape) &&
+           ost_real_dtype(left->dtype) == left->dtype && ost_real_dtype(right->dtype) == right->dtype;
+}
+
+static bool is_number(const ost_value *value) {
+    return ost_value_is(value, OPTSTATE_INT) || ost_value_is(value, OPTSTATE_FLOAT);
+}
+
 /* Sums the spans of the next job, if that is this name's. An empty tensor has none. */
 static mismatch take_mismatch(comparison *run, const ost_value *name) {
     mismatch total = {0};
@@ -159,6 +205,7 @@ static mismatch take_mismatch(comparison *run, const ost_value *name) {
         total.first = total.count ? total.first : part->first;
         total.count += part->count;
         total.largest = OST_MAX(total.largest, part->largest);
+        ost_distance_merge(&total.distance, &part->distance);
     }
     return total;
 }
@@ -172,6 +219,7 @@ static bool only_restates_absence(const ost_value *name, const ost_value *value)
 static optstate_status report_name(comparison *run, ost_value *name, optstate_error *error) {
     const ost_value *a = ost_map_find(run->a->leaves, name);
     const ost_value *b = ost_map_find(run->b->leaves, name);
+    mismatch found = take_mismatch(run, name);
     ost_buffer_truncate(&run->text, 0);
     if ((!a || !b) && only_restates_absence(name, a ? a : b)) {
         return OPTSTATE_OK;
@@ -180,7 +228,6 @@ static optstate_status report_name(comparison *run, ost_value *name, optstate_er
         const ost_state *holder = a ? run->a : run->b;
         ost_buffer_printf(&run->text, "only in %s", holder->path ? holder->path : a ? "the first" : "the second");
     } else if (are_like_tensors(a, b)) {
-        const mismatch found = take_mismatch(run, name);
         if (found.count) {
             describe_mismatch(&run->text, a->tensor, &found);
         }
@@ -188,11 +235,22 @@ static optstate_status report_name(comparison *run, ost_value *name, optstate_er
         describe_pair(&run->text, a, b, run->options);
     }
     OST_TRY(ost_buffer_check(&run->text, error));
+    if (!run->text.size) {
+        return OPTSTATE_OK;
+    }
     ost_arena *arena = &run->a->arena;
-    OST_NEED(!run->text.size || ost_map_put(arena, run->differences, ost_value_copy(arena, name),
-                                            ost_value_string(arena, run->text.data)),
-             error);
-    return OPTSTATE_OK;
+    ost_value *kept = ost_value_copy(arena, name);
+    OST_NEED(ost_map_put(arena, run->differences, kept, ost_value_string(arena, run->text.data)), error);
+    const bool are_numbers = is_number(a) && is_number(b);
+    if (are_numbers) {
+        ost_distance_add(&found.distance, &(double){ost_value_number_or(a, 0)}, &(double){ost_value_number_or(b, 0)},
+                         OPTSTATE_F64, 1);
+    }
+    const bool is_measured = are_like_tensors(a, b) ? ost_real_dtype(a->tensor->dtype) : differ_in_dtype_alone(a, b);
+    return run->options->ranking
+               ? ost_ranking_add(&run->ranking, kept, is_measured || are_numbers ? &found.distance : NULL, is_measured,
+                                 error)
+               : OPTSTATE_OK;
 }
 
 static optstate_status scan_checked(comparison *run, ost_progress *progress, optstate_error *error) {
@@ -224,6 +282,14 @@ static optstate_status compare(comparison *run, optstate_error *error) {
         const ost_value *other = ost_map_find(right, left->keys[i]);
         if (is_compared(left->keys[i]) && are_like_tensors(left->items[i], other)) {
             OST_TRY(ost_scan_add(&run->scan, left->items[i]->tensor, other->tensor, left->keys[i], error));
+        } else if (is_compared(left->keys[i]) && run->options->ranking &&
+                   differ_in_dtype_alone(left->items[i], other)) {
+            const ost_tensor *own = left->items[i]->tensor;
+            const bool fits_fp32 = ost_dtype_has_vectors(own->dtype) && ost_dtype_has_vectors(other->tensor->dtype);
+            ost_tensor *wide = NULL;
+            OST_TRY(ost_view_cast(&run->scan.arena, own, fits_fp32 ? OPTSTATE_F32 : OPTSTATE_F64, &wide, error));
+            OST_TRY(ost_tensor_seal(&run->scan.arena, wide, error));
+            OST_TRY(ost_scan_add(&run->scan, wide, other->tensor, left->keys[i], error));
         }
     }
     ost_progress progress = ost_progress_start(&run->options->work, run->scan.total_bytes);
@@ -236,7 +302,8 @@ static optstate_status compare(comparison *run, optstate_error *error) {
             OST_TRY(report_name(run, right->keys[i], error));
         }
     }
-    return OPTSTATE_OK;
+    const optstate_diff_options *options = run->options;
+    return options->ranking ? ost_ranking_list(&run->ranking, options->top, options->ranking, error) : OPTSTATE_OK;
 }
 
 optstate_status optstate_diff(optstate_state *a, optstate_state *b, const optstate_diff_options *options,
@@ -250,8 +317,12 @@ optstate_status optstate_diff(optstate_state *a, optstate_state *b, const optsta
         return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "--atol and --rtol must be zero or more");
     }
     OST_TRY(ost_state_refuse_unmatched(a, b, error));
-    comparison run = {a, b, options, .scan = {compare_chunk, options, sizeof(mismatch)},
-                      .differences = ost_value_new(&a->arena, OPTSTATE_MAP)};
+    comparison run = {a,
+                      b,
+                      options,
+                      .scan = {compare_chunk, options, sizeof(mismatch)},
+                      .differences = ost_value_new(&a->arena, OPTSTATE_MAP),
+                      .ranking.arena = &a->arena};
     const optstate_status status = compare(&run, error);
     *differences = status == OPTSTATE_OK ? run.differences : NULL;
     ost_buffer_release(&run.text);

@@ -48,7 +48,6 @@ optstate_status ost_verify_not_hollow(const ost_state *state, optstate_error *er
     return format ? ost_state_check_not_hollow(state, format->commit_file != NULL, error) : OPTSTATE_OK;
 }
 
-
 static optstate_status list_tensors(const ost_value *leaves, const ost_value *covered, ost_scan *scan,
                                     optstate_error *error) {
     for (size_t i = 0; i < leaves->count; i++) {

@@ -13,7 +13,16 @@
 #define SIGNS_OF_32_BITS UINT64_C(0x8000000080000000)
 
 /* These numbers are stored. */
-enum { ZEROS, RAW, WHOLE, TOP_OF_2, ROTATED_TOP_OF_2, TOP_OF_4, ROTATED_TOP_OF_4, METHOD_COUNT };
+enum {
+    ZEROS,
+    RAW,
+    WHOLE,
+    TOP_OF_2,
+    ROTATED_TOP_OF_2,
+    TOP_OF_4,
+    ROTATED_TOP_OF_4,
+    METHOD_COUNT
+};
 
 /* WHOLE is the case of elements of one byte. */
 static ost_plane_shape shape_of(int method, size_t size) {

@@ -106,8 +106,8 @@ static optstate_status read_checked(ost_source_reader *reader, ost_block_cache *
 }
 
 /* From the first copy that has them undamaged. */
-static optstate_status read_whole_blocks(ost_source_reader *reader, ost_block_cache *cache, const ost_piece *piece, uint64_t offset, char *data,
-                                         uint64_t size, optstate_error *error) {
+static optstate_status read_whole_blocks(ost_source_reader *reader, ost_block_cache *cache, const ost_piece *piece,
+                                         uint64_t offset, char *data, uint64_t size, optstate_error *error) {
     ost_copy *copy = piece->source->copy;
     optstate_status status = read_checked(reader, cache, piece->source, piece, offset, data, size, error);
     while (status != OPTSTATE_OK && copy && copy->source && ost_copy_has_failed(copy, status) && copy->next) {
@@ -141,8 +141,8 @@ static ost_cached_block *entry_for(ost_block_cache *cache, const ost_source *sou
     return &cache->blocks[cache->next++ % OST_COUNT_OF(cache->blocks)];
 }
 
-static optstate_status fill_entry(ost_source_reader *reader, ost_block_cache *cache, ost_cached_block *entry, const ost_piece *piece,
-                                  uint64_t offset, uint64_t size, optstate_error *error) {
+static optstate_status fill_entry(ost_source_reader *reader, ost_block_cache *cache, ost_cached_block *entry,
+                                  const ost_piece *piece, uint64_t offset, uint64_t size, optstate_error *error) {
     if (entry->source == piece->source && entry->offset == offset && entry->size == size) {
         return OPTSTATE_OK;
     }

@@ -49,8 +49,8 @@ static optstate_status encode_step(ost_compressor *work, ost_extent *extent, uin
         const size_t length = OST_MIN(plan->block_bytes, bytes - done);
         uint8_t *encoded = work->encoded + *size;
         size_t encoded_size = 0;
-        OST_TRY(ost_block_encode(&work->codec, extent->tensor->dtype, data + done, length, encoded, &encoded_size,
-                                 error));
+        OST_TRY(
+            ost_block_encode(&work->codec, extent->tensor->dtype, data + done, length, encoded, &encoded_size, error));
         const uint64_t offset = work->given_bytes + *size;
         work->entries[extent->first_digest + (at + done) / plan->block_bytes] = (ost_block_entry){
             ost_block_digest(data + done, length, plan->checksum_seed, work->taken_bytes + done), offset,

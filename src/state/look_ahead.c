@@ -61,7 +61,7 @@ static optstate_status want_range(planning *plan, const ost_tensor *tensor, cons
 static optstate_status want_piece(void *context, const ost_piece *piece, optstate_error *error) {
     planning *plan = context;
     const ost_source *source = piece->source;
-    const bool is_view = source->kind == OST_SOURCE_TENSOR && plan->depth < OST_GATHER_DEPTH;
+    const bool is_view = ost_source_input(source, 0) && plan->depth < OST_GATHER_DEPTH;
     if (!is_view && !source->store) {
         return OPTSTATE_OK;
     }
@@ -79,10 +79,13 @@ static optstate_status want_piece(void *context, const ost_piece *piece, optstat
     uint64_t begin, end;
     if (is_view) {
         find_span(piece, &begin, &end);
-        const uint64_t size = optstate_dtype_bytes(source->tensor->dtype);
-        const ost_box whole = ost_tensor_box(source->tensor);
-        return want_range(&(planning){plan->window, plan->depth + 1}, source->tensor, &whole, (int64_t)(begin / size),
-                          OST_MIN((int64_t)(end / size), source->tensor->elems), error);
+        for (size_t i = 0; ost_source_input(source, i); i++) {
+            const ost_tensor *input = ost_source_input(source, i);
+            const ost_box whole = ost_tensor_box(input);
+            OST_TRY(want_range(&(planning){plan->window, plan->depth + 1}, input, &whole, (int64_t)(begin / elem_bytes),
+                               OST_MIN((int64_t)(end / elem_bytes), input->elems), error));
+        }
+        return OPTSTATE_OK;
     }
     const ost_file file = ost_source_url(source);
     OST_TRY(find_stored_span(piece, &begin, &end, error));
@@ -179,9 +182,13 @@ typedef struct origin_search {
 static optstate_status take_origin(void *context, const ost_piece *piece, optstate_error *error) {
     origin_search *search = context;
     const ost_source *source = piece->source;
-    if (source->kind == OST_SOURCE_TENSOR && search->depth++ < OST_GATHER_DEPTH) {
-        const ost_box whole = ost_tensor_box(source->tensor);
-        return ost_plan_overlaps(source->tensor, &whole, take_origin, search, error);
+    if (ost_source_input(source, 0) && search->depth++ < OST_GATHER_DEPTH) {
+        optstate_status status = OPTSTATE_OK;
+        for (size_t i = 0; ost_source_input(source, i) && !search->found.file; i++) {
+            const ost_box whole = ost_tensor_box(ost_source_input(source, i));
+            status = ost_plan_overlaps(ost_source_input(source, i), &whole, take_origin, search, error);
+        }
+        return status;
     }
     search->found = (ost_origin){source->store ? source : NULL, piece->byte_offset};
     return source->kind == OST_SOURCE_FILE ? OPTSTATE_CANCELLED : OPTSTATE_OK;

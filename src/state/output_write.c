@@ -255,7 +255,8 @@ static optstate_status add_file(writing *work, const ost_output_file *plan, opts
     const char *folder = ost_path_parent(&work->arena, path);
     OST_NEED(folder, error);
     open_output *target = &work->files[work->file_count++];
-    *target = (open_output){plan, {path, plan->size, PTHREAD_MUTEX_INITIALIZER, .is_open_ended = plan->compressed_size}};
+    *target =
+        (open_output){plan, {path, plan->size, PTHREAD_MUTEX_INITIALIZER, .is_open_ended = plan->compressed_size}};
     if (!ost_map_get(work->folders, folder)) {
         OST_NEED(ost_map_branch(&work->arena, work->folders, folder), error);
         OST_TRY(ost_folder_create(folder, error));

@@ -147,6 +147,7 @@ optstate_status ost_source_read(ost_source_reader *reader, const ost_source *sou
         memset(data, 0, size);
         return OPTSTATE_OK;
     case OST_SOURCE_TENSOR:
+    case OST_SOURCE_COMPUTED:
         break;
     }
     return OST_FAIL(error, OPTSTATE_BAD_ARGUMENT, "%s: a view can only be read as a tensor", source->path);

@@ -13,6 +13,7 @@ typedef enum ost_source_kind {
     OST_SOURCE_STREAM,
     OST_SOURCE_TENSOR, /* another tensor's elements in row-major order */
     OST_SOURCE_ZEROS,
+    OST_SOURCE_COMPUTED, /* state/computed.h */
 } ost_source_kind;
 
 struct ost_source_reader;
@@ -23,6 +24,26 @@ typedef struct ost_read_guard {
                              uint64_t end, optstate_error *error);
 } ost_read_guard;
 
+struct ost_gatherer;
+
+/* What one thread keeps for a computation from one call to the next. */
+typedef struct ost_workspace {
+    const struct ost_computation *owner;
+    char *memory;
+    size_t capacity;
+    int64_t begin; /* the owner's note of what the memory holds; both are 0 for a new owner */
+    int64_t end;
+} ost_workspace;
+
+typedef struct ost_computation {
+    /* Gives the row-major elements [begin, end). */
+    optstate_status (*run)(const struct ost_computation *computation, struct ost_gatherer *gatherer,
+                           ost_workspace *space, int64_t begin, int64_t end, void *out, optstate_error *error);
+    optstate_dtype dtype;
+    const ost_tensor *const *inputs; /* sealed. It reads the same elements of each */
+    size_t input_count;
+} ost_computation;
+
 typedef struct ost_source {
     ost_source_kind kind;
     const char *path; /* the file; for the other kinds, what messages call them */
@@ -30,7 +51,10 @@ typedef struct ost_source {
     const char *location; /* a file's absolute path, since the working folder may change */
     const void *memory;
     optstate_stream stream;
-    const ost_tensor *tensor;
+    union {
+        const ost_tensor *tensor;
+        const ost_computation *computation;
+    };
     ost_file_info seen;     /* if it `exists`: a file that no longer matches this is refused */
     uint64_t block_bytes;   /* if not 0, pieces are checksummed in blocks of this size */
     uint64_t checksum_seed; /* ties the checksums to this file */
@@ -46,6 +70,14 @@ typedef struct ost_source {
 
 static inline ost_file ost_source_url(const ost_source *source) {
     return (ost_file){true, -1, source->location, source->store, source->size, source->seen.stamp};
+}
+
+/* The tensors whose elements a read of the source reads at the same positions. NULL past the last. */
+static inline const ost_tensor *ost_source_input(const ost_source *source, size_t index) {
+    if (source->kind == OST_SOURCE_COMPUTED) {
+        return index < source->computation->input_count ? source->computation->inputs[index] : NULL;
+    }
+    return source->kind == OST_SOURCE_TENSOR && index == 0 ? source->tensor : NULL;
 }
 
 /* What a piece's offsets count in. */

@@ -46,8 +46,10 @@ typedef struct optstate_state {
     const struct ost_open_log *files_read; /* by its reader; NULL unless it was opened from a folder */
     const ost_value *hf_config; /* the model's config.json: that of --hf-config, or the source's own. Or NULL */
     const char *hf_folder;      /* a reader sets it where the config and the tokenizer lie in a folder of their own */
-    bool is_config_given;       /* by --hf-config */
-    bool has_saved_names;       /* its model is known to have the names that save_pretrained writes */
+    const char *hf_tokenizer_folder; /* where the tokenizer lies, if not in that one; or NULL */
+    bool is_merged;                  /* its adapter has become a whole model, so `path` no longer describes it */
+    bool is_config_given;            /* by --hf-config */
+    bool has_saved_names;            /* its model is known to have the names that save_pretrained writes */
     /* For an adapter without an adapter_config.json: what that would hold, as far as the files tell. Or NULL. */
     const ost_value *hf_adapter_config;
     const char *rank_file; /* one of its files that is proved to hold only one rank's part, or NULL */

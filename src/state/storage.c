@@ -14,8 +14,11 @@ static bool any_piece(const ost_tensor *tensor, question asked);
 static optstate_status stop_if_holds(void *context, const ost_piece *piece, optstate_error *error) {
     (void)error;
     const question *asked = context;
-    const bool holds = piece->source->kind == OST_SOURCE_TENSOR && any_piece(piece->source->tensor, *asked);
-    return holds || asked->holds(piece) ? OPTSTATE_CANCELLED : OPTSTATE_OK;
+    bool holds = asked->holds(piece);
+    for (size_t i = 0; !holds && ost_source_input(piece->source, i); i++) {
+        holds = any_piece(ost_source_input(piece->source, i), *asked);
+    }
+    return holds ? OPTSTATE_CANCELLED : OPTSTATE_OK;
 }
 
 /* Pieces that are found on demand lie in files, in row-major order, so they are not looked up. */
@@ -47,7 +50,8 @@ static bool is_outside_stream(const ost_piece *piece) {
 
 static bool needs_io(const ost_piece *piece) {
     return (piece->source->kind == OST_SOURCE_TENSOR && piece->source->tensor->find_pieces) ||
-           piece->source->kind == OST_SOURCE_FILE || is_outside_stream(piece);
+           piece->source->kind == OST_SOURCE_FILE || piece->source->kind == OST_SOURCE_COMPUTED ||
+           is_outside_stream(piece);
 }
 
 static bool is_unstable(const ost_piece *piece) {

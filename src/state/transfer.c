@@ -31,18 +31,20 @@ static optstate_status read_bytes(const gather *work, uint64_t offset, void *dat
     if (source->block_bytes) {
         return ost_blocks_read(&gatherer->reader, &gatherer->block, work->piece, offset, data, (size_t)size, error);
     }
-    if (source->kind != OST_SOURCE_TENSOR) {
+    if (!ost_source_input(source, 0)) {
         return ost_source_read(&gatherer->reader, source, offset, data, (size_t)size, error);
     }
     if (gatherer->depth + 1 == OST_GATHER_DEPTH) {
         return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "%s: too many rearrangements at once; convert it to native first",
                         source->path);
     }
-    const int64_t elem_bytes = (int64_t)optstate_dtype_bytes(source->tensor->dtype);
-    const int64_t begin = (int64_t)offset / elem_bytes;
-    gatherer->depth++;
-    const optstate_status status = ost_gather_range(gatherer, source->tensor, NULL, begin, begin + size / elem_bytes,
-                                                    source->tensor->dtype, data, error);
+    const int64_t elem_bytes = (int64_t)optstate_dtype_bytes(work->piece->dtype);
+    const int64_t begin = (int64_t)offset / elem_bytes, end = begin + size / elem_bytes;
+    ost_workspace *space = &gatherer->workspaces[gatherer->depth++];
+    const optstate_status status =
+        source->kind == OST_SOURCE_COMPUTED
+            ? source->computation->run(source->computation, gatherer, space, begin, end, data, error)
+            : ost_gather_range(gatherer, source->tensor, NULL, begin, end, source->tensor->dtype, data, error);
     gatherer->depth--;
     return status;
 }
@@ -173,6 +175,7 @@ void ost_gatherer_release(ost_gatherer *gatherer) {
     ost_source_reader_close(&gatherer->reader);
     for (int depth = 0; depth < OST_GATHER_DEPTH; depth++) {
         ost_free(gatherer->scratch[depth]);
+        ost_free(gatherer->workspaces[depth].memory);
     }
     ost_block_cache_release(&gatherer->block);
     *gatherer = (ost_gatherer){0};

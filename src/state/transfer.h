@@ -5,12 +5,13 @@
 #include "state/blocks.h"
 #include "state/storage.h"
 
-#define OST_GATHER_DEPTH 8
+#define OST_GATHER_DEPTH 10
 
 /* One thread's open files and scratch memory (about 1 MiB). Start from {0}. */
 typedef struct ost_gatherer {
     ost_source_reader reader;
     void *scratch[OST_GATHER_DEPTH];
+    ost_workspace workspaces[OST_GATHER_DEPTH];
     ost_block_cache block;
     int depth;
     bool past_cache;       /* what it gathers is too much to stay in the cache, and is not needed soon */

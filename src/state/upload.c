@@ -139,7 +139,7 @@ static optstate_status fill(void *context, uint64_t offset, void *data, size_t s
     OST_TRY(ost_progress_add(file->work->progress, file->reported_bytes - before, error));
     const ost_output *output = file->work->output;
     return offset + size == file->size && output->confirm ? output->confirm(output->confirm_context, error)
-                                                                : OPTSTATE_OK;
+                                                          : OPTSTATE_OK;
 }
 
 /* A store wants a file's size first, so a compressed one is encoded twice, and never held whole. */

@@ -3,19 +3,19 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "codecs/regex.h"
 #include "formats/deepspeed/read/names.h"
-#include "formats/deepspeed/read/pattern.h"
 #include "io/hook.h"
 #include "support/testing.h"
 
 static optstate_status match(const char *pattern, const char *name, bool *matches) {
     ost_arena arena = {0};
-    ost_dsr_patterns patterns = {0};
+    ost_regexes patterns = {"universal_checkpoint_info"};
     const ost_value *meaning = NULL;
     ost_value text = {OPTSTATE_STRING, .text = pattern, .size = strlen(pattern)};
-    optstate_status status = ost_dsr_patterns_add(&arena, &patterns, &text, &text, &test_error);
+    optstate_status status = ost_regexes_add(&arena, &patterns, &text, &text, &test_error);
     if (status == OPTSTATE_OK) {
-        status = ost_dsr_patterns_find(&patterns, name, &meaning, &test_error);
+        status = ost_regexes_find(&patterns, name, &meaning, &test_error);
     }
     *matches = meaning != NULL;
     ost_arena_release(&arena);

@@ -271,21 +271,38 @@ static optstate_dtype model_dtype(const ost_value *weights) {
     return OPTSTATE_DTYPE_NONE;
 }
 
+static OST_FALLIBLE begin(ost_state *state, const optstate_convert_options *options, exporter *job,
+                          optstate_error *error) {
+    *job = (exporter){.state = state,
+                      .arena = &state->arena,
+                      .options = options,
+                      .weights = ost_value_new(&state->arena, OPTSTATE_MAP),
+                      .trained = ost_value_new(&state->arena, OPTSTATE_MAP),
+                      .config_dtype = options->dtype};
+    OST_NEED(job->weights && job->trained, error);
+    OST_TRY(find_model(job, error));
+    OST_TRY(ost_hf_find_model_folder(state, options->assets_folder, &job->folder, error));
+    OST_TRY(ost_hf_choose_adapter(state, &job->folder, error));
+    OST_TRY(ost_hf_choose_config(state, &job->folder, error));
+    return collect_weights(job, error);
+}
+
+optstate_status ost_hf_export_adapters(ost_state *state, const char *assets, ost_hf_model_folder *folder,
+                                       ost_value **files, optstate_error *error) {
+    const optstate_convert_options options = {.assets_folder = assets};
+    exporter job;
+    OST_TRY(begin(state, &options, &job, error));
+    *folder = job.folder;
+    *files = NULL;
+    return folder->adapters.count ? ost_hf_pick_adapters(state, folder, job.weights, job.trained, files, error)
+                                  : OPTSTATE_OK;
+}
+
 static OST_FALLIBLE export_model(ost_state *state, const optstate_convert_options *options, bool keeps_names,
                                  ost_output *output, optstate_error *error) {
-    exporter job = {.state = state,
-                    .arena = &state->arena,
-                    .options = options,
-                    .keeps_names = keeps_names,
-                    .weights = ost_value_new(&state->arena, OPTSTATE_MAP),
-                    .trained = ost_value_new(&state->arena, OPTSTATE_MAP),
-                    .config_dtype = options->dtype};
-    OST_NEED(job.weights && job.trained, error);
-    OST_TRY(find_model(&job, error));
-    OST_TRY(ost_hf_find_model_folder(state, options->assets_folder, &job.folder, error));
-    OST_TRY(ost_hf_choose_adapter(state, &job.folder, error));
-    OST_TRY(ost_hf_choose_config(state, &job.folder, error));
-    OST_TRY(collect_weights(&job, error));
+    exporter job;
+    OST_TRY(begin(state, options, &job, error));
+    job.keeps_names = keeps_names;
     /* Only a config that was saved with these weights tells their dtype. */
     if (!job.config_dtype && (job.folder.is_config_new || state->hf_folder)) {
         job.config_dtype = model_dtype(job.weights);

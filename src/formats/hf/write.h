@@ -32,6 +32,11 @@ OST_FALLIBLE ost_hf_carry_files(ost_state *state, const ost_hf_model_folder *fol
 /* A list with the tensors of each adapter's file. `trained` has those keys of `weights` that training changes. */
 OST_FALLIBLE ost_hf_pick_adapters(ost_state *state, const ost_hf_model_folder *folder, const ost_value *weights,
                                   const ost_value *trained, ost_value **files, optstate_error *error);
+/* The same list for a state that has been through ost_edit_for_export, with nothing written. It is NULL if `folder`
+ * gets no adapter. */
+OST_FALLIBLE ost_hf_export_adapters(ost_state *state, const char *assets, ost_hf_model_folder *folder,
+                                    ost_value **files, optstate_error *error);
+bool ost_hf_has_tokenizer(const ost_value *entries);
 OST_FALLIBLE ost_hf_add_json(ost_output *output, const char *name, const ost_value *value, ost_output_file **file,
                              optstate_error *error);
 

@@ -57,7 +57,8 @@ static OST_FALLIBLE look_in_source(ost_state *state, ost_hf_model_folder *folder
         OST_TRY(look_in(state, state->hf_folder, folder, error));
         folder->assets = state->hf_folder;
     }
-    if (state->hf_folder || !state->path) {
+    folder->assets = state->hf_tokenizer_folder ? state->hf_tokenizer_folder : folder->assets;
+    if (state->hf_folder || state->is_merged || !state->path) {
         return OPTSTATE_OK;
     }
     ost_file_info info;
@@ -153,6 +154,10 @@ static bool set_dtype(ost_arena *arena, ost_value *config, const char *dtype, bo
         }
     }
     return true;
+}
+
+bool ost_hf_has_tokenizer(const ost_value *entries) {
+    return ost_map_get(entries, "tokenizer_config.json") || ost_map_get(entries, "tokenizer.json");
 }
 
 static OST_FALLIBLE carry_tokenizer(ost_output *output, const char *folder, optstate_error *error) {

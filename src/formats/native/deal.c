@@ -21,7 +21,12 @@
 #define MOST_GROUPS 128
 #define MOST_LONE_SHARES 16
 
-enum { CHANGING, FROZEN, ODD_STEADY, FIRST_GUESSED_GROUP };
+enum {
+    CHANGING,
+    FROZEN,
+    ODD_STEADY,
+    FIRST_GUESSED_GROUP
+};
 
 typedef struct hand {
     ost_share *share;

@@ -24,7 +24,8 @@ ost_id_text ost_save_id_text(const optstate_save_id *id) {
 }
 
 char *ost_shard_name(ost_arena *arena, const optstate_save_id *id, int rank, int number, bool is_compressed) {
-    return ost_arena_printf(arena, "%s-rank%05d-%d%s", ost_save_id_text(id).text, rank, number, is_compressed ? OST_COMPRESSED_ENDING : OST_PLAIN_ENDING);
+    return ost_arena_printf(arena, "%s-rank%05d-%d%s", ost_save_id_text(id).text, rank, number,
+                            is_compressed ? OST_COMPRESSED_ENDING : OST_PLAIN_ENDING);
 }
 
 char *ost_part_name(ost_arena *arena, const optstate_save_id *id, int rank) {
@@ -44,7 +45,12 @@ static char *temporary_name(ost_arena *arena, const optstate_save_id *id, int ra
 }
 
 bool ost_parse_save_name(const char *name, ost_id_text *id, int *rank) {
-    static const char *const ENDINGS[] = {("-rank#-#" OST_PLAIN_ENDING), ("-rank#-#" OST_COMPRESSED_ENDING), "-rank#.part", "-rank#.tmp", ".commit", ".failed"};
+    static const char *const ENDINGS[] = {("-rank#-#" OST_PLAIN_ENDING),
+                                          ("-rank#-#" OST_COMPRESSED_ENDING),
+                                          "-rank#.part",
+                                          "-rank#.tmp",
+                                          ".commit",
+                                          ".failed"};
     const size_t digits = sizeof id->text - 1;
     if (strspn(name, "0123456789abcdef") != digits) {
         return false;

@@ -74,8 +74,9 @@ static optstate_status read_shard(ost_arena *arena, const ost_manifest *manifest
     shard->header_digest = ost_cursor_uint(in, sizeof(uint64_t));
     source->checksum_seed = ost_cursor_uint(in, sizeof(uint64_t));
     source->decoded_size = manifest->sections.version == OST_COMPRESSED_VERSION ? ost_cursor_varint(in) : 0;
-    if (in->failed || rank > INT32_MAX || source->size > INT64_MAX || source->decoded_size > INT64_MAX || shard->header_bytes > source->size ||
-        source->block_bytes == 0 || source->block_bytes > OST_LARGEST_BLOCK_BYTES) {
+    if (in->failed || rank > INT32_MAX || source->size > INT64_MAX || source->decoded_size > INT64_MAX ||
+        shard->header_bytes > source->size || source->block_bytes == 0 ||
+        source->block_bytes > OST_LARGEST_BLOCK_BYTES) {
         return MALFORMED(manifest, "list of files", error);
     }
     shard->rank = (int)rank;
@@ -216,7 +217,8 @@ static bool read_record(ost_cursor *in, const ost_manifest *manifest, const ost_
     record->digests_offset = ost_cursor_varint(in);
     const uint64_t rounding = manifest->sections.version == OST_COMPRESSED_VERSION ? ost_cursor_varint(in) : 0;
     record->is_rounded = rounding;
-    if (in->failed || !fits || record->shard >= manifest->shard_count || rounding > ost_may_be_rounding(tensor->dtype)) {
+    if (in->failed || !fits || record->shard >= manifest->shard_count ||
+        rounding > ost_may_be_rounding(tensor->dtype)) {
         return false;
     }
     const ost_source *source = &manifest->shards[record->shard].source;

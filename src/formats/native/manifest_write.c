@@ -52,7 +52,8 @@ static int compare_records(const void *left, const void *right, void *width) {
     return 0;
 }
 
-static void encode_page(const int64_t *numbers, size_t count, int ndim, uint32_t version, ost_buffer *index, ost_buffer *pieces) {
+static void encode_page(const int64_t *numbers, size_t count, int ndim, uint32_t version, ost_buffer *index,
+                        ost_buffer *pieces) {
     const size_t width = record_width(ndim);
     const size_t start = pieces->size;
     for (size_t i = 0; i < count * width; i++) {
@@ -86,8 +87,8 @@ static void encode_records(ost_records *records, int ndim, uint32_t version, ost
     ost_buffer_varint(index, records->overlapping);
     ost_buffer_varint(index, OST_DIV_UP(records->count, OST_PAGE_RECORDS));
     for (size_t first = 0; first < records->count; first += OST_PAGE_RECORDS) {
-        encode_page(records->numbers + first * width, OST_MIN(records->count - first, OST_PAGE_RECORDS), ndim, version, index,
-                    pieces);
+        encode_page(records->numbers + first * width, OST_MIN(records->count - first, OST_PAGE_RECORDS), ndim, version,
+                    index, pieces);
     }
 }
 

@@ -11,7 +11,11 @@
 #define OST_ABANDONED_SECONDS 3600.0
 
 /* What the next saves are likely to find of a share. */
-typedef enum ost_outlook { OST_CHANGES, OST_MAY_STAY, OST_STAYS } ost_outlook;
+typedef enum ost_outlook {
+    OST_CHANGES,
+    OST_MAY_STAY,
+    OST_STAYS
+} ost_outlook;
 
 /* A box of a tensor that this rank writes. */
 typedef struct ost_share {

@@ -25,7 +25,8 @@ static void unlock_folder(locked_folder *folder) {
 }
 
 static bool is_shard_of(const char *name, const optstate_save_id *id) {
-    return id && ost_starts_with(name, ost_save_id_text(id).text) && (ost_ends_with(name, OST_PLAIN_ENDING) || ost_ends_with(name, OST_COMPRESSED_ENDING));
+    return id && ost_starts_with(name, ost_save_id_text(id).text) &&
+           (ost_ends_with(name, OST_PLAIN_ENDING) || ost_ends_with(name, OST_COMPRESSED_ENDING));
 }
 
 /* Removes the files of the saves whose ids are keys of `ids`, or of all saves; and of one rank, or of all for -1. The

@@ -255,8 +255,8 @@ static optstate_status index_shares(reusing *work, optstate_error *error) {
 static optstate_status reuse_shards(reusing *work, optstate_error *error) {
     const optstate_reuse *options = work->options;
     OST_TRY(index_shares(work, error));
-    const optstate_status status = *options->newest ? read_labels(work, options->newest, &work->newest, error)
-                                                    : OPTSTATE_OK;
+    const optstate_status status =
+        *options->newest ? read_labels(work, options->newest, &work->newest, error) : OPTSTATE_OK;
     if (status != OPTSTATE_OK) { /* nothing shows which copies it has */
         return unless_fatal(status);
     }

@@ -11,7 +11,7 @@ static const optstate_dtype HALVES[] = {OPTSTATE_BF16, OPTSTATE_F16};
 
 /* There is one for each share. */
 typedef struct candidate {
-    uint64_t samples[OST_COUNT_OF(HALVES)]; /* a hash of its size and a few elements, as each of those dtypes */
+    uint64_t samples[OST_COUNT_OF(HALVES)];       /* a hash of its size and a few elements, as each of those dtypes */
     struct candidate *next[OST_COUNT_OF(HALVES)]; /* master with the same sample */
     struct candidate *master;
     atomic_bool differs;
@@ -125,8 +125,8 @@ static optstate_status find(search *work, optstate_error *error) {
     OST_TRY(ost_part_scan(&work->proofs, &part->options.work, error));
     for (size_t i = 0; i < part->share_count; i++) {
         const candidate *weight = &work->candidates[i];
-        part->shares[i].twin = weight->master && !weight->differs ? weight->master - work->candidates
-                                                                  : part->shares[i].twin;
+        part->shares[i].twin =
+            weight->master && !weight->differs ? weight->master - work->candidates : part->shares[i].twin;
     }
     return OPTSTATE_OK;
 }

@@ -150,7 +150,8 @@ static optstate_status write_locally(optstate_saver *saver, stage_fn stage, opts
         return OPTSTATE_OK;
     }
     optstate_error cause;
-    const optstate_status status = ost_folder_create(folder, &cause) != OPTSTATE_OK ? OPTSTATE_IO : stage(part, folder, &cause);
+    const optstate_status status =
+        ost_folder_create(folder, &cause) != OPTSTATE_OK ? OPTSTATE_IO : stage(part, folder, &cause);
     if (status == OPTSTATE_OK) {
         return OPTSTATE_OK;
     }
@@ -223,8 +224,12 @@ static optstate_status keep_path(ost_arena *arena, const char **path, optstate_e
 static optstate_status begin(optstate_saver *saver, ost_state *state, const char *path, optstate_error *error) {
     optstate_save_options *options = &saver->part.options;
     OST_REQUIRE(!options->local_path || options->part_only, "`part_only` with a `local_path`", error);
-    const char **paths[] = {&path, &options->local_path, &options->reuse.newest, &options->reuse.source,
-                            &options->local_reuse.newest, &options->local_reuse.source};
+    const char **paths[] = {&path,
+                            &options->local_path,
+                            &options->reuse.newest,
+                            &options->reuse.source,
+                            &options->local_reuse.newest,
+                            &options->local_reuse.source};
     for (size_t i = 0; i < OST_COUNT_OF(paths); i++) {
         OST_TRY(keep_path(&saver->part.arena, paths[i], error));
     }

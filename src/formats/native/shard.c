@@ -166,8 +166,9 @@ static optstate_status read_label(ost_arena *arena, ost_arena *scratch, ost_sour
     OST_TRY(ost_source_read(reader, source, 0, header, header_bytes, error));
     label->header_digest = ost_hash(header, header_bytes, 0);
     const char *json = header + sizeof length;
-    return ost_starts_with(json, LABEL_START) ? parse_label(arena, json + strlen(LABEL_START), header_bytes, label, error)
-                                              : OPTSTATE_OK;
+    return ost_starts_with(json, LABEL_START)
+               ? parse_label(arena, json + strlen(LABEL_START), header_bytes, label, error)
+               : OPTSTATE_OK;
 }
 
 optstate_status ost_label_read(ost_arena *arena, const char *path, ost_label *label, optstate_error *error) {

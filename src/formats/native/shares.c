@@ -187,8 +187,8 @@ static optstate_status follow_master(const choosing *work, ost_tensor *weight, c
         ost_tensor *view;
         OST_TRY(ost_view_slice(arena, whole, &inside, &view, error));
         OST_TRY(ost_tensor_seal(arena, view, error));
-        const slab own = slab_of(name, view->ndim, view->shape, (uint64_t)view->elems * sizeof(float), lead->holder,
-                                 lead->holders);
+        const slab own =
+            slab_of(name, view->ndim, view->shape, (uint64_t)view->elems * sizeof(float), lead->holder, lead->holders);
         OST_TRY(take_slab(work, view, &part, own, error));
     }
     return OPTSTATE_OK;
@@ -264,11 +264,13 @@ static optstate_status take_leaves(choosing *work, const ost_value *leaves, opts
 optstate_status ost_part_choose_shares(ost_part *part, ost_state *state, optstate_error *error) {
     optstate_status status = OPTSTATE_OK;
     ost_arena scratch = {0};
-    choosing work = {part, &scratch, ost_value_new(&scratch, OPTSTATE_MAP), ost_value_new(&scratch, OPTSTATE_MAP), .next.twin = -1};
+    choosing work = {part, &scratch, ost_value_new(&scratch, OPTSTATE_MAP), ost_value_new(&scratch, OPTSTATE_MAP),
+                     .next.twin = -1};
     ost_value *leaves;
     OST_TRY_CLEANUP(ost_tree_leaves_again(&scratch, state->root, state->leaves, &leaves, error));
     OST_TRY_CLEANUP(ost_health_rules_of(&scratch, state, &work.health, error));
-    OST_TRY_CLEANUP(part->options.compress && part->options.ranks > 1 ? find_masters(&work, state, leaves, error) : OPTSTATE_OK);
+    OST_TRY_CLEANUP(part->options.compress && part->options.ranks > 1 ? find_masters(&work, state, leaves, error)
+                                                                      : OPTSTATE_OK);
     status = take_leaves(&work, leaves, error);
 cleanup:
     ost_arena_release(&scratch);

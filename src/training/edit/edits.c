@@ -83,6 +83,12 @@ optstate_status ost_edit_for_container(ost_state *state, optstate_error *error) 
     return ost_record_tables(state, training, error);
 }
 
+void ost_forget_training(ost_state *state) {
+    state->optimizer = state->unmended = NULL;
+    state->left_out = state->originals = state->own_replicas = NULL;
+    ost_training_changed(state);
+}
+
 optstate_status ost_edit_for_export(ost_state *state, optstate_error *error) {
     ost_training *training = NULL;
     OST_TRY(ost_training_of(state, &training, error));

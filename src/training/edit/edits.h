@@ -31,6 +31,9 @@ OST_FALLIBLE ost_edit_tables_for_serving(ost_state *state, optstate_error *error
 /* Casts the model's floating tensors. */
 OST_FALLIBLE ost_edit_cast(ost_state *state, optstate_dtype dtype, optstate_error *error);
 
+/* For an edit that has left only weights in the tree: drops what the state knew of the rest. */
+void ost_forget_training(ost_state *state);
+
 /* The steps of those. */
 
 /* `from` is a branch's name, or NULL for the one that the tables choose. */

@@ -4,17 +4,17 @@
 
 #include "base/checked.h"
 
-static optstate_status add_all(ost_arena *arena, const ost_value *listed, ost_dsr_patterns *patterns,
+static optstate_status add_all(ost_arena *arena, const ost_value *listed, ost_regexes *patterns,
                                optstate_error *error) {
+    patterns->origin = "universal_checkpoint_info";
     for (size_t i = 0; i < ost_value_count(listed); i++) {
         ost_value *item = listed->items[i];
         const ost_value *own = ost_map_get(item, "patterns");
         if (ost_value_has_keys(listed) || !own) {
-            OST_TRY(ost_dsr_patterns_add(arena, patterns, ost_value_has_keys(listed) ? listed->keys[i] : item, item,
-                                         error));
+            OST_TRY(ost_regexes_add(arena, patterns, ost_value_has_keys(listed) ? listed->keys[i] : item, item, error));
         }
         for (size_t p = 0; p < ost_value_count(own); p++) {
-            OST_TRY(ost_dsr_patterns_add(arena, patterns, own->items[p], item, error));
+            OST_TRY(ost_regexes_add(arena, patterns, own->items[p], item, error));
         }
     }
     return OPTSTATE_OK;
@@ -229,7 +229,7 @@ optstate_status ost_dsr_find_split(ost_arena *arena, const ost_dsr_split_info *i
     run_builder build = {arena, parts, ranks, split, false};
     *split = (ost_dsr_split){0};
     for (int category = 0; category < OST_DSR_CATEGORIES; category++) {
-        OST_TRY(ost_dsr_patterns_find(&info->patterns[category], name, &found[category], error));
+        OST_TRY(ost_regexes_find(&info->patterns[category], name, &found[category], error));
     }
     if (found[OST_DSR_AFFINE]) {
         return split_affine(&build, found[OST_DSR_AFFINE], error);

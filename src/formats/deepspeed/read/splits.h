@@ -2,7 +2,7 @@
 #ifndef OST_DEEPSPEED_SPLITS_H
 #define OST_DEEPSPEED_SPLITS_H
 
-#include "formats/deepspeed/read/pattern.h"
+#include "codecs/regex.h"
 #include "training/split.h"
 
 typedef enum ost_dsr_category {
@@ -21,7 +21,7 @@ typedef enum ost_dsr_category {
 typedef struct ost_dsr_split_info {
     bool is_recorded; /* or else every split is unknown */
     int64_t vocabulary_rows;
-    ost_dsr_patterns patterns[OST_DSR_CATEGORIES];
+    ost_regexes patterns[OST_DSR_CATEGORIES];
 } ost_dsr_split_info;
 
 typedef struct ost_dsr_split {

@@ -44,6 +44,7 @@ def run_load(
     shard_copies: tuple[tuple[bytes, str], ...] = (),
 ) -> LoadReport:
     """ost.load, which also loads the entries of `optional` that the checkpoint has."""
+    options, grow = {key: each for key, each in options.items() if key != "grow"}, options.get("grow", ())
     handles: list[_native.State] = []
     loads: list[TreeLoad] = []
     staged: list[SubtreeModule] = []
@@ -58,7 +59,7 @@ def run_load(
         as_stored = names_as_stored(options) and is_shaped_as_stored(live)
         handles.append(open_state(path, **options, as_stored=as_stored, copies=shard_copies))
         handles[0].watch_crcs()
-        loads.append(load := TreeLoad(handles[0], live, ranks, strict, options))
+        loads.append(load := TreeLoad(handles[0], live, ranks, strict, options, grow))
         load.plan(live, optional)
         require_fit()
         for name, subtree in load.subtrees:
@@ -111,6 +112,7 @@ def load(
     path: Path,
     *,
     strict: bool = True,
+    grow: Globs = (),
     include: Globs = (),
     exclude: Globs = (),
     set: Settings = (),
@@ -127,10 +129,17 @@ def load(
 
     An entry that is missing or misshapen, or that a module has no place for, raises; with `strict=False` it is
     reported instead. What a failed load has partly overwritten cannot be saved or stepped until it is loaded again.
+    A tensor that matches `grow` may have more rows than were saved: those keep their values, and get zero moments.
     Every rank of `group` makes the call. With `collective=False` this process loads alone.
     """
     options: dict[str, Any] = {"include": include, "exclude": exclude, "set": set, "names": names, "plan": plan}
-    options |= {"model": model, "optimizer": optimizer, "model_layout": model_layout, "hf_config": hf_config}
+    options |= {
+        "model": model,
+        "optimizer": optimizer,
+        "model_layout": model_layout,
+        "hf_config": hf_config,
+        "grow": grow,
+    }
     ranks = Ranks(group, collective)
     report = run_load(state, path, ranks, strict, options, {})
     if ranks.rank == 0:

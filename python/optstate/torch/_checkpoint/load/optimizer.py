@@ -102,7 +102,13 @@ class OptimizerLoad:
                     self._reading.used.add(name)
                 elif entries or not parameter.requires_grad or (self._saved.lists(key) and not filtered):
                     present = {field: entry for field, entry in entries.items() if entry is not None}
-                    wanted.append((parameter, merged, name, present))
+                    present = self._reading.growth.of_states(name, present, parameter)
+                    if stuck := [field for field, entry in present.items() if entry is None]:
+                        self._reading.lacks(
+                            name, f"its weight grows, and its {stuck[0]} is not kept by rows; load the model alone"
+                        )
+                    else:
+                        wanted.append((parameter, merged, name, present))
                 else:
                     self._reading.lacks(name)
         if isinstance(self.holder, SpanOptimizer):

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from optstate import _native
+from optstate._checkpoint import Globs
 from optstate._errors import ArgumentError, CheckpointWarning, UnsupportedError, escaped_lines
 from optstate._values import InertObject, Shape, StoredTensor, WithClass, join_name
+from optstate.torch._checkpoint.load.growth import Growth
 from optstate.torch._checkpoint.load.targets import Request, Target, read_targets
 from optstate.torch._checkpoint.save.describe import NUMPY
 from optstate.torch._checkpoint.subclasses import SavedWrapper, inner_tensors, is_wrapper
@@ -49,6 +51,7 @@ class LoadReport:
     warnings: list[str] = field(default_factory=list)
     # The bytes of a native checkpoint that this rank read: from "dir", its host's "local" folder, or a "peer".
     sources: dict[str, int] = field(default_factory=dict, compare=False)
+    grown: list[str] = field(default_factory=list)  # the weights that had more rows than were saved
 
 
 @functools.cache
@@ -110,7 +113,12 @@ def torch_saved_bytes(saved: InertObject) -> bytes | None:
 
 class Reading:
     def __init__(
-        self, handle: _native.State, with_classes: bool = False, is_strict: bool = True, is_filtered: bool = False
+        self,
+        handle: _native.State,
+        with_classes: bool = False,
+        is_strict: bool = True,
+        is_filtered: bool = False,
+        grow: Globs = (),
     ) -> None:
         """Under `is_filtered`, what is absent may have been left out by an option."""
         self.handle = handle
@@ -119,6 +127,7 @@ class Reading:
         self.is_native = handle.facts()["format"] == "native"
         self._with_classes = with_classes
         self.report = LoadReport()
+        self.growth = Growth(handle, grow, self.report.grown)
         self.problems: list[str] = []  # a line for each reason why a strict load fails
         self.used: set[str] = set()  # names of leaves and of whole branches
         self.beginnings: list[Callable[[], object]] = []  # run once all ranks agree that the checkpoint fits
@@ -171,7 +180,8 @@ class Reading:
         elif not isinstance(saved, StoredTensor):
             self.lacks(name, f"saved as a {type(saved).__name__}, wanted as a tensor")
         elif saved.shape != shape:
-            self.lacks(name, f"saved with shape {list(saved.shape)}, wanted with {list(shape)}")
+            hint = "; grow= loads the saved rows" if saved.shape[1:] == shape[1:] and () < saved.shape < shape else ""
+            self.lacks(name, f"saved with shape {list(saved.shape)}, wanted with {list(shape)}{hint}")
         elif (stored := torch_dtype(saved.dtype)) == dtype:
             return True
         elif stored.is_complex != dtype.is_complex or (stored.is_floating_point and not dtype.is_floating_point):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from optstate import _native
-from optstate._checkpoint import Path
+from optstate._checkpoint import Globs, Path
 from optstate._errors import ArgumentError, MismatchError, escaped
 from optstate._native import training
 from optstate._values import RankMap, StoredTensor, join_name
@@ -47,7 +47,7 @@ from optstate.torch._checkpoint.objects import (
     listed,
     plain_name,
 )
-from optstate.torch._core.placement import PLAIN, is_expanded
+from optstate.torch._core.placement import PLAIN, held_by, is_expanded
 from optstate.torch._core.protocols import SubtreeModule
 from optstate.torch._core.ranks import Ranks
 
@@ -58,7 +58,13 @@ class TreeLoad:
     """Plans a load. Each method takes a live item and what was saved for it, and returns what it will have become."""
 
     def __init__(
-        self, handle: _native.State, state: Mapping[Any, Any], ranks: Ranks, strict: bool, options: Mapping[str, Any]
+        self,
+        handle: _native.State,
+        state: Mapping[Any, Any],
+        ranks: Ranks,
+        strict: bool,
+        options: Mapping[str, Any],
+        grow: Globs,
     ) -> None:
         self.modules: list[ModuleLoad] = []
         self.surplus = Surplus()
@@ -77,7 +83,7 @@ class TreeLoad:
             self._take_branches(handle, state)
         self._fit_models(handle, state)
         filtered = bool(options.get("include") or options.get("exclude"))
-        self.reading = Reading(handle, is_strict=strict, is_filtered=filtered)
+        self.reading = Reading(handle, is_strict=strict, is_filtered=filtered, grow=grow)
         self.embeddings = Embeddings(self.reading, self._root, self.subtrees)
         self._may_shrink = strict and not filtered
         self._facts = handle.facts()
@@ -259,7 +265,9 @@ class TreeLoad:
         return is_narrower or loses_precision(stored, tensor.dtype) or is_expanded(tensor)
 
     def _tensor(self, name: str, saved: Any, tensor: torch.Tensor, own: bool) -> Any:
-        if self._is_replaced(saved, tensor, own):
+        growth = self.reading.growth
+        grows = growth.applies([name], saved, tensor)
+        if not grows and self._is_replaced(saved, tensor, own):
             self._reshaped.append(name)
             return self.reading.like(name, saved, tensor)
         if isinstance(saved, (int, float)) and tensor.dim() == 0:
@@ -268,6 +276,13 @@ class TreeLoad:
             return tensor
         if isinstance(saved, StoredTensor) and self._weights.masters.are_known:
             saved = self._weights.masters.source_of([name], saved, tensor.dtype)
+        if grows:
+            is_moment = self._in_optimizer(name) and not name.endswith(("/master", ".master"))
+            saved = (
+                growth.with_zeros(saved, held_by(name, tensor).shape[0])
+                if is_moment
+                else growth.of_weight([name], saved, tensor)
+            )
         target = tensor
         if is_data_tensor(tensor) and tensor.numel():
             # Such as `best = model.state_dict()`, which shares the weights' memory until the run first replaces it.

@@ -50,6 +50,10 @@ class Weights:
         self.handed_over.append(tensor)
 
     def source_of(self, tensor: torch.Tensor, entries: list[tuple[str, Any]]) -> tuple[str, Any]:
+        name, saved = self._saved_source(tensor, entries)
+        return name, self._reading.growth.of_weight([name for name, _ in entries], saved, tensor)
+
+    def _saved_source(self, tensor: torch.Tensor, entries: list[tuple[str, Any]]) -> tuple[str, Any]:
         if len(entries) == 1 and not (self._bound_masters or self.masters.are_known):
             self._reading.used.add(entries[0][0])
             return entries[0]

@@ -42,7 +42,9 @@ def _save_now(job: Job, take: Callable[[], None], begin: Callable[[], None]) -> 
         job.conclude(in_store or CollectiveRendezvous(ranks), lambda: _native.save_part(job.handle, job.options))
 
 
-def save(state: State, path: str | os.PathLike[str], *, compress: bool = False, group: Group = None, collective: bool = True) -> None:
+def save(
+    state: State, path: str | os.PathLike[str], *, compress: bool = False, group: Group = None, collective: bool = True
+) -> None:
     """Saves `state` in the native format. A checkpoint that is at `path` stays whole until the new one is.
 
     Every rank of `group` makes the call. With `collective=False` this process saves alone. `compress` loses
@@ -116,4 +118,6 @@ def async_save(
     waits for what is left, and the call makes no collective either. `timeout` is how many seconds to wait for ranks
     that are alive and slow.
     """
-    return start_save(state, path, Ranks(group, collective), snapshot, timeout, _nothing, may_defer=True, compress=compress)
+    return start_save(
+        state, path, Ranks(group, collective), snapshot, timeout, _nothing, may_defer=True, compress=compress
+    )

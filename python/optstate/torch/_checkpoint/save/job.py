@@ -65,7 +65,14 @@ class Job:
     """`take` runs on the caller's thread. So does `prepare`, unless the job `is_deferred`."""
 
     def __init__(
-        self, path: Location, ranks: Ranks, snapshot: str | None, timeout: float, compress: bool, reuse: Reuse | None = None, local: LocalSave | None = None
+        self,
+        path: Location,
+        ranks: Ranks,
+        snapshot: str | None,
+        timeout: float,
+        compress: bool,
+        reuse: Reuse | None = None,
+        local: LocalSave | None = None,
     ) -> None:
         """`snapshot` is None for a save that blocks."""
         self.path, self.ranks, self.snapshot, self.timeout = path, ranks, snapshot, timeout

@@ -1,4 +1,4 @@
-#include "formats/deepspeed/read/pattern.h"
+#include "codecs/regex.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -20,7 +20,7 @@ typedef struct regex {
     const ost_value *meaning;
 } regex;
 
-typedef struct ost_dsr_regexes {
+typedef struct ost_compiled_regexes {
     pcre2_general_context *memory;
     pcre2_compile_context *compiling;
     pcre2_match_context *matching;
@@ -98,19 +98,19 @@ static void translate(const char *pattern, ost_buffer *out) {
     }
 }
 
-static optstate_status refuse(const char *pattern, int code, optstate_error *error) {
+static optstate_status refuse(const char *origin, const char *pattern, int code, optstate_error *error) {
     PCRE2_UCHAR cause[128] = {0};
     if (code == PCRE2_ERROR_HEAP_FAILED || code == PCRE2_ERROR_NOMEMORY) {
         return OST_NO_MEMORY(error);
     }
     pcre2_get_error_message(code, cause, sizeof cause);
-    return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
-                    "the pattern \"%.200s\" of universal_checkpoint_info cannot be matched: %s", pattern,
+    return OST_FAIL(error, OPTSTATE_UNSUPPORTED, "the pattern \"%.200s\" of %s cannot be matched: %s", pattern, origin,
                     (const char *)cause);
 }
 
-static optstate_status add_regex(ost_arena *arena, regexes *all, const char *pattern, const ost_value *meaning,
-                                 optstate_error *error) {
+static optstate_status add_regex(ost_arena *arena, const ost_regexes *patterns, const char *pattern,
+                                 const ost_value *meaning, optstate_error *error) {
+    regexes *all = patterns->others;
     OST_NEED(OST_GROW(arena, all->items, all->capacity, all->count + 1), error);
     ost_buffer translated = {0};
     translate(pattern, &translated);
@@ -121,13 +121,14 @@ static optstate_status add_regex(ost_arena *arena, regexes *all, const char *pat
                                                          OPTIONS, &fault, &fault_at, all->compiling);
     ost_buffer_release(&translated);
     if (!code) {
-        return refuse(pattern, fault, error);
+        return refuse(patterns->origin, pattern, fault, error);
     }
     all->items[all->count++] = (regex){code, pattern, meaning};
     pcre2_pattern_info(code, PCRE2_INFO_SIZE, &bytes);
     all->compiled_bytes += bytes;
-    return all->compiled_bytes > MAX_COMPILED_BYTES ? refuse(pattern, PCRE2_ERROR_PATTERN_TOO_LARGE, error)
-                                                    : OPTSTATE_OK;
+    return all->compiled_bytes > MAX_COMPILED_BYTES
+               ? refuse(patterns->origin, pattern, PCRE2_ERROR_PATTERN_TOO_LARGE, error)
+               : OPTSTATE_OK;
 }
 
 static bool is_word(int c) {
@@ -154,8 +155,8 @@ static bool unescape_exact(char *pattern) {
     return is_anchored;
 }
 
-optstate_status ost_dsr_patterns_add(ost_arena *arena, ost_dsr_patterns *patterns, ost_value *pattern,
-                                     ost_value *meaning, optstate_error *error) {
+optstate_status ost_regexes_add(ost_arena *arena, ost_regexes *patterns, ost_value *pattern, ost_value *meaning,
+                                optstate_error *error) {
     if (!ost_value_is(pattern, OPTSTATE_STRING)) {
         return OPTSTATE_OK;
     }
@@ -167,18 +168,18 @@ optstate_status ost_dsr_patterns_add(ost_arena *arena, ost_dsr_patterns *pattern
         return OPTSTATE_OK;
     }
     OST_NEED(patterns->others || (patterns->others = create_regexes(arena)), error);
-    return add_regex(arena, patterns->others, pattern->text, meaning, error);
+    return add_regex(arena, patterns, pattern->text, meaning, error);
 }
 
-optstate_status ost_dsr_patterns_find(const ost_dsr_patterns *patterns, const char *name, const ost_value **meaning,
-                                      optstate_error *error) {
+optstate_status ost_regexes_find(const ost_regexes *patterns, const char *name, const ost_value **meaning,
+                                 optstate_error *error) {
     const regexes *all = patterns->others;
     *meaning = ost_map_get(patterns->exact, name);
     for (size_t i = 0; !*meaning && all && i < all->count; i++) {
         const int found =
             pcre2_match(all->items[i].code, (PCRE2_SPTR)name, strlen(name), 0, 0, all->match, all->matching);
         if (found < 0 && found != PCRE2_ERROR_NOMATCH) {
-            return refuse(all->items[i].pattern, found, error);
+            return refuse(patterns->origin, all->items[i].pattern, found, error);
         }
         /* PCRE2 also anchors after each byte that is not UTF-8. */
         *meaning = found >= 0 && pcre2_get_startchar(all->match) == 0 ? all->items[i].meaning : NULL;
