@@ -44,7 +44,7 @@ def run_load(
     shard_copies: tuple[tuple[bytes, str], ...] = (),
 ) -> LoadReport:
     """ost.load, which also loads the entries of `optional` that the checkpoint has."""
-    options, grow = {key: each for key, each in options.items() if key != "grow"}, options.get("grow", ())
+    options, grow = {key: each for key, each in options.items() if key != "grow"}, options.get("grow") or ()
     handles: list[_native.State] = []
     loads: list[TreeLoad] = []
     staged: list[SubtreeModule] = []

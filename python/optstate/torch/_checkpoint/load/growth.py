@@ -38,8 +38,8 @@ def _new_rows(name: str, tensor: torch.Tensor, first: int) -> list[Piece]:
 class Growth:
     def __init__(self, handle: _native.State, globs: Globs, grown: list[str]) -> None:
         """`grown` gets the names of the weights that grow."""
-        given: Any = (globs,) if isinstance(globs, str) else globs or ()
-        if not isinstance(given, Iterable) or not all(isinstance(glob, str) for glob in (given := tuple(given))):
+        given: list[Any] = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+        if not all(isinstance(glob, str) for glob in given):
             raise ArgumentError(f'grow is {globs!r}; pass globs for the names that may grow, such as ["*embed*"]')
         self._globs = [glob.replace("[", "[[]") for glob in given]  # as in `include`, only * and ? are special
         self._handle, self._grown = handle, grown
