@@ -123,6 +123,7 @@ bench:
 	@scripts/on-gpu $(PYTHON) bench
 else
 bench: servers
+	@scripts/make-overlay $(BIN)/python .venv-zipnn requirements/zipnn.txt
 	$(IN_VENV) python bench/run.py $(BENCH)
 endif
 

@@ -3,6 +3,8 @@
 _optstate() {
     local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]} choices=
     local reading='--include --exclude --set --model --optimizer --names --plan --model-layout --hf-config --memory'
+    local writing='--to --dp --tp --pp --stage --config --like --assets --merge-lora --dtype --weights --max-shard-size'
+    writing+=' --compress --force --dry-run --ignore-crcs --ignore-checks --trust-objects --job --part'
     # bash splits --to=hf into three words.
     if [[ $word == = ]]; then
         word=
@@ -11,16 +13,18 @@ _optstate() {
     fi
 
     if ((COMP_CWORD == 1)) || [[ $previous == help ]]; then
-        choices='inspect verify diff convert config latest ls info help --help --version'
+        choices='inspect verify diff convert average config latest ls plot info help --help --version'
     elif [[ $word == -* ]]; then
         case ${COMP_WORDS[1]} in
         inspect) choices="--json --stats --layout $reading" ;;
         verify) choices=$reading ;;
-        diff) choices="--atol --rtol --ignore-crcs $reading" ;;
-        convert) choices="--to --dp --tp --pp --stage --config --like --assets --dtype --weights --max-shard-size --force --dry-run --ignore-crcs --ignore-checks --trust-objects --job --part $reading" ;;
+        diff) choices="--atol --rtol --top --json --ignore-crcs $reading" ;;
+        convert) choices="$writing $reading" ;;
+        average) choices="--coefficients $writing $reading" ;;
         config) choices=--json ;;
         latest) choices="--quick --verify" ;;
         ls) choices="--json --verify" ;;
+        plot) choices="--include --model --names" ;;
         esac
         choices+=' --help'
     else

@@ -4,7 +4,7 @@ if(NOT OPTSTATE_FUZZ AND NOT OPTSTATE_TESTS)
   return()
 endif()
 
-add_library(fuzz_targets STATIC fuzz/targets.c fuzz/checkpoint.c fuzz/native.c)
+add_library(fuzz_targets STATIC fuzz/targets.c fuzz/checkpoint.c fuzz/native.c fuzz/block.c)
 target_include_directories(fuzz_targets PUBLIC src fuzz)
 target_compile_definitions(fuzz_targets PRIVATE OST_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(fuzz_targets PUBLIC optstate_static m)

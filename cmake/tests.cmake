@@ -17,8 +17,9 @@ foreach(source ${test_sources})
   add_dependencies(c_tests ${name})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+add_test(NAME test_faults_compressed COMMAND test_faults compressed)
 # `make check` leaves these out, and a full run starts them first.
-set_tests_properties(test_faults test_power_loss PROPERTIES LABELS slow COST 1000)
+set_tests_properties(test_faults test_faults_compressed test_power_loss PROPERTIES LABELS slow COST 1000)
 
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
 foreach(source ${bench_sources})

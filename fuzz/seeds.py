@@ -149,6 +149,8 @@ SEEDS: dict[str, Callable[[], Iterator[bytes] | list[bytes]]] = {
     "yaml": lambda: [YAML, json.dumps(CONFIG).encode()],
     "plan": lambda: [json.dumps(plan).encode() for plan in (PLAN, *({key: PLAN[key]} for key in PLAN))],
     "native": lambda: [b""],  # given nothing, the target writes its own
+    "compressed": lambda: [b""],
+    "block": lambda: [b""],
     "dcp": lambda: checkpoints("corpus/dcp-*"),
     "dcp_shards": dcp_shards,
     "deepspeed": lambda: checkpoints("corpus/deepspeed-*"),

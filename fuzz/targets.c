@@ -174,6 +174,8 @@ fuzz_fn fuzz_target(const char *name) {
         {"yaml", fuzz_yaml},
         {"plan", fuzz_plan},
         {"native", fuzz_native},
+        {"compressed", fuzz_compressed},
+        {"block", fuzz_block},
         {"dcp", fuzz_checkpoint},
         {"dcp_shards", fuzz_dcp_shards},
         {"deepspeed", fuzz_checkpoint},

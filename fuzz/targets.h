@@ -25,7 +25,10 @@ const char *fuzz_store(const char *name, const void *data, size_t size);
 /* The input's first line names a file under tests/, such as "corpus/hf-sharded/checkpoint/config.json". The rest takes
  * that file's place in a copy of its checkpoint, which is then opened. Of a torch.save zip, it replaces the pickle. */
 void fuzz_checkpoint(const uint8_t *data, size_t size);
-/* After a first byte of 'M' or 'P', the input is the manifest or a part record of a small native save. */
+/* After a first byte of 'M', 'P' or 'S', the input is the manifest, a part record or a shard of a small native save. */
 void fuzz_native(const uint8_t *data, size_t size);
+void fuzz_compressed(const uint8_t *data, size_t size);
+/* Two bytes give the size of a block, and the rest is decoded as one. The input is also encoded, and must come back. */
+void fuzz_block(const uint8_t *data, size_t size);
 
 #endif

@@ -26,7 +26,7 @@ static char **borrow_words(PyObject *words, int *count) {
     return argv;
 }
 
-static PyObject *picture; /* an optstate._plot.Picture, while a command runs */
+static PyObject *picture; /* an optstate._plot.Picture, while a plot runs */
 
 /* Takes the result of one of its methods, which is None or why it failed, and gives the GIL back. */
 static optstate_status take_verdict(PyObject *verdict, PyGILState_STATE lock, optstate_error *error) {
@@ -43,7 +43,10 @@ static optstate_status take_verdict(PyObject *verdict, PyGILState_STATE lock, op
 
 static optstate_status begin_picture(const char *run, const char *path, optstate_error *error) {
     const PyGILState_STATE lock = PyGILState_Ensure();
-    return take_verdict(PyObject_CallMethod(picture, "begin", "yy", run, path), lock, error);
+    PyObject *module = PyImport_ImportModule("optstate._plot");
+    picture = module ? PyObject_CallMethod(module, "Picture", NULL) : NULL;
+    Py_XDECREF(module);
+    return take_verdict(picture ? PyObject_CallMethod(picture, "begin", "yy", run, path) : NULL, lock, error);
 }
 
 static optstate_status add_step(const optstate_value *step, const optstate_value *measures, optstate_error *error) {
@@ -57,18 +60,18 @@ static optstate_status finish_picture(optstate_error *error) {
     return take_verdict(PyObject_CallMethod(picture, "finish", NULL), lock, error);
 }
 
-static PyObject *run_command(PyObject *module, PyObject *given) {
+static PyObject *run_command(PyObject *module, PyObject *words) {
     (void)module;
     static const painter matplotlib = {begin_picture, add_step, finish_picture};
-    PyObject *words;
     int count = 0;
-    char **argv = PyArg_ParseTuple(given, "OO", &words, &picture) ? borrow_words(words, &count) : NULL;
+    char **argv = borrow_words(words, &count);
     if (!argv) {
         return NULL;
     }
     PyThreadState *thread = PyEval_SaveThread();
     const int status = run_command_line(count, argv, NULL, &matplotlib);
     PyEval_RestoreThread(thread);
+    Py_CLEAR(picture);
     PyMem_Free((void *)argv);
     return PyLong_FromLong(status);
 }
@@ -127,8 +130,7 @@ static PyObject *run_conversion(PyObject *module, PyObject *tuple) {
 }
 
 int ost_py_add_command(PyObject *module) {
-    static PyMethodDef functions[] = {{"run_command", run_command, METH_VARARGS, NULL},
-                                      {"run_conversion", run_conversion, METH_VARARGS, NULL},
-                                      {NULL}};
+    static PyMethodDef functions[] = {
+        {"run_command", run_command, METH_O, NULL}, {"run_conversion", run_conversion, METH_VARARGS, NULL}, {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,4 +1,4 @@
-"""`python -m optstate`: the command line, with the client for buckets and with plots."""
+"""`python -m optstate`: the command line, with the client for buckets."""
 
 import os
 import signal
@@ -6,7 +6,6 @@ import sys
 import warnings
 
 from optstate import _native
-from optstate._plot import Picture
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -17,4 +16,4 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGPIPE):  # as in the program, which Python's handlers would not stop
         signal.signal(number, signal.SIG_DFL)
     warnings.showwarning = _show_warning
-    sys.exit(_native.run_command((b"optstate", *map(os.fsencode, sys.argv[1:])), Picture()))
+    sys.exit(_native.run_command((b"optstate", *map(os.fsencode, sys.argv[1:]))))

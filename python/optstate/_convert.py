@@ -15,7 +15,29 @@ Progress = Callable[[int, int], object]
 _SWITCHES = frozenset(("compress", "force", "dry_run", "ignore_crcs", "ignore_checks", "trust_objects"))
 _REPEATED = frozenset(("include", "exclude", "set"))
 _SINGLE = frozenset(
-    ["to", "dp", "tp", "pp", "stage", "config", "like", "assets", "merge_lora", "dtype", "weights", "max_shard_size", "job", "part", "model", "optimizer", "names", "plan", "model_layout", "hf_config", "memory"]
+    [
+        "to",
+        "dp",
+        "tp",
+        "pp",
+        "stage",
+        "config",
+        "like",
+        "assets",
+        "merge_lora",
+        "dtype",
+        "weights",
+        "max_shard_size",
+        "job",
+        "part",
+        "model",
+        "optimizer",
+        "names",
+        "plan",
+        "model_layout",
+        "hf_config",
+        "memory",
+    ]
 )
 
 

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -63,9 +64,10 @@ static optstate_status save_in_background(void) {
     optstate_status status = OPTSTATE_OK;
     optstate_state *state = NULL;
     optstate_saver *saver = NULL;
+    const optstate_save_options options = {.compress = sample_settings.compress, .reuse = sample_settings.reuse};
     OST_TRY_CLEANUP(optstate_saver_create(&saver, &test_error));
     OST_TRY_CLEANUP(sample_state(&data, NEW_STEP, 0, 1, &state, &test_error));
-    OST_TRY_CLEANUP(optstate_saver_start(saver, state, folder, NULL, &test_error));
+    OST_TRY_CLEANUP(optstate_saver_start(saver, state, folder, &options, &test_error));
     status = optstate_saver_wait(saver, &test_error);
 cleanup:
     optstate_saver_destroy(saver);
@@ -78,8 +80,8 @@ static const char *convert_source;
 static optstate_status convert_over_it(void) {
     optstate_state *state;
     OST_TRY(optstate_state_open(convert_source, NULL, &state, &test_error));
-    const optstate_status status =
-        optstate_convert(state, folder, &(optstate_convert_options){.force = true}, NULL, &test_error);
+    const optstate_convert_options options = {.force = true, .compress = sample_settings.compress};
+    const optstate_status status = optstate_convert(state, folder, &options, NULL, &test_error);
     optstate_state_close(state);
     return status;
 }
@@ -122,9 +124,10 @@ static void fail_each_call(optstate_status (*work)(void), fault kind) {
     assert_true(harmless ? failures == 0 : failures > 5);
 }
 
+static const fault FAULTS[] = {{0, false},      {0, true},      {EIO, false},           {EIO, true},
+                               {ENOSPC, false}, {EINTR, false}, {SHORT_TRANSFER, false}};
+
 static void every_call_may_fail(UNUSED void **state) {
-    static const fault FAULTS[] = {{0, false},      {0, true},      {EIO, false},           {EIO, true},
-                                   {ENOSPC, false}, {EINTR, false}, {SHORT_TRANSFER, false}};
     optstate_status (*const works[])(void) = {save_from_two_ranks, save_in_background, convert_over_it, load};
     folder = test_path("failing");
     convert_source = test_path("source");
@@ -134,6 +137,47 @@ static void every_call_may_fail(UNUSED void **state) {
             fail_each_call(works[work], FAULTS[i]);
         }
     }
+}
+
+static nlink_t most_links(const char *path) {
+    ost_arena scratch = {0};
+    ost_value *names;
+    nlink_t most = 0;
+    assert_ok(ost_folder_list(&scratch, path, &names, &test_error));
+    for (size_t i = 0; i < names->count; i++) {
+        struct stat facts;
+        assert_int_equal(stat(ost_path_join(&scratch, path, names->keys[i]->text), &facts), 0);
+        most = OST_MAX(most, facts.st_nlink);
+    }
+    ost_arena_release(&scratch);
+    return most;
+}
+
+static int refuse_links(ost_io_call *call) {
+    return call->op == OST_IO_LINK ? EPERM : 0;
+}
+
+/* Whatever becomes of the save, nothing is written through a link into the earlier step. */
+static void every_call_of_a_save_that_reuses_may_fail(UNUSED void **state) {
+    const char *earlier[] = {test_path("first"), test_path("second"), test_path("third")};
+    folder = test_path("reusing");
+    for (int step = 0; step < 3; step++) {
+        sample_settings.reuse = (optstate_reuse){true, step ? earlier[step - 1] : NULL};
+        assert_ok(sample_save(earlier[step], 10 + step, 2, &test_error));
+    }
+    sample_settings.reuse = (optstate_reuse){true, earlier[2], earlier[1]};
+    ost_io_set_hook(refuse_links);
+    assert_ok(sample_save(folder, NEW_STEP, 2, &test_error));
+    ost_io_set_hook(NULL);
+    assert_int_equal(most_links(earlier[1]), 1);
+    for (size_t i = 0; i < OST_COUNT_OF(FAULTS); i++) {
+        fail_each_call(save_from_two_ranks, FAULTS[i]);
+        assert_int_equal(most_links(earlier[1]), 2);
+    }
+    sample_settings.reuse = (optstate_reuse){0};
+    int step;
+    assert_ok(sample_load(earlier[1], &step, &test_error));
+    assert_int_equal(step, 11);
 }
 
 static void a_killed_overwrite_loses_nothing(UNUSED void **state) {
@@ -149,7 +193,8 @@ static void a_killed_overwrite_loses_nothing(UNUSED void **state) {
     int cut_short = 0;
     assert_ok(sample_save(folder, newest, RANKS, &test_error));
     for (int round = 0; round < test_repeats(20, 200); round++) {
-        optstate_save_options options = {.ranks = RANKS, .timeout_seconds = 20, .work.threads = 1};
+        optstate_save_options options = {
+            .ranks = RANKS, .timeout_seconds = 20, .work.threads = 1, .compress = sample_settings.compress};
         assert_ok(optstate_save_id_create(&options.id, &test_error));
         const int first_step = newest + 1;
         pid_t ranks[RANKS];
@@ -247,13 +292,19 @@ static void every_flipped_bit_and_every_cut_is_noticed(UNUSED void **state) {
     ost_arena_release(&arena);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     test_prefer_ram();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_killed_overwrite_loses_nothing),
         cmocka_unit_test(every_call_may_fail),
     };
     const struct CMUnitTest reading[] = {cmocka_unit_test(every_flipped_bit_and_every_cut_is_noticed)};
-    const int failures = cmocka_run_group_tests(reading, NULL, NULL);
+    const struct CMUnitTest reusing[] = {cmocka_unit_test(every_call_of_a_save_that_reuses_may_fail)};
+    const bool is_compressed = argc > 1 && strcmp(argv[1], "compressed") == 0;
+    sample_settings.compress = sample_settings.has_floats = is_compressed;
+    int failures = cmocka_run_group_tests(reading, NULL, NULL);
+    sample_settings.has_floats = true;
+    failures += cmocka_run_group_tests(reusing, NULL, NULL);
+    sample_settings.has_floats = is_compressed;
     return failures + test_on_each_write_path(tests, OST_COUNT_OF(tests));
 }

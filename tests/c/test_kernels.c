@@ -10,6 +10,7 @@ static void run_checks(ost_isa isa, uint64_t *digest) {
     assert_true(ost_isa_force(isa));
     const char *fault = check_casts(digest);
     fault = fault ? fault : check_updates(digest);
+    fault = fault ? fault : check_tensor_kernels();
     fold_checksums(digest);
     if (fault) {
         fail_msg("%s: %s", ost_isa_name(isa), fault);

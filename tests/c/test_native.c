@@ -290,8 +290,8 @@ static void later_versions_are_read_or_refused_as_they_say(UNUSED void **state) 
     assert_holds(path, 1);
     rewrite_manifest(manifest, original, size, 1, 1);
     assert_fails(sample_load(path, &step, &test_error), OPTSTATE_UNSUPPORTED, "'NEXT'");
-    rewrite_manifest(manifest, original, size, 2, 0);
-    assert_fails(sample_load(path, &step, &test_error), OPTSTATE_UNSUPPORTED, "format version 2");
+    rewrite_manifest(manifest, original, size, 3, 0);
+    assert_fails(sample_load(path, &step, &test_error), OPTSTATE_UNSUPPORTED, "format version 3");
 }
 
 static void a_saver_writes_the_state_as_it_was(UNUSED void **state) {

@@ -119,6 +119,13 @@ static void power_loss_leaves_the_old_checkpoint_or_the_new(UNUSED void **state)
     assert_int_equal(count_losses(-1), 0);
 }
 
+static void so_it_does_when_they_are_compressed(UNUSED void **state) {
+    sample_settings = (struct sample_settings){.has_floats = true, .compress = true};
+    test_clear_scratch();
+    assert_int_equal(count_losses(-1), 0);
+    sample_settings = (struct sample_settings){0};
+}
+
 static void the_model_would_notice_a_missing_sync(UNUSED void **state) {
     assert_true(count_losses(OST_IO_SYNC) > 0);
     assert_true(count_losses(OST_IO_SYNC_FOLDER) > 0);
@@ -129,6 +136,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(power_loss_leaves_the_old_checkpoint_or_the_new),
         cmocka_unit_test(the_model_would_notice_a_missing_sync),
+        cmocka_unit_test(so_it_does_when_they_are_compressed),
     };
     return test_on_each_write_path(tests, OST_COUNT_OF(tests));
 }

@@ -1,6 +1,6 @@
 """Usage: PYTHONPATH=tests python tests/generate/released_native.py FOLDER
 
-Writes a native checkpoint from 3 ranks, with its answers, for tests/released. Run it once for each new format version.
+Writes a compressed checkpoint from 3 ranks, with its answers, for tests/released. Run it once for each format version.
 """
 
 import sys
@@ -26,7 +26,11 @@ def write(folder):
     wide = torch.arange(51000, dtype=torch.float32).view(3, 17000)
     rank = dist.get_rank()
     row = ost.mark_shard(wide[rank : rank + 1], wide.shape, (rank, 0))
-    ost.save({**state, "wide": row, "position": ost.PerRank(10 + rank), "values": VALUES}, folder / "checkpoint")
+    ost.save(
+        {**state, "wide": row, "position": ost.PerRank(10 + rank), "values": VALUES},
+        folder / "checkpoint",
+        compress=True,
+    )
 
     answers = {f"model/{name}": tensor for name, tensor in model.state_dict().items()} | {"wide": wide}
     moments = optimizer.state_dict()["state"]

@@ -9,6 +9,7 @@ int main(void) {
     uint64_t digest = 0;
     const char *fault = check_casts(&digest);
     fault = fault ? fault : check_updates(&digest);
+    fault = fault ? fault : check_tensor_kernels();
     fold_checksums(&digest);
     if (fault) {
         fprintf(stderr, "%s: %s\n", optstate_isa(), fault);

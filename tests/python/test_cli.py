@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from support.cli import TOOL, optstate
 from support.paths import ROOT, case_path
 
-COMMANDS = ["inspect", "verify", "diff", "convert", "config", "latest", "ls", "info"]
+COMMANDS = ["inspect", "verify", "diff", "convert", "average", "config", "latest", "ls", "plot", "info"]
 ZERO2 = case_path("deepspeed-zero2-bf16-dp3")
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 

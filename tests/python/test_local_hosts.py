@@ -211,7 +211,7 @@ def test_finding_replicas_among_many_ranks_takes_memory_in_proportion_and_short_
 
 
 def test_a_link_that_breaks_in_mid_file_is_not_blamed_on_the_disk(tmp_path):
-    link = mock.Mock(**{"hear.return_value": [("shard", 10)], "finish.side_effect": LinkError("rank 1 has died")})
+    link = mock.Mock(**{"hear.side_effect": [{}, [("shard", 10)]], "finish.side_effect": LinkError("rank 1 has died")})
     stream = Stream(link)
     with pytest.raises(LinkError):
         stream.receive_files(tmp_path)

@@ -11,7 +11,7 @@ from support.released import VALUES, make_state
 from support.tensors import assert_same_bits
 
 
-@pytest.mark.parametrize("version", ["native-1"])
+@pytest.mark.parametrize("version", ["native-1", "native-2"])
 def test_it_resumes(version):
     folder = ROOT / "tests/released" / version
     state = {**make_state(seed=1), "values": None}

@@ -16,8 +16,7 @@
 /* Keeps a shard's header below what safetensors allows. */
 #define MOST_SHARES_IN_SHARD 200000
 
-/* Less than this, or than one part in so many of the rest, is not worth a file. */
-#define SMALLEST_GROUP_BYTES (64 * OST_KIB)
+/* Less than one part in so many of the rest is not worth a file. */
 #define MOST_GROUPS 128
 #define MOST_LONE_SHARES 16
 
@@ -61,7 +60,7 @@ static uint64_t guess_group(const ost_share *share, uint64_t total_bytes) {
 
 /* Gives up the groups in [lowest, highest] that are small beside `other_bytes`, and sorts again. */
 static void dissolve(hand *hands, size_t count, uint64_t lowest, uint64_t highest, uint64_t other_bytes) {
-    const uint64_t least = OST_MAX(other_bytes / MOST_GROUPS, SMALLEST_GROUP_BYTES);
+    const uint64_t least = OST_MAX(other_bytes / MOST_GROUPS, OST_SMALLEST_REUSED_BYTES);
     for (size_t first = 0, end; first < count; first = end) {
         uint64_t bytes;
         const uint64_t group = hands[first].group;

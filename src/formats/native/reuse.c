@@ -221,7 +221,7 @@ static optstate_status try_shard(reusing *work, const ost_label *label, optstate
     pair *pairs = NULL;
     size_t count = 0;
     OST_TRY(find_pairs(work, label, true, &pairs, &count, error));
-    if (!count || count < label->count) {
+    if (!count || count < label->count || label->source->size < OST_SMALLEST_REUSED_BYTES) {
         return OPTSTATE_OK;
     }
     OST_TRY(compare(work, label, pairs, count, error));

@@ -6,6 +6,9 @@
 
 #define OST_BLOCK_BYTES (64 * OST_KIB)
 
+/* Less is not worth a file of its own, nor a link that gives two steps one fate. */
+#define OST_SMALLEST_REUSED_BYTES (64 * OST_KIB)
+
 typedef struct ost_shard_plan {
     ost_share **members; /* they get their places */
     size_t count;

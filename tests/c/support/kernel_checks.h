@@ -9,6 +9,8 @@
 
 const char *check_casts(uint64_t *digest);
 const char *check_updates(uint64_t *digest);
+/* These equal their references bit for bit, so they need no digest. */
+const char *check_tensor_kernels(void);
 /* Only folds: the reference for block checksums is the portable code. */
 void fold_checksums(uint64_t *digest);
 

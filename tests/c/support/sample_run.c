@@ -5,11 +5,14 @@
 #include <unistd.h>
 
 #include "io/new_file.h"
+#include "kernels/cast.h"
 #include "support/testing.h"
 
 static const int64_t MATRIX[] = {SAMPLE_ROWS, SAMPLE_COLUMNS};
 static const int64_t VECTOR[] = {SAMPLE_BIAS};
 #define MATRIX_ELEMS (SAMPLE_ROWS * SAMPLE_COLUMNS)
+
+struct sample_settings sample_settings;
 
 static void skip_uring(UNUSED void **state) {
     skip();
@@ -43,7 +46,9 @@ void sample_fill(sample *data, int step) {
         data->weight[i] = step * 100000 + i;
         data->moment[i] = -data->weight[i];
         data->bias[i % SAMPLE_BIAS] = step + i;
+        data->master[i] = (float)(i * 7919 % 2001 - 1000) / 777;
     }
+    ost_cast(data->rounded, OPTSTATE_BF16, data->master, OPTSTATE_F32, (size_t)MATRIX_ELEMS);
 }
 
 static optstate_status put_tensor(optstate_state *state, const char *name, const int64_t *shape,
@@ -55,6 +60,15 @@ static optstate_status put_tensor(optstate_state *state, const char *name, const
         OST_TRY(
             optstate_tensor_set_attribute(state, tensor, "alias_of", optstate_value_new_string(state, tied_to), error));
     }
+    return optstate_state_put(state, name, optstate_value_new_tensor(state, tensor), error);
+}
+
+static optstate_status put_floats(optstate_state *state, const char *name, optstate_dtype dtype, optstate_piece rows,
+                                  void *whole, optstate_error *error) {
+    optstate_tensor *tensor;
+    rows.data = (char *)whole + (size_t)rows.offset[0] * SAMPLE_COLUMNS * optstate_dtype_bytes(dtype);
+    OST_TRY(optstate_tensor_create(state, dtype, 2, MATRIX, &tensor, error));
+    OST_TRY(optstate_tensor_add_piece(state, tensor, &rows, error));
     return optstate_state_put(state, name, optstate_value_new_tensor(state, tensor), error);
 }
 
@@ -77,6 +91,10 @@ optstate_status sample_state(sample *data, int step, int rank, int ranks, optsta
     OST_TRY(put_tensor(state, "model/tied", MATRIX, &rows, "model/weight", error));
     OST_TRY(put_tensor(state, "model/bias", VECTOR, &replica, NULL, error));
     OST_TRY(put_tensor(state, "moment", MATRIX, &range, NULL, error));
+    if (sample_settings.has_floats) {
+        OST_TRY(put_floats(state, "frozen/master", OPTSTATE_F32, rows, data->master, error));
+        OST_TRY(put_floats(state, "frozen/rounded", OPTSTATE_BF16, rows, data->rounded, error));
+    }
     OST_TRY(optstate_state_put(state, "step", optstate_value_new_int(state, step), error));
     return optstate_state_put(
         state, "seed", optstate_value_new_per_rank(state, rank, optstate_value_new_int(state, step + rank)), error);
@@ -101,7 +119,8 @@ optstate_status sample_save_rank(const char *path, int step, const optstate_save
 }
 
 optstate_status sample_save(const char *path, int step, int ranks, optstate_error *error) {
-    optstate_save_options options = {.ranks = ranks, .work.threads = 1};
+    optstate_save_options options = {
+        .ranks = ranks, .work.threads = 1, .compress = sample_settings.compress, .reuse = sample_settings.reuse};
     OST_TRY(optstate_save_id_create(&options.id, error));
     for (int rank = 0; rank < ranks; rank++) {
         options.rank = rank;
@@ -121,13 +140,16 @@ optstate_status sample_load(const char *path, int *step, optstate_error *error) 
     sample found;
     sample expected;
     const optstate_read reads[] = {whole(state, "model/tied", found.weight), whole(state, "moment", found.moment),
-                                   whole(state, "model/bias", found.bias)};
-    const optstate_status status = optstate_tensors_read(reads, OST_COUNT_OF(reads), NULL, error);
+                                   whole(state, "model/bias", found.bias), whole(state, "frozen/master", found.master),
+                                   whole(state, "frozen/rounded", found.rounded)};
+    const size_t count = OST_COUNT_OF(reads) - (sample_settings.has_floats ? 0 : 2);
+    const size_t size = sample_settings.has_floats ? sizeof found : offsetof(sample, master);
+    const optstate_status status = optstate_tensors_read(reads, count, NULL, error);
     *step = (int)optstate_value_int(optstate_state_find(state, "step"));
     sample_fill(&expected, *step);
     const optstate_value *seeds = optstate_state_find(state, "seed");
     const size_t ranks = (size_t)optstate_state_layout(state).ranks;
-    if (status != OPTSTATE_OK || memcmp(&found, &expected, sizeof found) != 0 || !optstate_value_is_per_rank(seeds) ||
+    if (status != OPTSTATE_OK || memcmp(&found, &expected, size) != 0 || !optstate_value_is_per_rank(seeds) ||
         optstate_value_int(optstate_value_item(seeds, ranks - 1)) != *step + (int64_t)ranks - 1) {
         *step = -1;
     }

@@ -12,7 +12,17 @@ typedef struct sample {
     int32_t weight[SAMPLE_ROWS * SAMPLE_COLUMNS]; /* sharded by rows, and tied to a second name */
     int32_t moment[SAMPLE_ROWS * SAMPLE_COLUMNS]; /* sharded in flat ranges */
     int32_t bias[SAMPLE_BIAS];                    /* replicated */
+    /* Only with `has_floats`. They are sharded by rows, and the same at every step. */
+    float master[SAMPLE_ROWS * SAMPLE_COLUMNS];
+    uint16_t rounded[SAMPLE_ROWS * SAMPLE_COLUMNS];
 } sample;
+
+/* How the functions below make and save the state. All is off at first. */
+extern struct sample_settings {
+    bool has_floats;
+    bool compress;
+    optstate_reuse reuse;
+} sample_settings;
 
 void sample_fill(sample *data, int step);
 /* A rank's view of `data`. The caller closes `*made`, after a failure too. */

@@ -53,6 +53,10 @@ class LoadReport:
     sources: dict[str, int] = field(default_factory=dict, compare=False)
     grown: list[str] = field(default_factory=list)  # the weights that had more rows than were saved
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release has fewer fields."""
+        vars(self).update(vars(LoadReport()) | state)
+
 
 @functools.cache
 def torch_dtype(name: str) -> torch.dtype:
