@@ -7,6 +7,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def room(folder: Path) -> int:
     return sum({file.stat().st_ino: file.stat().st_size for file in folder.rglob("*") if file.is_file()}.values())
 
 
-def lora_saves(model: Any, folder: Path, medium: str) -> list[Result]:
+def lora_saves(model: Any, folder: Path) -> list[Result]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, steps = torch.optim.AdamW(trained), itertools.count(1)
     state = {"model": model, "optimizer": optimizer}
@@ -56,11 +57,11 @@ def lora_saves(model: Any, folder: Path, medium: str) -> list[Result]:
 
     (ours, seconds), (whole, whole_seconds) = measure(True), measure(False)
     job, changed = "room for a LoRA run's save, from the third on", 3 * sum(each.nbytes for each in trained) / 1e6
-    sizes = [
+    return [
         Result(job, ours, "the changed bytes", changed, "MB", 1 / 1.1),
         Result(job, ours, "reuse=False", whole, "MB"),
+        Result("that save, disk", seconds, "reuse=False", whole_seconds),
     ]
-    return [*sizes * (medium == "tmpfs"), Result(f"that save, {medium}", seconds, "reuse=False", whole_seconds)]
 
 
 def merge(folder: Path) -> list[Result]:
@@ -81,13 +82,17 @@ def merge(folder: Path) -> list[Result]:
 
 
 def read_all_and_write_one(sources: Sequence[Path], target: Path) -> None:
-    buffer = bytearray(CHUNK_BYTES)
-    with target.open("wb", buffering=0) as out:
-        for source in sources:
-            with source.open("rb", buffering=0) as file:
-                while size := file.readinto(buffer):
-                    if source is sources[0]:
-                        out.write(memoryview(buffer)[:size])
+    """With a thread for each source."""
+
+    def read(source: Path) -> None:
+        buffer = bytearray(CHUNK_BYTES)
+        with source.open("rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                if source is sources[0]:
+                    out.write(memoryview(buffer)[:size])
+
+    with target.open("wb", buffering=0) as out, ThreadPoolExecutor(len(sources)) as pool:
+        list(pool.map(read, sources))
         os.fsync(out.fileno())
 
 
@@ -112,13 +117,13 @@ def average(folder: Path, medium: str, dtype: torch.dtype) -> list[Result]:
 
 def run() -> list[Result]:
     warnings.filterwarnings("ignore", module="peft")
+    warnings.filterwarnings("ignore", category=optstate.CheckpointWarning)
     results = []
     with scratch("tmpfs") as folder:
         (base := GPT2LMHeadModel(GPT2Config())).save_pretrained(folder / "base")
         model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear"))
-        for medium in MEDIA:
-            with scratch(medium) as runs:
-                results += lora_saves(model, runs, medium)
+        with scratch("disk") as runs:
+            results += lora_saves(model, runs)
         model.save_pretrained(str(folder / "adapter"))
         results += merge(folder)
     for medium, dtype in itertools.product(MEDIA, (torch.float32, torch.bfloat16)):

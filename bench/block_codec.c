@@ -40,9 +40,10 @@ static char *touched(size_t size) {
 }
 
 static char *read_whole(const ost_tensor *tensor) {
-    const optstate_read read = {tensor, {.data = touched(ost_tensor_bytes(tensor))}};
+    char *data = touched(ost_tensor_bytes(tensor));
+    const optstate_read read = {tensor, {.data = data}};
     require(optstate_tensors_read(&read, 1, NULL, &error) == OPTSTATE_OK, error.message);
-    return read.piece.data;
+    return data;
 }
 
 static void add_blocks(ost_arena *arena, const ost_tensor *tensor, const ost_tensor *weight) {

@@ -69,7 +69,7 @@ static void ties_and_replicas_are_written_once(UNUSED void **state) {
         assert_ok(ost_path_info(ost_path_join(&arena, path, entries->keys[i]->text), &info, &test_error));
         bytes += info.size;
     }
-    assert_in_range(bytes, sizeof data, sizeof data + 3 * 4096);
+    assert_in_range(bytes, offsetof(sample, master), offsetof(sample, master) + 3 * 4096);
 }
 
 static void a_commit_refuses_parts_that_do_not_make_a_whole(UNUSED void **state) {
