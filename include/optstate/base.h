@@ -20,7 +20,7 @@
 #define OPTSTATE_MUST_USE __attribute__((warn_unused_result))
 #define OPTSTATE_FALLIBLE OPTSTATE_API OPTSTATE_MUST_USE optstate_status
 
-#define OPTSTATE_VERSION "0.5.0"
+#define OPTSTATE_VERSION "0.6.0"
 #define OPTSTATE_MAX_DIMS 16
 
 typedef enum optstate_status {

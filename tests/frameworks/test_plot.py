@@ -1,7 +1,10 @@
 """optstate plot: its numbers are PyTorch's, and it names the layer that blew up first."""
 
 import math
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 import optstate.torch as ost
 from optstate import _native, _plot
 from support.cli import optstate
+from support.paths import ROOT
 from support.runs import manage
 from support.tiers import flip
 from support.training import whole_state
@@ -75,6 +79,20 @@ def test_a_damaged_step_is_left_out_and_other_trainers_steps_are_read(run, tmp_p
             flip(shard, offset)
     said = optstate("plot", tmp_path, tmp_path / "run.png")
     assert "step 30 is left out" in said.stderr and "no layer jumped" in said.stdout
+
+
+def test_a_longer_wait_between_two_steps_is_no_jump(tmp_path):
+    model, manager = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), manage(tmp_path)
+    for step in 1, 2, 3, 50, 51:
+        nn.init.constant_(model[0].weight, 100 + step)
+        manager.save({"model": model}, step).result()
+    assert "no layer jumped" in optstate("plot", tmp_path, tmp_path / "run.png").stdout
+
+
+def test_the_manuals_example_finds_its_planted_fault(tmp_path):
+    example = [sys.executable, ROOT / "examples/diverge.py", tmp_path]
+    subprocess.run(example, check=True, env=os.environ | {"OMP_NUM_THREADS": "1", "OPTSTATE_THREADS": "1"})
+    assert "layers.5 jumped first" in optstate("plot", tmp_path, tmp_path / "run.png").stdout
 
 
 def test_mistakes_are_named(run, tmp_path):

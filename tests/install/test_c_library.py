@@ -61,7 +61,7 @@ def test_it_exports_what_the_headers_declare_and_nothing_else(prefix):
     assert exported == set(re.findall(r"^OPTSTATE_(?:API|FALLIBLE)\b[^;(]*\b(optstate_\w+)\(", headers, re.MULTILINE))
     linked = run("nm", "-g", "--defined-only", "--format=just-symbols", prefix / "lib/liboptstate.a").split()
     assert [name for name in linked if not name.startswith(("optstate_", "ost_", "OST_")) and name[-1] != ":"] == []
-    assert "[liboptstate.so.0.5]" in run("readelf", "-d", prefix / "lib/liboptstate.so")
+    assert "[liboptstate.so.0.6]" in run("readelf", "-d", prefix / "lib/liboptstate.so")
 
 
 def test_optional_libraries_are_linked_only_where_asked_for(prefix):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,14 +54,16 @@ def _measures(weights: Sequence[dict[str, Any]]) -> tuple[float, float, float]:
     )
 
 
-def _over_usual(table: Table) -> Table:
+def _over_usual(table: Table, spans: Sequence[int]) -> Table:
+    """A value that was gathered over more steps than the earlier ones may be so many times larger."""
     factors = np.where(np.isinf(table), np.inf, np.nan)
     for row, values in enumerate(table.tolist()):
-        recent: list[float] = []
-        for column, value in enumerate(values):
+        recent: list[tuple[float, int]] = []
+        for column, (value, span) in enumerate(zip(values, spans, strict=True)):
             if 0 < value < math.inf:
-                factors[row, column] = value / float(np.median(recent)) if recent else 1
-                recent = [*recent, value][-RECENT_STEPS:]
+                usual = [earlier * max(span / earlier_span, 1) for earlier, earlier_span in recent]
+                factors[row, column] = value / statistics.median(usual) if usual else 1
+                recent = [*recent, (value, span)][-RECENT_STEPS:]
     return factors
 
 
@@ -84,7 +87,11 @@ class History:
                 tables[:, row, column] = _measures(weights)
         named = zip(("weight norm", "update size", "second moment"), tables, strict=True)
         self.tables = {measure: table for measure, table in named if not np.isnan(table).all()}
-        self.factors = {measure: _over_usual(table) for measure, table in self.tables.items()}
+        gaps = np.maximum(np.diff(self.steps, prepend=self.steps[0]), 1).tolist()
+        self.factors = {
+            measure: _over_usual(table, gaps if measure == "update size" else [1] * len(steps))
+            for measure, table in self.tables.items()
+        }
         jumps = [
             Jump(int(column), float(factors[row, column]), int(row), measure)
             for measure, factors in self.factors.items()
