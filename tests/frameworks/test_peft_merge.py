@@ -30,6 +30,7 @@ MODELS = {
 CASES = {
     "plain": ("llama", {"target_modules": "all-linear", "r": 4, "lora_alpha": 10}),
     "rslora": ("llama", {"target_modules": ATTENTION, "r": 5, "use_rslora": True}),
+    "zero for false": ("llama", {"target_modules": ATTENTION, "use_rslora": 0}),
     "patterns": (
         "llama",
         {
@@ -174,6 +175,7 @@ def test_untouched_weights_keep_their_bits_in_one_file(tmp_path, simple):
         ({"layer_replication": [[0, 2], [0, 1]]}, "layer_replication"),
         ({"a_newer_variant": True}, "a_newer_variant"),
         ({"r": 3}, "rank 3"),
+        ({"r": "8"}, "no number"),
         ({"lora_alpha": "many"}, "lora_alpha"),
         ({"rank_pattern": {"(": 1}}, "adapter_config.json"),
     ],

@@ -19,9 +19,10 @@ static const char *const *const known_fields = OST_WORDS(
 static const char *const *const plain_starts = OST_WORDS("gaussian", "eva", "orthogonal");
 
 static bool is_set(const ost_value *value) {
-    return ost_value_is_container(value)           ? value->count > 0
-           : ost_value_is(value, OPTSTATE_BOOLEAN) ? value->integer != 0
-                                                   : value && value->kind != OPTSTATE_NONE;
+    const bool is_whole = ost_value_is(value, OPTSTATE_BOOLEAN) || ost_value_is(value, OPTSTATE_INT);
+    return ost_value_is_container(value) ? value->count > 0
+           : is_whole                    ? value->integer != 0
+                                         : value && value->kind != OPTSTATE_NONE;
 }
 
 static optstate_status read_patterns(ost_arena *arena, const ost_value *given, ost_regexes *patterns,
@@ -48,7 +49,9 @@ optstate_status ost_lora_read(ost_arena *arena, const char *path, const ost_valu
         const char *field = ost_value_as_string(config->keys[i]);
         if (field && !ost_is_among(field, known_fields) && is_set(config->items[i])) {
             return OST_FAIL(error, OPTSTATE_UNSUPPORTED,
-                            "%s sets %s, which cannot be merged as plain LoRA is; " OST_MERGE_WAY_OUT, path, field);
+                            "%s sets %s, which plain LoRA does not have. If it is only a note, take it out; "
+                            "otherwise " OST_MERGE_WAY_OUT,
+                            path, field);
         }
     }
     const char *start = ost_value_as_string(ost_map_get(config, "init_lora_weights"));
@@ -76,15 +79,15 @@ optstate_status ost_lora_scale(const ost_lora *lora, const char *module, int64_t
     double told_rank = 0, alpha = 0;
     OST_TRY(look_up(lora, &lora->ranks, module, "r", DEFAULT_RANK, &told_rank, error));
     OST_TRY(look_up(lora, &lora->alphas, module, "lora_alpha", DEFAULT_ALPHA, &alpha, error));
+    if (!isfinite(told_rank) || !isfinite(alpha)) {
+        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the %s of %s is no number; write it as one, without quotes",
+                        lora->path, isfinite(alpha) ? "r" : "lora_alpha", module);
+    }
     if (told_rank != (double)rank) {
         return OST_FAIL(error, OPTSTATE_CORRUPT,
                         "%s gives %s the rank %g, and its matrices have %" PRId64
                         "; put the config that was saved with them beside them",
                         lora->path, module, told_rank, rank);
-    }
-    if (!isfinite(alpha)) {
-        return OST_FAIL(error, OPTSTATE_CORRUPT, "%s: the lora_alpha of %s is no number; correct it", lora->path,
-                        module);
     }
     *scale = (float)(alpha / (is_set(ost_map_get(lora->config, "use_rslora")) ? sqrt(told_rank) : told_rank));
     return OPTSTATE_OK;
