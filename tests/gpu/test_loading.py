@@ -104,3 +104,10 @@ def load_replicas(gpu, path, on_host):
 @pytest.mark.parametrize(("ranks", "on_host"), [(2, False), (3, False), (2, True)])
 def test_replicas_are_read_once_and_passed_on_by_nccl(saved, ranks, on_host):
     assert sum(run_nccl_ranks(load_replicas, saved, on_host, ranks=ranks)) < 1.1 * 4 * ELEMS * WEIGHTS
+
+
+def test_rows_that_were_added_on_the_device_keep_their_values(gpu, tmp_path):
+    ost.save({"embed": (saved := torch.randn(5, 8))}, tmp_path)
+    state = {"embed": (start := torch.randn(7, 8)).to(gpu.device)}
+    ost.load(state, tmp_path, grow="embed")
+    assert torch.equal(state["embed"].cpu(), torch.cat([saved, start[5:]]))

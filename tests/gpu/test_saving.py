@@ -233,3 +233,16 @@ def test_dcps_writer_takes_tensors_from_the_device(gpu, tmp_path):
     dcp.save({"model": model.state_dict()}, storage_writer=ost.StorageWriter(tmp_path), no_dist=True)
     assert_saved(tmp_path, {f"model/{name}": tensor for name, tensor in make_model().state_dict().items()})
     assert gpu.is_real or gpu.peak_pinned_bytes <= 1.1 * written_by(0, tmp_path)
+
+
+@pytest.mark.parametrize("snapshot", ["eager", "lazy"])
+@pytest.mark.parametrize("compress", [False, True])
+def test_frozen_weights_are_reused_until_they_are_edited(gpu, tmp_path, snapshot, compress):
+    state = make_state(gpu, ost.AdamW, torch.bfloat16)
+    frozen = state["model"].frozen = nn.Parameter(torch.randn(100, 1024).to(gpu.device), requires_grad=False)
+    manager = ost.CheckpointManager(tmp_path, snapshot=snapshot, compress=compress, sigterm=False, rng=False)
+    for number in range(1, 5):
+        step(state["optimizer"])
+        frozen.data[7, 7:8].add_(number == 4)
+        assert_saved(path := manager.save(state, number).result(), on_host(state))
+        assert max(file.stat().st_nlink for file in path.iterdir()) == 1 + (number == 3)

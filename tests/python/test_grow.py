@@ -140,5 +140,6 @@ def test_what_may_not_grow_is_an_error_and_nothing_changes(tmp_path, rows, grow)
 
 def test_a_checkpoint_that_fits_loads_as_it_is(tmp_path):
     saved = save_trained(tmp_path)
-    assert ost.load(state := make(OLD), tmp_path, grow=GROW) == ost.LoadReport()
+    state = make(OLD)
+    assert ost.load(state, tmp_path, grow=GROW) == ost.LoadReport()
     assert_same_state(whole_state(**state), saved)
