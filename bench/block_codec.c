@@ -12,7 +12,7 @@
 #include "state/block_codec.h"
 #include "state/state.h"
 
-#define PASSES 15
+#define PASSES 100
 #define BLOCK_BYTES (64 * OST_KIB)
 
 typedef struct block {
