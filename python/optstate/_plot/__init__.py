@@ -21,7 +21,7 @@ class Picture:
         self._format = os.fsdecode(path).rpartition(".")[2].lower()
         self._steps: list[Step] = []
         if not importlib.util.find_spec("matplotlib"):
-            return b"plot needs matplotlib; install it with pip install 'optstate[plot]'"
+            return b"plot needs matplotlib; run `pip install matplotlib`"
         if self._format not in FORMATS:
             return path + b": a picture's name ends in .png, .svg or .pdf"
         if not _native.is_url(path) and not Path(os.fsdecode(path)).absolute().parent.is_dir():

@@ -102,9 +102,8 @@ class History:
         self.first_jump = first if len(equals) == 1 else None
         self.summary = f"no layer jumped to {JUMP:g} times its usual values"
         if first:
-            step = self.steps[first.column]
             size = "not finite" if math.isinf(first.factor) else f"{first.factor:.3g} times the usual"
             who = (
                 f"{self.layers[first.row]} jumped first" if self.first_jump else f"{len(equals)} layers jumped together"
             )
-            self.summary = f"{who}, at step {step}: the {first.measure} is {size}"
+            self.summary = f"{who}, at step {self.steps[first.column]}: the {first.measure} is {size}"

@@ -243,7 +243,7 @@ static optstate_status merge_layer(merging *job, const layer *each, optstate_err
         OST_TRY(ost_view_transpose(job->arena, found.b, 0, 1, &right, error));
     }
     OST_TRY(add_product(job, found.weight, (ost_low_rank){NULL, left, right, scale}, is_embedding(each), error));
-    if (ost_merge_base_is_tied(&job->base, found.weight)) {
+    if (found.weight->first->followers) {
         OST_TRY(ost_state_warn(job->state, error,
                                "%s is tied to another weight, so the merge changes both, as PEFT's does. The result "
                                "computes what the adapter did only if the base model is untied first",

@@ -27,6 +27,12 @@ ost_base_weight *ost_merge_base_find(const ost_merge_base *base, const char *nam
     return position ? &base->weights[position->integer] : NULL;
 }
 
+static void tie_to(ost_base_weight *weight, ost_base_weight *first) {
+    weight->first->followers -= weight->first != weight;
+    weight->first = first;
+    first->followers += first != weight;
+}
+
 static optstate_status take_weights(ost_merge_base *base, const ost_rows *rows, optstate_error *error) {
     for (size_t i = 0; i < rows->count; i++) {
         const ost_row *row = &rows->items[i];
@@ -42,7 +48,7 @@ static optstate_status take_weights(ost_merge_base *base, const ost_rows *rows, 
         const char *tie = ost_value_as_string(ost_attribute(weight->tensor, OST_ATTR_ALIAS_OF));
         for (size_t i = 0; tie && ost_starts_with(tie, OST_MODEL "/") && i < rows->count; i++) {
             const bool is_first = ost_value_is_string(rows->items[i].origin, tie + strlen(OST_MODEL "/"));
-            weight->first = is_first ? &base->weights[i] : weight->first;
+            tie_to(weight, is_first ? &base->weights[i] : weight->first);
         }
     }
     return OPTSTATE_OK;
@@ -102,7 +108,7 @@ static optstate_status fit_trunk(ost_merge_base *base, const ost_value *names, o
     const ost_hf_tie tie = model ? ost_hf_find_tie(base->config, model, NULL) : (ost_hf_tie){0};
     if (tie.head) {
         OST_TRY(add_weight(base, tie.head, NULL, error));
-        base->weights[base->count - 1].first = ost_merge_base_find(base, tie.embedding);
+        tie_to(&base->weights[base->count - 1], ost_merge_base_find(base, tie.embedding));
     }
     return OPTSTATE_OK;
 }
@@ -130,15 +136,6 @@ optstate_status ost_merge_base_open(ost_arena *arena, ost_state *state, const os
     return fit_trunk(base, names, error);
 }
 
-bool ost_merge_base_is_tied(const ost_merge_base *base, const ost_base_weight *weight) {
-    for (const ost_base_weight *other = base->weights; other < base->weights + base->count; other++) {
-        if (other != weight && other->first == weight->first) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Sets a field of the config and of its text model's, where it is `old`, or for NULL in any case. */
 static optstate_status change_config(ost_merge_base *base, const char *field, const ost_value *old, ost_value *value,
                                      optstate_error *error) {
@@ -159,10 +156,10 @@ static optstate_status untie(ost_merge_base *base, ost_base_weight *weight, opts
         if (other != weight && other->first == first) {
             heir = heir ? heir : other;
             other->tensor = first->tensor;
-            other->first = heir;
+            tie_to(other, heir);
         }
     }
-    weight->first = weight;
+    tie_to(weight, weight);
     return change_config(base, "tie_word_embeddings", NULL, ost_value_bool(base->arena, false), error);
 }
 
@@ -189,7 +186,7 @@ optstate_status ost_merge_base_replace(ost_merge_base *base, const char *name, o
         OST_TRY(change_config(base, "vocab_size", &(ost_value){OPTSTATE_INT, .integer = old->shape[0]},
                               ost_value_int(base->arena, tensor->shape[0]), error));
     }
-    OST_TRY(unties && ost_merge_base_is_tied(base, weight) ? untie(base, weight, error) : OPTSTATE_OK);
+    OST_TRY(unties && weight->first->followers ? untie(base, weight, error) : OPTSTATE_OK);
     weight->first->tensor = tensor;
     return OPTSTATE_OK;
 }

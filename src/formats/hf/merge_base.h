@@ -8,6 +8,7 @@ typedef struct ost_base_weight {
     const char *name;
     ost_tensor *tensor;
     struct ost_base_weight *first; /* itself, or the weight that it is tied to, whose `tensor` then counts */
+    size_t followers;              /* how many others have it as their `first` */
 } ost_base_weight;
 
 typedef struct ost_merge_base {
@@ -30,7 +31,6 @@ ost_base_weight *ost_merge_base_find(const ost_merge_base *base, const char *nam
 /* Puts the adapter's own copy of a weight in its place, or adds it. */
 OST_FALLIBLE ost_merge_base_replace(ost_merge_base *base, const char *name, ost_tensor *tensor, bool unties,
                                     optstate_error *error);
-bool ost_merge_base_is_tied(const ost_merge_base *base, const ost_base_weight *weight);
 /* A map from name to tensor. */
 OST_FALLIBLE ost_merge_base_model(const ost_merge_base *base, ost_value **model, optstate_error *error);
 
