@@ -26,8 +26,8 @@ typedef struct ost_compressor {
 } ost_compressor;
 
 /* Lends the next bytes until the next call. Their size is 0 at the end. */
-OST_FALLIBLE ost_compressor_next(ost_compressor *compressor, const char **data, uint64_t *size, optstate_error *error);
-void ost_compressor_rewind(ost_compressor *compressor);
-void ost_compressor_release(ost_compressor *compressor);
+OST_FALLIBLE ost_compressor_next(ost_compressor *work, const char **data, uint64_t *size, optstate_error *error);
+void ost_compressor_rewind(ost_compressor *work);
+void ost_compressor_release(ost_compressor *work);
 
 #endif

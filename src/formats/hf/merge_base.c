@@ -170,10 +170,11 @@ static bool differs_only_in_rows(const ost_tensor *a, const ost_tensor *b) {
 
 optstate_status ost_merge_base_replace(ost_merge_base *base, const char *name, ost_tensor *tensor, bool unties,
                                        optstate_error *error) {
-    ost_base_weight *weight = ost_merge_base_find(base, name);
-    if (!weight) {
+    const ost_value *position = ost_map_get(base->positions, name);
+    if (!position) {
         return add_weight(base, name, tensor, error);
     }
+    ost_base_weight *weight = &base->weights[position->integer];
     const ost_tensor *old = weight->first->tensor;
     if (!ost_tensor_has_shape(tensor, old->ndim, old->shape)) {
         if (!differs_only_in_rows(tensor, old)) {
