@@ -66,6 +66,14 @@ def test_progress_reaches_the_end(large, tmp_path):
     assert calls[-1][0] == calls[-1][1] >= 2**25
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def interrupt(*_):
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(0.5)
@@ -74,7 +82,7 @@ def interrupt(*_):
 @pytest.mark.parametrize(
     ("progress", "raised"), [(lambda *_: 1 / 0, ZeroDivisionError), (interrupt, KeyboardInterrupt)]
 )
-def test_a_conversion_that_is_stopped_leaves_nothing(large, tmp_path, progress, raised):
+def test_a_conversion_that_is_stopped_leaves_nothing(large, interruptible, tmp_path, progress, raised):
     with pytest.raises(raised):
         optstate.convert(large, tmp_path / "out", progress=progress)
     assert list(tmp_path.iterdir()) == [large]
