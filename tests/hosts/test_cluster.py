@@ -26,6 +26,10 @@ def wipe(host):
         shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
+def shards_of(step, host):
+    return {shard.name for shard in host.disk.glob(f"step-{step:08}-*/*.safetensors")}
+
+
 def assert_resumed(job, step, digests, places, act="resume"):
     notes = job.notes_on(act)
     assert {(note["step"], note["digest"]) for note in notes} == {(step, digests[str(step)])}
@@ -68,9 +72,9 @@ def test_a_job_outlives_a_host_a_partition_and_both_copies(cluster, tmp_path):
     wipe(c)
     job.tell("wiped")
     notes = assert_resumed(job, 4, digests, {"dir"}, "resume:")
-    assert (
-        "the local step 7 cannot be used and is passed over: no host has 2 of its 6 shards" in notes[0]["warnings"][0]
-    )
+    kept, gone = shards_of(7, a), shards_of(7, new) - shards_of(7, a)
+    cause = f"no host has {len(gone)} of its {len(kept | gone)} shards"
+    assert f"the local step 7 cannot be used and is passed over: {cause}" in notes[0]["warnings"][0]
 
 
 def test_a_disk_that_is_really_full_costs_only_the_local_steps(cluster, tmp_path):
