@@ -20,6 +20,7 @@ endforeach()
 add_test(NAME test_faults_compressed COMMAND test_faults compressed)
 # `make check` leaves these out, and a full run starts them first.
 set_tests_properties(test_faults test_faults_compressed test_power_loss PROPERTIES LABELS slow COST 1000)
+set_tests_properties(test_faults_compressed PROPERTIES COST 2000)
 
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
 foreach(source ${bench_sources})
