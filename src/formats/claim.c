@@ -4,21 +4,41 @@
 
 #include "codecs/json.h"
 #include "io/folder.h"
+#include "io/listings.h"
+
+#define MOST_READS 8
 
 /* What it names is read and removed, so that must be a conversion's own folder. */
 static bool is_unfinished_name(const char *name) {
     return *name == '.' && strstr(name, ".unfinished-") && !strchr(name, '/');
 }
 
+/* Its holder may renew or release it between the look and the read. */
+static optstate_status read_file(ost_arena *arena, const char *path, ost_file_info *info, ost_value **root,
+                                 optstate_error *error) {
+    OST_TRY(ost_file_stat(path, info, error));
+    for (int reads = 1; info->exists; reads++) {
+        const optstate_status status = ost_json_read(arena, path, root, error);
+        if (status == OPTSTATE_OK || reads == MOST_READS) {
+            return status;
+        }
+        const uint64_t stamp = info->stamp;
+        ost_listings_forget();
+        if (ost_file_stat(path, info, NULL) != OPTSTATE_OK || (info->exists && info->stamp == stamp)) {
+            return status;
+        }
+    }
+    return OPTSTATE_OK;
+}
+
 optstate_status ost_claim_read(ost_arena *arena, const char *folder, ost_claim *claim, optstate_error *error) {
     *claim = (ost_claim){0};
     const char *path = ost_path_join(arena, folder, OST_CLAIM_NAME);
-    OST_TRY(ost_file_stat(path, &claim->info, error));
+    ost_value *root = NULL;
+    OST_TRY(read_file(arena, path, &claim->info, &root, error));
     if (!claim->info.exists) {
         return OPTSTATE_OK;
     }
-    ost_value *root = NULL;
-    OST_TRY(ost_json_read(arena, path, &root, error));
     claim->id = ost_value_as_string(ost_map_get(root, "id"));
     claim->renewals = ost_value_int_or(ost_map_get(root, "renewals"), 0);
     claim->whole = ost_value_as_string(ost_map_get(root, "whole"));

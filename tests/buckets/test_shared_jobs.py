@@ -1,5 +1,6 @@
 """convert --job into a bucket."""
 
+import json
 import sys
 
 import pytest
@@ -40,6 +41,22 @@ def test_parts_at_once_move_each_byte_once(bucket, relay, target):
     assert relay.moved_bytes <= 2.1 * (64 << 20)
     assert command("diff", bucket / "in", bucket / "out") == 0
     assert not any(file.startswith(".") for file in bucket.files())
+
+
+@pytest.mark.parametrize("renewals", [0, 1])
+def test_a_claim_may_be_renewed_or_released_while_it_is_read(bucket, relay, renewals):
+    claim = bucket / ".out.unfinished-job-job-1+parts-lock/.optstate-conversion"
+    fields = {"id": "other", "whole": "", "writing": "", "formats": []}
+    claim.write(json.dumps(fields).encode())
+    changes = [lambda: claim.write(json.dumps(fields | {"renewals": 1}).encode())] * renewals + [claim.remove]
+
+    def change_first(request):
+        if changes and request.method == "GET" and request.path.endswith("parts-lock/.optstate-conversion"):
+            changes.pop(0)()
+
+    relay.reset(change_first)
+    assert command("convert", case_path(ZERO), bucket / "out", *part(0, 1)) == 0
+    assert not changes and command("diff", case_path(ZERO), bucket / "out") == 0
 
 
 @pytest.mark.parametrize("flags", [[], ["--to", "deepspeed", "--dp", 1]], ids=str)
